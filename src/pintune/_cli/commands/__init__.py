@@ -1,0 +1,5 @@
+"""One module per command, named after it.
+
+A module's docstring is its help. It has ``add_arguments(parser)`` and ``run(args)``, which returns
+the exit status. Heavy imports belong inside ``run``, so that ``--help`` answers at once.
+"""

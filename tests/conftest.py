@@ -1,0 +1,19 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of public data sets that docs/benchmarks.md describes."""
+    folder = os.environ.get("PINTUNE_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("set PINTUNE_DATA to the folder of public data sets")
+    return Path(folder)
