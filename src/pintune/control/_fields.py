@@ -14,6 +14,7 @@ StepControl = Sequence[Tensor]
 """The value of the control on one time step, in the order of ``Field.initial_control``."""
 
 INITIAL_SCALE = 0.1
+BATCH_ADVICE = "states come as rows, so the first coordinate is x[:, 0]"
 
 
 class Field(ABC):
@@ -24,6 +25,10 @@ class Field(ABC):
     @abstractmethod
     def __call__(self, u: StepControl, x: Tensor) -> Tensor:
         """Return f(u, x) for states ``(samples, n)``."""
+
+    def reverse(self, u: StepControl) -> StepControl:
+        """Return the control most likely to give the field −f(u, ·), if any control does."""
+        return [-part for part in u]
 
 
 class TanhField(Field):
@@ -60,6 +65,9 @@ class TwoLayerField(TanhField):
 
     def __call__(self, u: StepControl, x: Tensor) -> Tensor:
         return functional.linear(torch.tanh(functional.linear(x, u[0], u[1])), u[2])
+
+    def reverse(self, u: StepControl) -> StepControl:
+        return u[0], u[1], -u[2]
 
     def pull_back(self, u: StepControl, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         hidden = torch.tanh(functional.linear(x, u[0], u[1]))
@@ -105,12 +113,15 @@ class UserField(Field):
 
 def velocities(g: VectorField, x: Tensor) -> Tensor:
     """Call a user's field. A constant one may return a single vector ``(n,)``."""
-    value = g(x)
+    try:
+        value = g(x)
+    except IndexError as error:
+        raise ValueError(f"a field failed on states {tuple(x.shape)}: {BATCH_ADVICE}") from error
     if not isinstance(value, Tensor) or value.shape not in (x.shape, x.shape[-1:]):
         got = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
         raise ValueError(
             f"a field must return a tensor with the shape of its states, {tuple(x.shape)}, "
-            f"not {got}"
+            f"not {got}: {BATCH_ADVICE}"
         )
     return value.to(x).expand_as(x)
 

@@ -1,13 +1,12 @@
 """A controlled system as a PyTorch module."""
 
-import math
 from collections.abc import Callable, Sequence
-from numbers import Integral, Real
 from typing import cast
 
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pintune.control._checks import count, positive
 from pintune.control._fields import (
     ControlAffine,
     Field,
@@ -63,18 +62,16 @@ class ControlledODE(nn.Module):
         manifold: Manifold | None = None,
     ) -> None:
         super().__init__()
-        self.n_in, self.n_out = _count("n_in", n_in), _count("n_out", n_out)
-        self.steps = _count("steps", steps)
-        if not (isinstance(horizon, Real) and 0 < horizon < math.inf):
-            raise ValueError(f"horizon must be a positive number, not {horizon!r}")
+        self.n_in, self.n_out = count("n_in", n_in), count("n_out", n_out)
+        self.steps = count("steps", steps)
         if integrator not in INTEGRATORS:
             raise ValueError(f"integrator must be 'euler' or 'rk4', not {integrator!r}")
         if manifold is not None and not isinstance(manifold, Manifold):
             raise ValueError(f"manifold must be one such as Sphere() or SO3(), not {manifold!r}")
         if state_dim is None:
             state_dim = max(8, n_in + n_out) if manifold is None else manifold.state_dim
-        self.state_dim = _count("state_dim", state_dim)
-        self.horizon = float(horizon)
+        self.state_dim = count("state_dim", state_dim)
+        self.horizon = positive("horizon", horizon)
         self.integrator = integrator
         self.manifold = manifold
         self.embedding = _without_parameters("embedding", embedding)
@@ -186,7 +183,7 @@ def _choose_field(
     if shape is not None and isinstance(field, str | ControlAffine):
         raise ValueError("control_shape applies to your own f(u, x) only")
     if field == "two-layer":
-        return TwoLayerField(state_dim if width is None else _count("width", width))
+        return TwoLayerField(state_dim if width is None else count("width", width))
     if field == "matrix":
         return MatrixField()
     if isinstance(field, ControlAffine):
@@ -202,7 +199,7 @@ def _choose_field(
     if shape is None:
         shape = (state_dim, state_dim)
     sizes = shape if isinstance(shape, Sequence) else (shape,)
-    return UserField(field, tuple(_count("control_shape", size) for size in sizes))
+    return UserField(field, tuple(count("control_shape", size) for size in sizes))
 
 
 def _without_parameters(name: str, function: Callable | None) -> Callable | None:
@@ -214,9 +211,3 @@ def _without_parameters(name: str, function: Callable | None) -> Callable | None
             "make them buffers"
         )
     return function
-
-
-def _count(name: str, value: object) -> int:
-    if not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}")
-    return int(value)
