@@ -1,0 +1,1 @@
+"""Jacobians of rows with respect to parameters, as Gram matrices and products."""

@@ -1,0 +1,180 @@
+"""The Jacobian of many rows, within a memory budget."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pintune._jacobian.blocks import Block, Dense, Factored, add_products
+from pintune._jacobian.metric import Metric
+from pintune._jacobian.tape import Batch, Tape, pull_back
+from pintune._model.budget import Budget
+from pintune._model.feed import Feeds
+from pintune._model.rows import Rows
+from pintune._model.state import read, write
+
+PANEL_ROWS = 512
+
+Panel = dict[int, Block]  # One batch of rows, by parameter position.
+
+
+class _TooLarge(Exception):
+    """A parameter lost its fast path, and the batches as planned no longer fit."""
+
+
+@dataclass(frozen=True)
+class Lineariser:
+    """Makes Jacobians of one model's rows, in the coordinates of ``metric``."""
+
+    feeds: Feeds
+    tape: Tape
+    metric: Metric
+    budget: Budget
+
+    def __call__(self, rows: Rows) -> "Jacobian":
+        while True:
+            try:
+                return Jacobian(self, rows)
+            except _TooLarge:
+                continue
+
+    @property
+    def panel_rows(self) -> int:
+        slow = sum(self.tape.parameters[i].numel() for i in self.tape.slow)
+        fitting = self.budget.jacobian // (4 * max(1, slow) * self.tape.dtype.itemsize)
+        return max(1, min(PANEL_ROWS, fitting))
+
+    def plan(self, rows: Rows) -> Iterator[tuple[Tensor, Batch]]:
+        """Batches, each with the positions of its rows in ``rows``."""
+        for number, at, local in self.feeds.split(rows.sample):
+            feed = self.feeds.feeds[number]
+            local, order = local.sort(stable=True)
+            samples, counts = local.unique_consecutive(return_counts=True)
+            turns = _turns(counts, self.panel_rows)
+            rank = torch.arange(len(at)) - (counts.cumsum(0) - counts).repeat_interleave(counts)
+            copy = (rank % turns == 0).cumsum(0) - 1
+            samples = local[rank % turns == 0]
+            tokens = int(self.budget.jacobian / (2 * (2 + turns) * feed.traits.total))
+            for chosen in feed.batches(samples, tokens, self.panel_rows // turns):
+                chosen = chosen.sort().values
+                own = torch.isin(copy, chosen)
+                positions = at[order[own]]
+                batch_rows = rows[positions].on(torch.searchsorted(chosen, copy[own]))
+                yield positions, Batch(feed, samples[chosen], batch_rows, rank[own] % turns)
+
+
+def _turns(counts: Tensor, most: int) -> int:
+    """How many backward passes a batch gets. A sample with more rows runs more than once."""
+    options = counts.clamp(max=most).unique()
+    copies = (-(-counts[None] // options[:, None])).sum(1)
+    return int(options[(copies * (2 + options)).argmin()])
+
+
+class Jacobian:
+    """``J`` at the weights of the moment. Steps are lists of tensors, one per parameter.
+
+    Panels are kept while they fit the budget, and are otherwise made again when needed.
+    """
+
+    def __init__(self, source: Lineariser, rows: Rows) -> None:
+        self._source = source
+        self._parameters = source.tape.parameters
+        self._count = len(rows)
+        self._positions, self._batches = zip(*source.plan(rows), strict=True)
+        self._dense: dict[int, bool] = {}
+        self._kept: dict[int, Panel] = {}
+        self._gram = self._accumulate()
+        self._point = None if len(self._kept) == len(self._batches) else read(self._parameters)
+
+    def gram(self) -> Tensor:
+        """``K = J Jᵀ``, on the model's device."""
+        return self._gram
+
+    def apply_transpose(self, weights: Tensor) -> list[Tensor]:
+        """``Jᵀ weights``."""
+        weights = weights.to(self._gram)
+        steps: dict[int, Tensor] = {}
+        with self._at_own_point():
+            for number, positions in enumerate(self._positions):
+                own = weights[positions]
+                if not own.any():
+                    continue
+                if number in self._kept:
+                    parts = {i: b.apply_transpose(own) for i, b in self._kept[number].items()}
+                else:
+                    parts = self._pull_back(self._batches[number], own)
+                for i, part in parts.items():
+                    steps[i] = steps[i].add_(part) if i in steps else part
+        return [
+            steps[i] if i in steps else weights.new_zeros(parameter.shape)
+            for i, parameter in enumerate(self._parameters)
+        ]
+
+    def apply(self, step: Sequence[Tensor]) -> Tensor:
+        """``J step``."""
+        values = self._gram.new_zeros(self._count)
+        with self._at_own_point():
+            for number, positions in enumerate(self._positions):
+                panel = self._kept[number] if number in self._kept else self._panel(number)
+                for i, block in panel.items():
+                    values[positions] += block.apply(step[i].to(values))
+        return values
+
+    def _accumulate(self) -> Tensor:
+        device = self._parameters[0].device
+        gram = torch.zeros(self._count, self._count, dtype=self._source.tape.dtype, device=device)
+        pending = list(range(len(self._batches)))
+        while pending:
+            self._kept, later, room = {}, [], self._source.budget.jacobian * 3 // 4
+            for number in pending:
+                panel = self._panel(number)
+                room -= sum(block.nbytes for block in panel.values())
+                if room >= 0 or not self._kept:
+                    self._kept[number] = panel
+                else:
+                    later.append(number)
+                for other, other_panel in self._kept.items():
+                    rows, columns = self._positions[number], self._positions[other]
+                    products = gram.new_zeros(len(rows), len(columns))
+                    for i in sorted(panel.keys() & other_panel.keys()):
+                        add_products(products, panel[i], other_panel[i])
+                    gram[rows[:, None], columns] = products
+                    gram[columns[:, None], rows] = products.T
+            pending = later
+        return gram
+
+    def _panel(self, number: int) -> Panel:
+        source, batch = self._source, self._batches[number]
+        panel = source.tape.factor(batch)
+        if len(batch.rows) > source.panel_rows:
+            raise _TooLarge
+        panel |= source.tape.row_by_row(batch)
+        for i, block in panel.items():
+            if isinstance(block, Factored):
+                room = source.budget.jacobian // 2 // len(self._parameters)
+                if self._dense.setdefault(i, block.cheaper_dense(self._count, room)):
+                    block = block.dense()
+            panel[i] = source.metric.whiten(i, block)
+        return panel
+
+    def _pull_back(self, batch: Batch, weights: Tensor) -> dict[int, Tensor]:
+        _, values = batch.values()
+        everyone = list(range(len(self._parameters)))
+        grads = pull_back(values, weights.to(values), self._parameters, everyone)
+        whiten = self._source.metric.whiten
+        return {
+            i: whiten(i, Dense(grad[None].to(weights))).dense().matrix[0].clone()
+            for i, grad in grads.items()
+        }
+
+    @contextmanager
+    def _at_own_point(self) -> Iterator[None]:
+        if self._point is None:
+            yield
+            return
+        now = read(self._parameters)
+        write(self._parameters, self._point)
+        yield
+        write(self._parameters, now)

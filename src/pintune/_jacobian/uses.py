@@ -1,0 +1,167 @@
+"""The ways a parameter enters a forward pass, read from nodes of the autograd graph.
+
+A use turns the gradient at its node's output into the gradient of its parameter, kept apart by
+*position*: the entries of the node's leading axes, each of which belongs to one sample. Gradients
+arrive stacked, ``(passes, *output shape)``. The ``_saved_*`` attributes are those of PyTorch's
+"Autograd mechanics"; if one changes its meaning, the self-check notices.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """A weight matrix times its inputs: the gradient is ``Σ_t g_t a_tᵀ``, and is never built."""
+
+    node: Any
+    inputs: Callable[[], Tensor]  # a: (positions, tokens, d_in), or token ids with d_in = 1
+    grads: Callable[[Tensor], Tensor]  # g: (passes, positions, tokens, d_out)
+    flipped: bool  # The parameter is stored (d_in, d_out).
+
+
+@dataclass(frozen=True, eq=False)
+class Direct:
+    """A use whose gradient is small enough to build."""
+
+    node: Any
+    terms: Callable[[Tensor], Tensor]  # (passes, positions, parameter size)
+
+
+Use = Product | Direct
+
+
+def recognise(node: Any, slot: int, shape: torch.Size, transposed: bool) -> Use | None:
+    """The use of a parameter of ``shape`` as argument ``slot`` of ``node``, if it is a known one."""
+    name = node.name()
+    if name in ("MmBackward0", "AddmmBackward0") and slot == len(node.next_functions) - 1:
+        return _matrix(node, flipped=not transposed)
+    reader = None if transposed else _READERS.get(name)
+    return reader(node, slot, shape) if reader else None
+
+
+def _matrix(node: Any, flipped: bool) -> Use:
+    biased = node.name() == "AddmmBackward0"
+    alpha = node._saved_alpha if biased else 1
+    return Product(
+        node,
+        lambda: (node._saved_mat1 if biased else node._saved_self)[:, None],
+        lambda g: (g if alpha == 1 else g * alpha)[:, :, None],
+        flipped,
+    )
+
+
+def _broadcast(node: Any, shape: torch.Size, factor: Callable[[], Any] | None = None) -> Use:
+    """A parameter that is added to a tensor, or multiplied by ``factor``, with broadcasting."""
+    while shape and shape[0] == 1:
+        shape = shape[1:]
+
+    def terms(g: Tensor) -> Tensor:
+        g = g if factor is None else g * factor()
+        g = g.reshape(len(g), -1, *g.shape[g.ndim - len(shape) :])
+        return g.sum_to_size(*g.shape[:2], *shape).reshape(*g.shape[:2], -1)
+
+    return Direct(node, terms)
+
+
+def _bias(node: Any, slot: int, shape: torch.Size) -> Use | None:
+    return _broadcast(node, shape) if slot == 0 and node._saved_beta == 1 else None
+
+
+def _sum(node: Any, slot: int, shape: torch.Size) -> Use | None:
+    return _broadcast(node, shape) if node._saved_alpha == 1 else None
+
+
+def _scale(node: Any, slot: int, shape: torch.Size) -> Use:
+    return _broadcast(node, shape, lambda: node._saved_self if slot else node._saved_other)
+
+
+def _layer_norm(node: Any, slot: int, shape: torch.Size) -> Use | None:
+    def normalised() -> Tensor:
+        return (node._saved_input - node._saved_result1) * node._saved_result2
+
+    return _broadcast(node, shape, normalised if slot == 1 else None) if slot else None
+
+
+def _per_channel(node: Any, factor: Callable[[], Tensor] | None = None) -> Use:
+    def terms(g: Tensor) -> Tensor:
+        g = g.reshape(*g.shape[:3], -1)
+        return (g if factor is None else g * factor().reshape(g.shape[1:])).sum(3)
+
+    return Direct(node, terms)
+
+
+def _batch_norm(node: Any, slot: int, shape: torch.Size) -> Use | None:
+    def normalised() -> Tensor:
+        mean, variance = node._saved_running_mean, node._saved_running_var
+        return F.batch_norm(node._saved_input, mean, variance, eps=node._saved_eps)
+
+    if slot == 0 or node._saved_training:
+        return None
+    return _per_channel(node, normalised if slot == 1 else None)
+
+
+def _group_norm(node: Any, slot: int, shape: torch.Size) -> Use | None:
+    def normalised() -> Tensor:
+        return F.group_norm(node._saved_input, node._saved_group, eps=node._saved_eps)
+
+    return _per_channel(node, normalised if slot == 1 else None) if slot else None
+
+
+def _convolution(node: Any, slot: int, shape: torch.Size) -> Use | None:
+    if slot == 2:
+        return _per_channel(node)
+    if slot == 0 or node._saved_transposed:
+        return None
+    kernel, groups = shape[2:], node._saved_groups
+
+    def patches() -> Tensor:
+        """``(images, places, channels × kernel)``, for any number of spatial axes."""
+        x = F.pad(node._saved_input, [p for p in reversed(node._saved_padding) for _ in range(2)])
+        spans = zip(kernel, node._saved_stride, node._saved_dilation, strict=True)
+        for axis, (size, stride, dilation) in enumerate(spans):
+            x = x.unfold(2 + axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
+        return x.movedim(1, 1 + len(kernel)).reshape(len(x), -1, x.shape[1] * math.prod(kernel))
+
+    def grads(g: Tensor) -> Tensor:
+        return g.flatten(3).transpose(2, 3)
+
+    def grouped(g: Tensor) -> Tensor:
+        a, g = patches().unflatten(2, (groups, -1)), grads(g).unflatten(3, (groups, -1))
+        return torch.einsum("qptgo,ptgi->qpgoi", g, a).flatten(2)
+
+    return Product(node, patches, grads, False) if groups == 1 else Direct(node, grouped)
+
+
+def _embedding(node: Any, slot: int, shape: torch.Size) -> Use | None:
+    if node._saved_scale_grad_by_freq:
+        return None
+
+    def ids() -> Tensor:
+        return node._saved_indices.reshape(-1, 1, 1).long()
+
+    def grads(g: Tensor) -> Tensor:
+        g = g.reshape(len(g), -1, 1, shape[1])
+        padding = node._saved_padding_idx  # With none, −1 comes back unsigned.
+        return g * (ids() != padding) if 0 <= padding < shape[0] else g
+
+    return Product(node, ids, grads, True)
+
+
+_READERS: dict[str, Callable[[Any, int, torch.Size], Use | None]] = {
+    "AddmmBackward0": _bias,
+    "AddBackward0": _sum,
+    "MulBackward0": _scale,
+    "NativeLayerNormBackward0": _layer_norm,
+    "NativeBatchNormBackward0": _batch_norm,
+    "CudnnBatchNormBackward0": _batch_norm,
+    "NativeGroupNormBackward0": _group_norm,
+    "ConvolutionBackward0": _convolution,
+    "EmbeddingBackward0": _embedding,
+}

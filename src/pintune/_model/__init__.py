@@ -1,0 +1,1 @@
+"""Calling a model, choosing its parameters, and leaving it as it was found."""

@@ -1,0 +1,73 @@
+"""Call a model on a batch and get one tensor back."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pintune._model.inputs import Inputs
+from pintune._model.precision import HALVES
+from pintune._model.state import device_of
+
+Forward = Callable[[Any, Any], Any]
+
+
+class Caller:
+    """The model's own forward path: ``model(x)``, ``model(*x)``, ``model(**x)`` or ``forward``."""
+
+    def __init__(self, model: nn.Module, forward: Forward | None = None) -> None:
+        if forward is not None and not callable(forward):
+            raise ValueError("forward must be a function of (model, batch)")
+        self.model = model
+        self.forward = forward
+        self.device = device_of(model)
+        self._weight = next((p for p in model.parameters() if p.is_floating_point()), None)
+        self._given = self.dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.get_default_dtype() if self._weight is None else self._weight.dtype
+
+    @property
+    def widened(self) -> bool:
+        return self.dtype != self._given
+
+    def __call__(
+        self, inputs: Inputs, rows: Tensor, *, width: int | None = None, cast: bool = False
+    ) -> Tensor:
+        """Outputs ``(rows, ...)``. With ``cast``, floating inputs get the model's dtype."""
+        batch = inputs.assemble([self._place(leaf, cast) for leaf in inputs.take(rows, width)])
+        if self.forward is not None:
+            output = self.forward(self.model, batch)
+        elif inputs.structure == "mapping":
+            output = self.model(**batch)
+        else:
+            output = self.model(*batch) if inputs.structure == "tuple" else self.model(batch)
+        return _as_outputs(output, len(rows))
+
+    def _place(self, leaf: Tensor, cast: bool) -> Tensor:
+        if (cast and leaf.is_floating_point()) or (self.widened and leaf.dtype in HALVES):
+            leaf = leaf.to(self._given).to(self.dtype)
+        elif self.widened and leaf.is_floating_point():
+            leaf = leaf.to(self.dtype)
+        return leaf.to(self.device)
+
+
+def _as_outputs(output: Any, count: int) -> Tensor:
+    advice = "pass forward=lambda model, batch: ... to return a tensor with samples first"
+    if not isinstance(output, Tensor):
+        logits = output.get("logits") if isinstance(output, Mapping) else None
+        logits = getattr(output, "logits", logits)
+        if not isinstance(logits, Tensor):
+            raise ValueError(f"the model returned a {type(output).__name__}; {advice}")
+        output = logits
+    if not output.is_floating_point():
+        raise ValueError(f"the model returned {output.dtype}, not logits or other real numbers")
+    if count == 1 and output.shape[:1] != (1,):
+        output = output[None]  # The model squeezed the batch axis away.
+    if output.shape[:1] != (count,):
+        raise ValueError(
+            f"the model returned shape {tuple(output.shape)} for {count} samples; {advice}"
+        )
+    return output

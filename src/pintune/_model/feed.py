@@ -1,0 +1,155 @@
+"""Feed a model its samples in batches of a good size."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pintune._model.budget import Budget
+from pintune._model.calling import Caller
+from pintune._model.inputs import Inputs
+from pintune._model.prefix import Prefix, PrefixCache, find_prefix
+from pintune._model.probe import Traits, probe
+
+# The largest activation of a batch. A CPU is quickest while that stays in its cache.
+CPU_BATCH_BYTES = 8 * 2**20
+DEVICE_BATCH_BYTES = 256 * 2**20
+# A batch ends before a sequence shorter than this share of its longest, once it has enough tokens.
+EVEN_LENGTHS = 0.85
+ENOUGH_TOKENS = 256
+
+
+class Feed:
+    """One set of inputs, ready to run. Rows are numbered within the set."""
+
+    def __init__(self, call: Caller, inputs: Inputs, traits: Traits, budget: Budget) -> None:
+        self.call = call
+        self.inputs = inputs
+        self.traits = traits
+        self.cache: PrefixCache | None = None
+        lengths = inputs.lengths if traits.trim else None
+        self.lengths = torch.ones(len(inputs), dtype=torch.long) if lengths is None else lengths
+        best = CPU_BATCH_BYTES if call.device.type == "cpu" else DEVICE_BATCH_BYTES
+        self._tokens = int(min(best, budget.total / 16) / traits.peak)
+
+    def batches(self, rows: Tensor, tokens: int, most: int | None = None) -> Iterator[Tensor]:
+        """Positions in ``rows``, longest first, in batches of up to ``tokens`` and ``most`` rows.
+
+        A sample that isn't a sequence counts as one token.
+        """
+        most = most or len(rows)
+        if not self.traits.trim:
+            yield from torch.arange(len(rows)).split(max(1, min(tokens, most)))
+            return
+        negated, order = (-self.lengths[rows]).sort(stable=True)
+        start = 0
+        while start < len(rows):
+            longest = -int(negated[start])
+            alike = int(torch.searchsorted(negated, -int(longest * EVEN_LENGTHS), right=True))
+            count = max(alike - start, ENOUGH_TOKENS // longest)
+            count = max(1, min(count, tokens // longest, most))
+            yield order[start : start + count]
+            start += count
+
+    def run(self, rows: Tensor, *, real: bool = False, store: bool = True) -> Tensor:
+        """Outputs ``(rows, ...)`` of one batch. With ``real``, nothing comes from the cache."""
+        cache = None if real else self.cache
+        if cache is not None and cache.holds(rows):
+            with cache.prefix.replaying(cache.get(rows)):
+                return self.run(rows, real=True)
+        if cache is not None and store and cache.fits(rows) and len(rows.unique()) == len(rows):
+            with cache.prefix.recording(partial(cache.put, rows)):
+                return self.run(rows, real=True)
+        width = int(self.lengths[rows].max()) if self.traits.trim else None
+        outputs = self.call(self.inputs, rows, width=width, cast=self.traits.cast)
+        return outputs.reshape(len(rows), *self.traits.shape)
+
+    def sweep(
+        self, rows: Tensor, *, real: bool = False, most: int | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Positions in ``rows`` and their outputs on the CPU, batch by batch."""
+        # A cache too small for a whole sweep is saved for the few rows that are run again and again.
+        store = self.cache is not None and self.cache.fits(rows)
+        for at in self.batches(rows, self._tokens, most):
+            try:
+                yield at, self.run(rows[at], real=real, store=store).cpu()
+            except IndexError:
+                self._blame(rows[at])
+                raise
+
+    def outputs(self, rows: Tensor) -> Tensor:
+        positions, outputs = zip(*self.sweep(rows), strict=True)
+        return torch.cat(outputs)[torch.cat(positions).argsort()]
+
+    def _blame(self, rows: Tensor) -> None:
+        for row in rows:
+            try:
+                self.run(row[None], real=True)
+            except IndexError as error:
+                raise ValueError(f"the model can't run on row {int(row)}: {error}") from error
+
+
+class Runner:
+    """Makes feeds for one model. They share its probes and the memory for caches."""
+
+    def __init__(self, call: Caller, budget: Budget) -> None:
+        self.call = call
+        self.budget = budget
+        self._traits: dict[Any, Traits] = {}
+        self._prefixes: dict[Any, Prefix | None] = {}
+        self._room = budget.cache
+
+    def feed(self, inputs: Inputs) -> Feed:
+        if inputs.signature not in self._traits:
+            self._traits[inputs.signature] = probe(self.call, inputs)
+        return Feed(self.call, inputs, self._traits[inputs.signature], self.budget)
+
+    def add_cache(self, feed: Feed) -> None:
+        """Give ``feed`` a cache for the frozen prefix, if the model has one worth skipping."""
+        key = feed.inputs.signature
+        if key not in self._prefixes:
+            rows = feed.lengths.argsort()[[0, len(feed.inputs) // 2]]
+            prefix = find_prefix(
+                self.call.model, partial(feed.run, rows, real=True), feed.traits.noise
+            )
+            width = int(feed.lengths[rows].max())
+            if prefix and feed.traits.trim and prefix.example.shape[1:2] != (width,):
+                prefix = None
+            self._prefixes[key] = prefix
+        if prefix := self._prefixes[key]:
+            feed.cache = PrefixCache(prefix, feed.lengths, feed.traits.trim, self._room)
+            self._room -= feed.cache.store.nbytes
+
+
+class Feeds:
+    """Several feeds, with their samples numbered straight through."""
+
+    def __init__(self, feeds: list[Feed]) -> None:
+        self.feeds = feeds
+        self.starts = torch.tensor([0] + [len(feed.inputs) for feed in feeds]).cumsum(0)
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    @property
+    def cached(self) -> bool:
+        return any(feed.cache is not None for feed in self.feeds)
+
+    def drop_caches(self) -> None:
+        for feed in self.feeds:
+            feed.cache = None
+
+    def locate(self, samples: Tensor) -> tuple[Tensor, Tensor]:
+        """The feed of each sample, and its row there."""
+        which = torch.searchsorted(self.starts, samples.contiguous(), right=True) - 1
+        return which, samples - self.starts[which]
+
+    def split(self, samples: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Per feed: its number, the positions of its samples in ``samples``, and their rows."""
+        which, rows = self.locate(samples)
+        numbers, counts = which.unique(return_counts=True)
+        groups = which.argsort(stable=True).split(counts.tolist())
+        for number, at in zip(numbers.tolist(), groups, strict=True):
+            yield number, at, rows[at]

@@ -1,0 +1,87 @@
+"""Which parameters to tune."""
+
+from collections import Counter
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+# Up to this many trainable numbers, the default is all of them.
+SMALL_MODEL = 4_000_000
+LAST_BLOCKS = 2
+
+
+def choose(model: nn.Module, patterns: str | Iterable[str] | None) -> dict[str, nn.Parameter]:
+    """The parameters to tune, in the model's order and each tensor once."""
+    chosen = _default(model) if patterns is None else _matching(model, patterns)
+    named = {name: p for name, p in model.named_parameters() if p in chosen}
+    starts = Counter((p.device, p.data_ptr()) for p in model.parameters() if p.numel())
+    for name, parameter in named.items():
+        if not parameter.is_floating_point():
+            raise ValueError(f"{name} is {parameter.dtype}; only floating-point weights are tuned")
+        if parameter.is_inference():
+            raise ValueError(f"{name} was made under torch.inference_mode() and can't be changed")
+        if starts[parameter.device, parameter.data_ptr()] > 1:
+            raise ValueError(
+                f"{name} shares its memory with another parameter; "
+                "tie them as one (b.weight = a.weight), or leave them out with params="
+            )
+    return named
+
+
+def require_finite(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        values = parameter.detach()
+        if not values.sum().isfinite() and not values.isfinite().all():
+            raise ValueError(f"the model's parameter {name} holds NaN or infinity")
+
+
+def _matching(model: nn.Module, patterns: str | Iterable[str]) -> set[nn.Parameter]:
+    """A pattern takes its trainable matches, or its frozen ones if it has no others."""
+    patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+    if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
+        raise ValueError("params takes glob patterns over named_parameters(), such as 'head.*'")
+    named = list(model.named_parameters(remove_duplicate=False))
+    chosen: set[nn.Parameter] = set()
+    for pattern in patterns:
+        matches = [p for name, p in named if fnmatchcase(name, pattern)]
+        if not matches:
+            some = ", ".join(name for name, _ in named[-4:])
+            raise ValueError(f"the pattern {pattern!r} matches no parameter; names are like {some}")
+        chosen.update([p for p in matches if p.requires_grad] or matches)
+    return chosen
+
+
+def _default(model: nn.Module) -> set[nn.Parameter]:
+    """All of a small model. Of a large one, the last blocks, so that the rest can be cached."""
+    trainable = {p for p in model.parameters() if p.requires_grad and p.numel()}
+    if not trainable:
+        raise ValueError("no parameter has requires_grad=True; name those to tune with params=")
+    blocks = _repeated_blocks(model)
+    if _size(trainable) <= SMALL_MODEL or len(blocks) <= LAST_BLOCKS:
+        return trainable
+    chosen = {p for block in blocks[-LAST_BLOCKS:] for p in _feed_forward(block)}
+    return (chosen & trainable) or trainable
+
+
+def _repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """The most numerous kind of stacked module among the kinds that hold much of the model."""
+    kinds: dict[type, list[nn.Module]] = {}
+    for stack in model.modules():
+        if isinstance(stack, nn.ModuleList | nn.Sequential):
+            for block in stack:
+                if sum(p.ndim > 1 for p in block.parameters()) > 1:
+                    kinds.setdefault(type(block), []).append(block)
+    least = _size(model.parameters()) / 5
+    large = [b for b in kinds.values() if sum(_size(m.parameters()) for m in b) >= least]
+    return max(large, key=len, default=[])
+
+
+def _feed_forward(block: nn.Module) -> list[nn.Parameter]:
+    matrices = {name: p for name, p in block.named_parameters() if p.ndim > 1}
+    outside = [p for name, p in matrices.items() if "attn" not in name and "attention" not in name]
+    return outside or list(matrices.values())
+
+
+def _size(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(parameter.numel() for parameter in parameters)

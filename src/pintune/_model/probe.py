@@ -1,0 +1,106 @@
+"""Try a model on a few samples before trusting it with all of them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pintune._model.calling import Caller
+from pintune._model.inputs import Inputs
+from pintune._model.precision import rounding_noise
+
+# Batching may move outputs by this share of their size. Beyond it, an input has no answer of its own.
+MOST_BATCH_EFFECT = 0.05
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a model does with one form of input."""
+
+    cast: bool  # Floating inputs must be given the model's dtype.
+    trim: bool  # Padding on the right may be cut off.
+    shape: tuple[int, ...]  # One sample's outputs.
+    dtype: torch.dtype
+    noise: float  # How much outputs may move with the batch.
+    peak: float  # Bytes of the largest activation, per sample or, with `trim`, per token.
+    total: float  # Bytes of all activations, likewise.
+
+
+class _Meter(TorchFunctionMode):
+    """Add up the sizes of the new tensors that a forward pass makes."""
+
+    def __init__(self, weights: set[int]) -> None:
+        super().__init__()
+        self.weights = weights
+        self.peak = self.total = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        first = result[0] if isinstance(result, tuple) and result else result
+        if isinstance(first, Tensor) and first.layout == torch.strided and not first.is_nested:
+            origin = first if first._base is None else first._base
+            if id(origin) not in self.weights:
+                self.peak = max(self.peak, first.nbytes)
+                self.total += first.nbytes
+        return result
+
+
+def probe(call: Caller, inputs: Inputs) -> Traits:
+    """Refuse a model that can't run on ``inputs``, is random, or mixes the samples of a batch."""
+    lengths = inputs.lengths
+    large = sum(p.numel() for p in call.model.parameters()) > 10**7
+    picks = torch.linspace(0, len(inputs) - 1, 2 if large else 5).long()
+    rows = picks if lengths is None else lengths.argsort(stable=True)[picks]
+    meter = _Meter({id(t) for t in (*call.model.parameters(), *call.model.buffers())})
+    cast, together = _first_call(call, inputs, rows, meter)
+    size = max(float(together.nan_to_num(0, 0, 0).abs().max()), 1e-30)
+    # Small outputs may be differences of larger numbers, and carry their rounding.
+    noise = rounding_noise(together.dtype) * max(size, 1.0)
+
+    def gap(count: int, width: int | None = None) -> float:
+        again = call(inputs, rows[:count], width=width, cast=cast)
+        if again.numel() != together[:count].numel():
+            return torch.inf
+        difference = again.reshape(together[:count].shape).double() - together[:count]
+        return float(difference.nan_to_num(0).abs().max())
+
+    trim = False
+    if lengths is not None and inputs.mask is not None:
+        shortest = int(lengths[rows[0]])
+        try:
+            trim = shortest < inputs.mask.shape[1] and gap(1, shortest) <= noise
+        except Exception:  # Whatever it raises, the model needs the width that it was given.
+            trim = False
+    if not trim and (effect := gap(1)) > noise:
+        if gap(len(rows)) > noise:
+            raise ValueError(
+                "the model is still random in eval mode: two runs on the same input differ. "
+                "Look for dropout that ignores self.training, sampling, or state kept between calls"
+            )
+        if effect > MOST_BATCH_EFFECT * max(size, 1.0):
+            raise ValueError(
+                f"the model's output for a sample moves by {effect:.3g} with the rest of the "
+                "batch. Look for BatchNorm without running statistics, or a layer that expects "
+                "the sequence axis first (then transpose in forward=)"
+            )
+        noise = 2 * effect
+    units = len(rows) * (inputs.mask.shape[1] if trim and inputs.mask is not None else 1)
+    peak = max(meter.peak, together.nbytes)
+    shape = tuple(together.shape[1:])
+    return Traits(cast, trim, shape, together.dtype, noise, peak / units, meter.total / units)
+
+
+def _first_call(call: Caller, inputs: Inputs, rows: Tensor, meter: _Meter) -> tuple[bool, Tensor]:
+    """Inputs go in as they are, and are cast only for a model that refuses them so."""
+    foreign = any(v.is_floating_point() and v.dtype != call.dtype for v in inputs.leaves)
+    for cast in (False, True)[: 1 + foreign]:
+        try:
+            with meter:
+                return cast, call(inputs, rows, cast=cast)
+        except (RuntimeError, TypeError, IndexError, ValueError, AssertionError) as error:
+            if type(error).__module__ != "builtins":
+                raise
+            failure = error
+    raise ValueError(f"the model can't run on x ({inputs.describe()}): {failure}") from failure

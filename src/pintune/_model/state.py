@@ -1,0 +1,91 @@
+"""Borrow a model: everything that pintune touches in passing is put back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+
+def device_of(model: nn.Module) -> torch.device:
+    first = next(chain(model.parameters(), model.buffers()), None)
+    return torch.device("cpu") if first is None else first.device
+
+
+def finish(action: Callable[[], None]) -> None:
+    """Run a repeatable ``action`` to its end, even if Ctrl-C arrives meanwhile."""
+    try:
+        action()
+    except KeyboardInterrupt:
+        finish(action)
+        raise
+
+
+@contextmanager
+def borrowed(model: nn.Module, tuned: Sequence[nn.Parameter] = ()) -> Iterator[None]:
+    """Eval mode, with gradients for ``tuned`` alone and recorded only on request.
+
+    Flags, buffers and random state are as before when the block ends. ``.grad`` is never written.
+    """
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
+        raise ValueError("the model has lazy layers with no weights yet; run it once first")
+    device = device_of(model)
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        accelerators = [] if device.type == "cpu" else [device]
+        stack.enter_context(torch.random.fork_rng(accelerators, device_type=device.type))
+        if torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.callback(finish, _restorer(model))
+        model.eval()
+        chosen = set(tuned)
+        for parameter in model.parameters():
+            if parameter.requires_grad != (parameter in chosen):
+                parameter.requires_grad_(parameter in chosen)
+        yield
+
+
+def _restorer(model: nn.Module) -> Callable[[], None]:
+    modes = [(module, module.training) for module in model.modules()]
+    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+
+    def restore() -> None:
+        # Through train() first: some layers do more there than set the flag.
+        model.train(modes[0][1])
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
+        for module, name, buffer, saved in buffers:
+            if getattr(module, name) is not buffer:
+                setattr(module, name, buffer)
+            if buffer.shape != saved.shape:
+                buffer.data = saved
+            elif buffer.layout == torch.strided and not torch.equal(buffer, saved):
+                buffer.data.copy_(saved)
+        for parameter, flag in flags:
+            if parameter.requires_grad != flag:
+                with torch.inference_mode(parameter.is_inference()):
+                    parameter.requires_grad_(flag)
+
+    return restore
+
+
+def read(parameters: Sequence[Tensor]) -> list[Tensor]:
+    return [parameter.detach().clone() for parameter in parameters]
+
+
+def write(parameters: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    """Set values in place, so that optimizers and tied layers keep their tensors."""
+    for parameter, value in zip(parameters, values, strict=True):
+        parameter.data.copy_(value)
+    # Autocast would go on using its casts of the old values.
+    torch.clear_autocast_cache()

@@ -1,0 +1,1 @@
+"""Pins: what a model must answer, and the rows that say so."""

@@ -1,0 +1,118 @@
+"""Sets of pins bound to a model, numbered straight through."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pintune._model.feed import Feeds, Runner
+from pintune._model.rows import Rows
+from pintune._pins.base import PinRef, PinSet
+from pintune._progress import Progress
+
+
+def named(role: str, sets: list[PinSet]) -> dict[str, PinSet]:
+    """Sets by the names that messages give them."""
+    return {role if len(sets) == 1 else f"{role}[{i}]": pins for i, pins in enumerate(sets)}
+
+
+class Board:
+    """Measures pins on the model as it is now. Empty sets are passed over."""
+
+    def __init__(self, runner: Runner, sets: Mapping[str, PinSet], progress: Progress) -> None:
+        self.progress = progress
+        self.names = list(sets)
+        self.positions = [i for i, pins in enumerate(sets.values()) if len(pins)]
+        self.sizes = [len(pins) for pins in sets.values()]
+        self.sets: list[PinSet] = []
+        feeds = []
+        for name, pins in sets.items():
+            if len(pins):
+                try:
+                    feeds.append(runner.feed(pins._inputs))
+                    self.sets.append(pins._bind(feeds[-1].traits))
+                except ValueError as error:
+                    raise ValueError(f"{name}: {error}") from error
+        self.feeds = Feeds(feeds)
+
+    def __len__(self) -> int:
+        return len(self.feeds)
+
+    def refs(self, pins: Tensor) -> list[PinRef]:
+        which, rows = self.feeds.locate(pins)
+        pairs = zip(which.tolist(), rows.tolist(), strict=True)
+        return [PinRef(self.positions[number], row) for number, row in pairs]
+
+    def describe(self, pins: Tensor, most: int = 6) -> str:
+        words = [f"{self.names[ref.set]} row {ref.row}" for ref in self.refs(pins[:most])]
+        return ", ".join(words) + (f" and {len(pins) - most} more" if len(pins) > most else "")
+
+    def spread(self, per_set: list[float]) -> Tensor:
+        """One value per set, repeated for each of its pins."""
+        values = torch.tensor(per_set, dtype=torch.float64)
+        return values.repeat_interleave(self.feeds.starts.diff())
+
+    def slack(self, pins: Tensor, *, real: bool = False, most: int | None = None) -> Tensor:
+        """Each pin's slack: positive if it holds, and −∞ if its outputs aren't finite."""
+        slack = torch.empty(len(pins), dtype=torch.float64)
+        for part in self._sweep(pins, real, most):
+            slack[part.at] = part.slack()
+            self.progress.advance(len(part.at))
+        return slack
+
+    def read(self, pins: Tensor) -> "Reading":
+        """Run a few pins, and keep their outputs."""
+        parts = list(self._sweep(pins, False, None))
+        slack = torch.empty(len(pins), dtype=torch.float64)
+        for part in parts:
+            slack[part.at] = part.slack()
+        return Reading(pins, slack, parts)
+
+    def _sweep(self, pins: Tensor, real: bool, most: int | None) -> Iterator["_Batch"]:
+        for number, at, rows in self.feeds.split(pins):
+            for batch, outputs in self.feeds.feeds[number].sweep(rows, real=real, most=most):
+                flat = outputs.reshape(len(batch), -1).to(torch.float64, copy=True)
+                yield _Batch(self.sets[number], at[batch], rows[batch], flat)
+
+
+@dataclass(frozen=True, eq=False)
+class _Batch:
+    pins: PinSet
+    at: Tensor
+    rows: Tensor
+    outputs: Tensor
+
+    def slack(self) -> Tensor:
+        slack = self.pins._slack(self.outputs, self.rows)
+        # A logit of −∞ is how models rule a class out. It shows in the slack if it matters.
+        sound = (self.outputs.amax(1) < math.inf) & ~slack.isnan()
+        return slack.where(sound, -math.inf)
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """The outputs of some pins at one setting of the weights."""
+
+    pins: Tensor
+    slack: Tensor
+    _batches: list[_Batch]
+
+    def rows(self, below: Tensor, rivals: Tensor) -> Rows:
+        """The rows with less slack than ``below``. Their samples are positions in ``pins``."""
+        parts = []
+        for batch in self._batches:
+            rows = batch.pins._rows(batch.outputs, batch.rows, below[batch.at], rivals[batch.at])
+            parts.append(rows.on(batch.at[rows.sample]))
+        return Rows.join(parts)
+
+    def values(self, rows: Rows) -> Tensor:
+        values = torch.empty(len(rows), dtype=torch.float64)
+        for batch in self._batches:
+            place = torch.full((len(self.pins),), -1)
+            place[batch.at] = torch.arange(len(batch.at))
+            local = rows.on(place[rows.sample])
+            inside = local.sample >= 0
+            values[inside] = local[inside].read(batch.outputs)
+        return values

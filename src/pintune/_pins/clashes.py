@@ -1,0 +1,90 @@
+"""Find pins that give one input two answers."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pintune._model.inputs import Inputs
+from pintune._pins.board import Board
+
+CHUNK_ELEMENTS = 2**20
+
+
+@dataclass(frozen=True)
+class Clashes:
+    replaced: list[int]  # Kept pins that give way to a pin to learn.
+    conflicts: list[tuple[int, int]]  # Pairs of which neither gives way.
+
+
+def find_clashes(board: Board, learned: int, *, replace: bool, dtype: torch.dtype) -> Clashes:
+    """The first ``learned`` pins of ``board`` are to be learnt, and the rest kept."""
+    replaced, conflicts = [], []
+    for group in _same_inputs(board, dtype):
+        lead = None  # The first pin whose answer can't give way. Pins to learn come first.
+        for pin, number, row in group:
+            pins = board.sets[number]
+            recorded = pin >= learned and pins.recorded
+            if lead is None:
+                lead = None if recorded else (pin, pins, row)
+                continue
+            yields = lead[0] < learned <= pin and (recorded or replace)
+            if recorded and not yields:
+                continue  # Against another kept pin, the model decides which one holds.
+            if not pins._agrees(row, lead[1], lead[2], strict=yields):
+                if yields:
+                    replaced.append(pin)
+                else:
+                    conflicts.append((lead[0], pin))
+    return Clashes(sorted(replaced), sorted(conflicts))
+
+
+def _same_inputs(board: Board, dtype: torch.dtype) -> Iterator[list[tuple[int, int, int]]]:
+    """Groups of ``(pin, set, row)`` with equal inputs, as a model of ``dtype`` sees them."""
+    if not len(board):
+        return
+    # A quick checksum of all rows leaves few that need a real hash.
+    sums = torch.cat([_checksums(pins._inputs) for pins in board.sets])
+    _, kind, counts = sums.unique(return_inverse=True, return_counts=True)
+    groups: dict[bytes, list[tuple[int, int, int]]] = {}
+    suspects = (counts[kind] > 1).nonzero()[:, 0]
+    which, rows = board.feeds.locate(suspects)
+    for pin, number, row in zip(suspects.tolist(), which.tolist(), rows.tolist(), strict=True):
+        digest = _digest(board.sets[number]._inputs, row, dtype)
+        groups.setdefault(digest, []).append((pin, number, row))
+    yield from (group for group in groups.values() if len(group) > 1)
+
+
+def _checksums(inputs: Inputs) -> Tensor:
+    """Integer sums of each row's bits: exact in any order, and blind to padding and to −0."""
+    total = torch.zeros(len(inputs), dtype=torch.int32)
+    for leaf in inputs.leaves:
+        step = max(1, CHUNK_ELEMENTS // max(1, leaf[0].numel()))
+        whole = len(inputs) * 2 > len(leaf)  # Then summing all rows beats gathering some.
+        parts = []
+        for start in range(0, len(leaf) if whole else len(inputs), step):
+            rows = slice(start, start + step) if whole else inputs.index[start : start + step]
+            chunk = leaf[rows].float()
+            if inputs.mask is not None and inputs.is_sequence(leaf):
+                real = (inputs.mask[rows] != 0).to(leaf.device)
+                chunk = chunk.reshape(*real.shape, -1) * real[..., None]
+            bits = chunk.reshape(len(chunk), -1).contiguous().view(torch.int32)
+            parts.append(bits.sum(1, dtype=torch.int32).cpu())
+        total += torch.cat(parts)[inputs.index] if whole else torch.cat(parts)
+    return total & 0x7FFFFFFF
+
+
+def _digest(inputs: Inputs, row: int, dtype: torch.dtype) -> bytes:
+    index = int(inputs.index[row])
+    digest = hashlib.sha256(repr(inputs.keys).encode())
+    for leaf in inputs.leaves:
+        values = leaf[index].cpu()
+        if inputs.mask is not None and inputs.is_sequence(leaf):
+            values = values[inputs.mask[index].cpu() != 0]
+        if values.dtype == torch.float64 and dtype != torch.float64:
+            values = values.float()
+        digest.update(repr(tuple(values.shape)).encode())
+        digest.update((values.double() + 0.0).numpy().tobytes())
+    return digest.digest()

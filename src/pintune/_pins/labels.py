@@ -1,0 +1,106 @@
+"""Pins on a classifier's decision."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pintune._model.answers import answers
+from pintune._model.calling import Forward
+from pintune._model.inputs import Inputs
+from pintune._model.probe import Traits
+from pintune._model.rows import NOTHING, Rows
+from pintune._pins.base import PinSet, Room
+
+
+class Labels(PinSet):
+    """Pins that hold when logit ``y`` beats every other by more than ``margin``.
+
+    ``y`` holds class indices, ``(samples,)``. With a single logit, or a 0/1 matrix ``y`` shaped
+    like the logits (multi-label), each logit must lie more than ``margin`` to its side of zero.
+    """
+
+    def __init__(self, x: Any, y: Any, margin: float = 0.0, *, recorded: bool = False) -> None:
+        super().__init__(x, y, recorded)
+        if not 0 <= margin < math.inf:
+            raise ValueError(f"margin must be zero or a positive number, not {margin}")
+        self.margin = float(margin)
+        whole = self.y.long()
+        self._refuse((whole != self.y) | (whole < 0), "is not a class index")
+        self.y = whole
+        if math.prod(whole.shape[1:]) > 1:
+            self._refuse(whole > 1, "is not 0 or 1, as a multi-label matrix must be")
+
+    @classmethod
+    def record(
+        cls, model: nn.Module, x: Any, *, forward: Forward | None = None, multi_label: bool = False
+    ) -> "Labels":
+        """Pin the labels that ``model`` gives ``x`` today."""
+        inputs = Inputs.of(x)
+
+        def decide(logits: Tensor) -> Tensor:
+            if multi_label:
+                return logits > 0
+            flat = logits.reshape(len(logits), -1)
+            return flat[:, 0] > 0 if flat.shape[1] == 1 else flat.argmax(1)
+
+        return cls(inputs, answers(model, inputs, forward, decide), recorded=True)
+
+    def _refuse(self, bad: Tensor, problem: str) -> None:
+        if bad.any():
+            first = tuple(bad.nonzero()[0].tolist())
+            raise ValueError(f"y has {self.y[first].item()} in row {first[0]}, which {problem}")
+
+    def _settings(self) -> dict[str, Any]:
+        return {"margin": self.margin, "recorded": self.recorded}
+
+    def _bind(self, traits: Traits) -> "Labels":
+        logits = [n for n in traits.shape if n != 1]
+        given = [n for n in self.y.shape[1:] if n != 1]
+        if given != logits and (given or len(logits) > 1):
+            raise ValueError(
+                f"y has shape {tuple(self.y.shape)}, but the model gives each sample logits of "
+                f"shape {traits.shape}; y must be one class per sample, or 0/1 for each logit"
+            )
+        classes = 2 if given == logits else logits[0]
+        self._refuse(self.y >= classes, f"is an unknown class: the model has 0 to {classes - 1}")
+        return self
+
+    def _margins(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        """The slack of every comparison, shaped like ``outputs``."""
+        y = self.y[rows].reshape(len(rows), -1)
+        if y.shape == outputs.shape:
+            return outputs * (2 * y - 1) - self.margin
+        return (outputs.gather(1, y) - outputs - self.margin).scatter_(1, y, math.inf)
+
+    def _slack(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        return self._margins(outputs, rows).amin(1)
+
+    def _rows(self, outputs: Tensor, rows: Tensor, below: Tensor, rivals: Tensor) -> Rows:
+        margins = self._margins(outputs, rows)
+        y = self.y[rows].reshape(len(rows), -1)
+        if y.shape == outputs.shape:
+            sample, logit = (margins < below[:, None]).nonzero(as_tuple=True)
+            on = y[sample, logit] == 1
+            margin = outputs.new_full(on.shape, self.margin)
+            low, high = margin.where(on, -math.inf), (-margin).where(~on, math.inf)
+            return Rows(sample, logit, torch.full_like(logit, NOTHING), low, high)
+        worst, rival = margins.topk(min(int(rivals.max()), outputs.shape[1]), largest=False)
+        wanted = (worst < below[:, None]) & (torch.arange(worst.shape[1]) < rivals[:, None])
+        sample = wanted.nonzero()[:, 0]
+        low = outputs.new_full(sample.shape, self.margin)
+        return Rows(sample, y[sample, 0], rival[wanted], low, low + math.inf)
+
+    def _room(self, traits: Traits, headroom: float) -> Room:
+        noise = 2 * traits.noise  # A margin is the difference of two logits.
+        return Room(max(headroom, 2 * noise), noise, math.inf)
+
+    def _agrees(self, row: int, other: PinSet, other_row: int, *, strict: bool) -> bool:
+        if not isinstance(other, Labels):
+            return other._agrees(other_row, self, row, strict=strict)
+        mine, theirs = sorted((self.y[row].flatten(), other.y[other_row].flatten()), key=len)
+        if len(mine) == len(theirs):
+            return torch.equal(mine, theirs)
+        # A class against a multi-label row: its logit can't be the largest, off, while one is on.
+        return bool(theirs[mine] == 1 or not theirs.any())

@@ -1,0 +1,85 @@
+"""Pins on a model's output values."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pintune._model.answers import answers
+from pintune._model.calling import Forward
+from pintune._model.inputs import Inputs
+from pintune._model.probe import Traits
+from pintune._model.rows import NOTHING, Rows
+from pintune._pins.base import PinSet, Room
+
+DEFAULT_ATOL = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 0.15}
+
+
+class Outputs(PinSet):
+    """Pins that hold when every output is within ``atol`` of ``y``, ``(samples, ...)``.
+
+    The default ``atol`` follows the dtype of the model's outputs: 1e-8 for float64, 1e-4 for
+    float32, 0.02 for float16 and 0.15 for bfloat16.
+    """
+
+    def __init__(
+        self, x: Any, y: Any, atol: float | None = None, *, recorded: bool = False
+    ) -> None:
+        super().__init__(x, y, recorded)
+        if atol is not None and not 0 < atol < math.inf:
+            raise ValueError(f"atol must be a positive number, not {atol}")
+        self.atol = None if atol is None else float(atol)
+
+    @classmethod
+    def record(
+        cls, model: nn.Module, x: Any, atol: float | None = None, *, forward: Forward | None = None
+    ) -> "Outputs":
+        """Pin the outputs that ``model`` gives ``x`` today."""
+        inputs = Inputs.of(x)
+        y = answers(model, inputs, forward)
+        return cls(inputs, y, DEFAULT_ATOL[y.dtype] if atol is None else atol, recorded=True)
+
+    @property
+    def _atol(self) -> float:
+        assert self.atol is not None, "the set is not bound to a model"
+        return self.atol
+
+    def _targets(self, rows: Tensor) -> Tensor:
+        return self.y[rows].reshape(len(rows), -1).double()
+
+    def _settings(self) -> dict[str, Any]:
+        return {"atol": self.atol, "recorded": self.recorded}
+
+    def _bind(self, traits: Traits) -> "Outputs":
+        if [n for n in self.y.shape[1:] if n != 1] != [n for n in traits.shape if n != 1]:
+            raise ValueError(
+                f"y has shape {tuple(self.y.shape)}, "
+                f"but the model's outputs have shape {(len(self), *traits.shape)}"
+            )
+        if self.atol is not None:
+            return self
+        bound = copy.copy(self)
+        bound.atol = DEFAULT_ATOL[traits.dtype]
+        return bound
+
+    def _slack(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        error = (outputs - self._targets(rows)).abs().amax(1)
+        return math.nextafter(self._atol, math.inf) - error  # An error of exactly atol holds.
+
+    def _rows(self, outputs: Tensor, rows: Tensor, below: Tensor, rivals: Tensor) -> Rows:
+        targets = self._targets(rows)
+        wanted = self._atol - (outputs - targets).abs() < below[:, None]
+        sample, output = wanted.nonzero(as_tuple=True)
+        low, high = targets[wanted] - self._atol, targets[wanted] + self._atol
+        return Rows(sample, output, torch.full_like(output, NOTHING), low, high)
+
+    def _room(self, traits: Traits, headroom: float) -> Room:
+        return Room(self._atol / 2, min(traits.noise, self._atol / 8), self._atol)
+
+    def _agrees(self, row: int, other: PinSet, other_row: int, *, strict: bool) -> bool:
+        slack = float(other._slack(self._targets(torch.tensor([row])), torch.tensor([other_row])))
+        # Between two logits, tolerance counts on both sides.
+        give = self._atol * (1 if isinstance(other, Outputs) else 2)
+        return slack + (0 if strict else give) > 0

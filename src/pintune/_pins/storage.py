@@ -1,0 +1,43 @@
+"""Pins in a file."""
+
+import torch
+
+from pintune import _files
+from pintune._model.inputs import Inputs
+from pintune._pins.base import Pins, PinSet, as_sets
+from pintune._pins.labels import Labels
+from pintune._pins.outputs import Outputs
+
+VERSION = 1
+KINDS: dict[str, type[PinSet]] = {"labels": Labels, "outputs": Outputs}
+
+
+def save_pins(pins: Pins, path: _files.FilePath) -> None:
+    """Write a set, or a list of sets, to one safetensors file. It contains the inputs."""
+    sets, tensors = [], {}
+    for i, item in enumerate(as_sets(pins, "pins")):
+        inputs = item._inputs
+        sets.append(
+            {
+                "kind": next(name for name, kind in KINDS.items() if isinstance(item, kind)),
+                "settings": item._settings(),
+                "structure": inputs.structure,
+                "keys": inputs.keys,
+                "leaves": len(inputs.leaves),
+            }
+        )
+        tensors[f"{i}.y"] = item.y.clone()
+        tensors |= {f"{i}.x.{j}": leaf for j, leaf in enumerate(inputs.take(slice(None)))}
+    _files.save(path, "pins", VERSION, sets, tensors)
+
+
+def load_pins(path: _files.FilePath) -> tuple[PinSet, ...]:
+    """The sets that ``save_pins`` wrote."""
+    sets = []
+    with _files.opened(path, "pins", VERSION) as (body, tensors):
+        for i, entry in enumerate(body):
+            leaves = tuple(tensors[f"{i}.x.{j}"] for j in range(entry["leaves"]))
+            index = torch.arange(len(leaves[0]))
+            inputs = Inputs(leaves, entry["structure"], tuple(entry["keys"]), index)
+            sets.append(KINDS[entry["kind"]](inputs, tensors[f"{i}.y"], **entry["settings"]))
+    return tuple(sets)

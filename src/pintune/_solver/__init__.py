@@ -1,0 +1,1 @@
+"""The solver: the smallest change of the weights that meets all rows."""

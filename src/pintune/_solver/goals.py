@@ -1,0 +1,51 @@
+"""How much slack each pin should end with."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pintune._pins.board import Board
+
+
+@dataclass
+class Goals:
+    """Per pin. Steps aim at ``aim``, and a pin is left alone while it has ``floor``.
+
+    The gap between the two keeps pins from flickering in and out of the working set. ``least`` is
+    what a pin needs to hold in any batch; the solver never settles for less.
+    """
+
+    aim: Tensor
+    floor: Tensor
+    least: Tensor
+    limit: Tensor
+    usual: Tensor  # The aim of the pin's set.
+
+    @classmethod
+    def of(cls, board: Board, slack: Tensor, headroom: float) -> "Goals":
+        """A pin that holds keeps what slack it has, up to the headroom. A fix gets all of it."""
+        pairs = zip(board.sets, board.feeds.feeds, strict=True)
+        rooms = [pins._room(feed.traits, headroom) for pins, feed in pairs]
+        usual = board.spread([room.aim for room in rooms])
+        least = board.spread([room.noise for room in rooms])
+        limit = board.spread([room.limit for room in rooms])
+        holds = slack > 0
+        aim = torch.where(holds, slack.clamp(2 * least, usual), usual)
+        floor = torch.maximum(least, aim * torch.where(holds, 0.1, 0.5))
+        return cls(aim, floor, least, limit, usual)
+
+    def relax(self) -> bool:
+        """Ask for less headroom, where bounded outputs may not allow it. False at the minimum."""
+        aim = torch.where(self.limit.isinf(), self.aim / 20, self.aim / 2)
+        aim = torch.maximum(aim, 2 * self.least).minimum(self.aim)
+        changed = not torch.equal(self.floor, self.least) or bool((aim < self.aim / 4).any())
+        self.aim, self.floor = aim, self.least.clone()
+        return changed
+
+    def raise_by(self, pins: Tensor, deficit: Tensor) -> None:
+        """The real model gave ``pins`` this much less slack than the solver saw."""
+        limit = self.limit[pins]
+        self.floor[pins] = (self.floor[pins] + deficit).minimum(0.9 * limit)
+        self.least[pins] = (self.least[pins] + deficit).minimum(0.9 * limit)
+        self.aim[pins] = (self.aim[pins] + 2 * deficit).minimum(limit)

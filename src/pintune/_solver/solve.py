@@ -1,0 +1,145 @@
+"""The solver's main loop."""
+
+import time
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from pintune._jacobian.linearise import Lineariser
+from pintune._model.state import read, write
+from pintune._pins.board import Reading
+from pintune._solver.outcome import Iteration, Status, Stuck
+from pintune._solver.step import FIRST_DAMPING, Step, Trial
+from pintune._solver.working import WorkingSet
+
+MOST_STEPS = 2000
+# The solver has stalled when this many steps don't shrink the shortfall by this share.
+PATIENCE, PROGRESS = 20, 0.1
+
+
+class Solver:
+    """Changes the tuned parameters in place. Undoing that is up to the caller."""
+
+    def __init__(
+        self, working: WorkingSet, linearise: Lineariser, began: float, history: list[Iteration]
+    ) -> None:
+        self.working = working
+        self.linearise = linearise
+        self.board, self.goals = working.board, working.goals
+        self.parameters = linearise.tape.parameters
+        self.history = history
+        self.damping = FIRST_DAMPING
+        self._began = began
+        self._sound = read(self.parameters)  # Weights at which every pin had finite outputs.
+
+    def solve(self) -> None:
+        """Return when every wanted pin has its floor of slack, or raise ``Stuck``."""
+        while True:
+            try:
+                self.settle()
+            except Stuck:
+                if not self._another_way():
+                    raise
+                continue
+            if not self.working.search():
+                return
+
+    def settle(self) -> None:
+        """Gauss-Newton steps on the working pins, until they hold."""
+        working = self.working
+        if not len(working.pins):
+            return
+        reading = working.read()
+        if not reading.slack.isfinite().all():
+            # The model blew up on a pin that wasn't watched. Start again, now watching it.
+            write(self.parameters, self._sound)
+            reading = working.read()
+        shortfalls: deque[float] = deque(maxlen=PATIENCE)
+        while (short := working.short(working.pins)).any():
+            self.board.progress.stage(
+                f"step {len(self.history) + 1}", len(short), int((~short).sum())
+            )
+            step = self.linearised(reading)
+            trial, self.damping = step.take(self.damping, self.goals.floor[working.pins])
+            if trial is None:
+                raise self._stuck(step)
+            reading = trial.reading
+            self.record(step, trial)
+            shortfalls.append(float((self.goals.aim[working.pins] - reading.slack).relu().norm()))
+            if len(self.history) >= MOST_STEPS or _stalled(shortfalls):
+                raise self._stuck(step)
+            del step, trial  # Their memory is needed for the next.
+
+    def linearised(self, reading: Reading) -> Step:
+        rows = self.working.rows(reading)
+        aim = self.goals.aim[reading.pins[rows.sample]]
+        return Step(self.board, self.linearise, reading, rows, aim)
+
+    def record(self, step: Step, trial: Trial) -> None:
+        self.working.update(trial.reading, step.rows)
+        slack = trial.reading.slack
+        self.history.append(
+            Iteration(
+                violation=max(0.0, -float(slack.min())),
+                broken=int((slack <= 0).sum()),
+                rows=len(step.rows),
+                binding=int(trial.weights.count_nonzero()),
+                seconds=time.perf_counter() - self._began,
+            )
+        )
+
+    def _another_way(self) -> bool:
+        """Before giving up: doubt the fast Jacobian, then ask for less headroom."""
+        self.damping = FIRST_DAMPING
+        if len(self.history) >= MOST_STEPS:
+            return False
+        tape = self.linearise.tape
+        slow = len(tape.slow)
+        tape.checked.clear()
+        self.linearised(self.working.read())
+        if len(tape.slow) > slow:
+            return True
+        pins = self.working.pins
+        deepest = (self.goals.least[pins] - self.working.slack[pins]).max()
+        # Less headroom can't close a gap that is far wider than the headroom.
+        return bool(deepest < 4 * self.goals.aim[pins].max()) and self.goals.relax()
+
+    def _stuck(self, step: Step) -> Stuck:
+        pins = self.working.pins[step.rows.sample]
+        short = self.working.short(pins)
+        custom = ", ".join(sorted(self.linearise.tape.custom))
+        hint = f" Check the derivative of the custom autograd function {custom}." if custom else ""
+        if (immovable := step.dead & short).any():
+            return Stuck(
+                Status.STALLED,
+                pins[immovable].unique(),
+                "no tuned parameter moves their outputs: the gradient is zero (dead or saturated "
+                f"units, detach, or no_grad in the model). Try other layers with params=.{hint}",
+            )
+        fault, contradictory = step.blame()
+        culprits = _worst_first(pins, fault)
+        size = sum(parameter.numel() for parameter in self.parameters)
+        if len(step.rows) >= self.working.most_rows:
+            reason = (
+                f"more rows bind than the {self.working.most_rows:,} that fit in memory. "
+                "Raise memory=, pin fewer outputs, or widen atol."
+            )
+            return Stuck(Status.STALLED, culprits, reason)
+        advice = "Tune more parameters with params=, widen atol or lower margin, or drop some pins."
+        if contradictory:
+            reason = f"they pull {size:,} parameters in opposite directions ({len(pins):,} rows)."
+            return Stuck(Status.CONFLICT, culprits, f"{reason} {advice}{hint}")
+        reason = "steps stopped helping." if step.finite else "a gradient is NaN or infinite."
+        return Stuck(Status.STALLED, culprits, f"{reason} {advice}{hint}")
+
+
+def _stalled(shortfalls: deque[float]) -> bool:
+    return len(shortfalls) == PATIENCE and min(shortfalls) > (1 - PROGRESS) * shortfalls[0]
+
+
+def _worst_first(pins: Tensor, fault: Tensor) -> Tensor:
+    pins, which = pins.unique(return_inverse=True)
+    fault = fault.new_zeros(len(pins)).scatter_reduce_(0, which, fault, "amax")
+    order = torch.argsort(fault, descending=True, stable=True)
+    return pins[order[fault[order] >= fault.max() / 20]]

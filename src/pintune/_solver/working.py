@@ -1,0 +1,92 @@
+"""The working set: the few pins that are run at every step, out of the many that must hold."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pintune._model.rows import Rows
+from pintune._pins.board import Board, Reading
+from pintune._solver.goals import Goals
+
+RIVALS = 3  # Rows that a label pin starts with.
+REACH = 1.0  # Rows this many headrooms beyond their aim are linearised too.
+QUOTA = 256  # Pins admitted at once, unless more than that are working already.
+# The other pins are searched tightest first, in these shares, up to the first that has any broken.
+TIERS = (1 / 64, 1 / 16, 1 / 4, 1)
+
+
+class WorkingSet:
+    """Pins join and never leave, so the solver can't cycle. Their rows come and go."""
+
+    def __init__(self, board: Board, wanted: Tensor, slack: Tensor, goals: Goals, most: int):
+        self.board = board
+        self.wanted = wanted
+        self.slack = slack.clone()  # As last measured.
+        self.goals = goals
+        self.most_rows = most
+        self.pins = wanted[:0]
+        self._inside = torch.zeros(len(board), dtype=torch.bool)
+        # How often a row that was left out broke each pin. Every time, twice as many are taken.
+        self._misses = torch.zeros(len(board), dtype=torch.long)
+        widths = board.spread([math.prod(feed.traits.shape) for feed in board.feeds.feeds])
+        self._cost = widths.where(goals.limit.isfinite(), RIVALS)
+
+    def start(self) -> None:
+        """Admit the broken pins, and those that mending them is sure to break."""
+        short = self.wanted[self.short(self.wanted)]
+        if len(short):
+            self.admit(short, self.most_rows)
+            move = (self.goals.aim[short] - self.slack[short]).max()
+            self.admit(self.wanted[self.goals.limit[self.wanted] < move / 10], self.most_rows)
+
+    def short(self, pins: Tensor) -> Tensor:
+        return self.slack[pins] < self.goals.floor[pins]
+
+    def admit(self, pins: Tensor, quota: int) -> None:
+        """Take the worst of ``pins``, as many as ``quota`` and the limit on rows allow."""
+        pins = pins[~self._inside[pins]]
+        pins = pins[(self.slack[pins] - self.goals.aim[pins]).argsort(stable=True)][:quota]
+        room = max(self.most_rows - float(self._cost[self.pins].sum()), self.most_rows / 8)
+        pins = pins[: max(1, int((self._cost[pins].cumsum(0) <= room).sum()))]
+        self._inside[pins] = True
+        self.pins = self._inside.nonzero()[:, 0]
+
+    def read(self) -> Reading:
+        reading = self.board.read(self.pins)
+        self.slack[self.pins] = reading.slack
+        return reading
+
+    def rows(self, reading: Reading) -> Rows:
+        effort = 2 ** self._misses[self.pins].clamp(max=20)
+        reach = self.goals.usual[self.pins] * REACH * effort
+        reach = reach.where(self.goals.limit[self.pins].isinf(), math.inf)
+        rows = reading.rows(self.goals.aim[self.pins] + reach, RIVALS * effort)
+        if len(rows) > self.most_rows:
+            spare = rows.slack(reading.values(rows)) - self.goals.aim[self.pins[rows.sample]]
+            rows = rows[spare.argsort()[: self.most_rows]]
+        return rows
+
+    def update(self, reading: Reading, rows: Rows) -> None:
+        """Take in the reading after a step on ``rows``."""
+        self.slack[self.pins] = reading.slack
+        seen = torch.full_like(reading.slack, math.inf)
+        seen.scatter_reduce_(0, rows.sample, rows.slack(reading.values(rows)), "amin")
+        self._misses[self.pins] += self.short(self.pins) & (reading.slack < seen - 1e-9)
+
+    def search(self, tiers: tuple[float, ...] = TIERS) -> bool:
+        """Run the other pins until some fall short, and admit those. False if none does."""
+        others = self.wanted[~self._inside[self.wanted]]
+        others = others[(self.slack[others] / self.goals.usual[others]).argsort()]
+        start = 0
+        for share in tiers:
+            end = math.ceil(len(others) * share)
+            tier, start = others[start:end].sort().values, end
+            self.board.progress.stage("checking pins", len(others), end - len(tier))
+            self.slack[tier] = self.board.slack(tier)
+            if self.short(tier).any():
+                near = tier[self.slack[tier] < self.goals.aim[tier]]
+                self.admit(tier[self.short(tier)], max(QUOTA, len(self.pins)))
+                self.admit(near, QUOTA)
+                return True
+        return False
