@@ -2,16 +2,23 @@
 
 import argparse
 import importlib
-import json
+import os
 import pkgutil
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from pintune import __version__
 from pintune._cli import commands
+from pintune._cli.console import note, say_json
 from pintune._errors import TuningError
+from pintune._jobs.refusal import RefusedError
+from pintune._store.pin_lines import pin_record
 
-BROKEN, BAD_INPUT, INTERRUPTED = 1, 2, 130
+BROKEN, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -25,7 +32,9 @@ def build_parser() -> argparse.ArgumentParser:
     for found in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{found.name}")
         about = module.__doc__ or ""
-        command = subparsers.add_parser(found.name, help=about.partition("\n")[0], description=about)
+        command = subparsers.add_parser(
+            found.name, help=about.partition("\n")[0], description=about, allow_abbrev=False
+        )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
@@ -33,21 +42,48 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    start = time.perf_counter()
+    details: dict[str, object] = {}
     try:
-        return args.run(args)
+        with _terminable():
+            code = args.run(args)
+            sys.stdout.flush()
+            return code
+    except RefusedError as error:
+        status, message, code = error.status, str(error), BROKEN
+        details = {"pins": error.held, "broken": [pin_record(pin) for pin in error.pins]}
     except TuningError as error:
-        return _fail(args, error.result.status if error.result else "stalled", str(error), BROKEN)
+        status = error.result.status if error.result is not None else "stalled"
+        message, code = str(error), BROKEN
     except ModuleNotFoundError as error:
         advice = 'install the extras, with pip install ".[all]" in a checkout of pintune'
-        return _fail(args, "error", f"this needs {error.name}: {advice}", BAD_INPUT)
+        status, message, code = "error", f"this needs {error.name}: {advice}", BAD_INPUT
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
     except (ValueError, OSError) as error:
-        return _fail(args, "error", str(error), BAD_INPUT)
+        status, message, code = "error", str(error), BAD_INPUT
+    except MemoryError:
+        status, message, code = "error", "out of memory; try smaller files", BAD_INPUT
     except KeyboardInterrupt:
-        return _fail(args, "interrupted", "interrupted", INTERRUPTED)
-
-
-def _fail(args: argparse.Namespace, status: str, message: str, code: int) -> int:
-    print(f"pintune: {message}", file=sys.stderr)
+        status, message, code = "interrupted", "interrupted", INTERRUPTED
+    note(message)
     if getattr(args, "json", False):
-        print(json.dumps({"ok": False, "status": status, "error": message}))
+        promised = getattr(args, "on_failure", {})
+        if "seconds" in promised:
+            details["seconds"] = time.perf_counter() - start
+        say_json({"ok": False, "status": status, **promised, **details, "error": message})
     return code
+
+
+@contextmanager
+def _terminable() -> Iterator[None]:
+    """Take a polite kill for Ctrl-C, so that a half-written folder is cleared away."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,80 @@
+"""Train a model on a table, and pin the rows that it gets right."""
+
+import argparse
+
+from pintune._cli import flags
+from pintune._cli.console import held_out, say, say_json
+from pintune._data.cells import counted, quoted
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("table", metavar="TABLE", help="CSV, TSV, JSON Lines, Parquet or xlsx")
+    parser.add_argument("--target", required=True, metavar="COLUMN", help="the column to predict")
+    flags.add_out(parser)
+    parser.add_argument("--task", choices=["classify", "regress"], help="inferred when clear")
+    parser.add_argument(
+        "--model", choices=["ode", "mlp"], default="ode", help="default: ode, a controlled ODE"
+    )
+    parser.add_argument("--holdout", metavar="FILE", help="rows to measure the model on")
+    parser.add_argument(
+        "--tolerance",
+        type=flags.positive,
+        help="how near a number must be to count as right (default: a tenth of the target's "
+        "standard deviation)",
+    )
+    for flag, what in [("--ignore", "to leave out"), ("--categorical", "whose values are names")]:
+        about = f"a column {what}; repeat for more"
+        parser.add_argument(flag, action="append", default=[], metavar="COLUMN", help=about)
+    parser.add_argument("--epochs", type=flags.whole, help="default: suits the number of rows")
+    parser.add_argument("--seed", type=flags.whole, default=0, help="default: 0")
+    flags.add_json(parser)
+    flags.add_dialect(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from pintune._integrations.tasks import Classes
+    from pintune._jobs.fitting import FitRequest, fit
+
+    request = FitRequest(
+        args.table,
+        args.target,
+        args.out,
+        task=args.task,
+        network=args.model,
+        holdout=args.holdout,
+        ignore=args.ignore,
+        categorical=args.categorical,
+        epochs=args.epochs,
+        seed=args.seed,
+    )
+    fitted = fit(request, flags.settings(args))
+    step, task, encoder = fitted.step, fitted.checkpoint.task, fitted.checkpoint.encoder
+    rows = step.learned + step.skipped
+    if args.json:
+        say_json(
+            {
+                "ok": True,
+                "status": "fitted",
+                "task": "classify" if isinstance(task, Classes) else "regress",
+                "columns": [feature.name for feature in encoder.features],
+                "rows": rows,
+                "pins": step.pins,
+                "skipped": step.skipped,
+                "holdout": step.holdout,
+                "out": args.out,
+            }
+        )
+        return 0
+    if isinstance(task, Classes):
+        what = f"{len(task.names):,} classes"
+    else:
+        what = f"a number, right within {task.tolerance:g}"
+    columns = counted(len(encoder.features), "column")
+    say(
+        f"Trained an {args.model.upper()} for {quoted(encoder.label_column)} ({what}) on {columns}."
+    )
+    say(f"It gets {step.learned:,} of {counted(rows, 'row')} right: {counted(step.pins, 'pin')}.")
+    if step.holdout:
+        say(f"{held_out(step.holdout)}.")
+    say(f"Wrote {args.out}; see {args.out / 'report.html'}")
+    return 0

@@ -1,0 +1,116 @@
+"""Teach a model the rows of a file, while its pins keep their answers."""
+
+import argparse
+import time
+from typing import TYPE_CHECKING
+
+from pintune._cli import flags
+from pintune._cli.console import held_out, holding, say, say_json
+from pintune._data.cells import counted
+
+if TYPE_CHECKING:
+    from pintune._jobs.fixing import Fixed
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=flags.MODEL)
+    parser.add_argument(
+        "--learn",
+        required=True,
+        metavar="FILE",
+        help="inputs with the answers that they must get, or a folder whose pins must hold",
+    )
+    parser.add_argument(
+        "--keep", metavar="FILE", help="inputs to pin; without labels, to today's answers"
+    )
+    parser.add_argument("--holdout", metavar="FILE", help="labelled inputs to measure on, unpinned")
+    parser.add_argument(
+        "--replace", action="store_true", help="let a fix overrule a stated pin on the same input"
+    )
+    flags.add_out(parser)
+    parser.add_argument(
+        "--new-label", action="append", default=[], metavar="NAME", help="add this class"
+    )
+    parser.add_argument(
+        "--params",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="the parameters that may change; repeat for more (default: suits the model)",
+    )
+    parser.add_argument(
+        "--headroom",
+        type=flags.positive,
+        default=0.5,
+        metavar="LOGITS",
+        help="the margin to aim for; more reaches further beyond the fixes (default: 0.5)",
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=flags.positive,
+        help="for a model that predicts a number, how near the new pins must be",
+    )
+    parser.add_argument(
+        "--no-pins",
+        action="store_true",
+        help="write the checkpoint alone, without the pins and the report, which hold your data",
+    )
+    flags.add_device(parser)
+    flags.add_json(parser, pins=0, broken=[], learned=0, skipped=0, holdout=None, seconds=None)
+    flags.add_columns(parser, labels=True)
+    flags.add_dialect(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    start = time.perf_counter()
+    from pintune._jobs.fixing import FixRequest, fix
+    from pintune._jobs.solving import Dials
+    from pintune._store.pin_lines import pin_record
+
+    request = FixRequest(
+        args.model,
+        args.learn,
+        args.out,
+        keep=args.keep,
+        holdout=args.holdout,
+        new_labels=args.new_label,
+        dials=Dials(args.replace, args.params, args.headroom),
+        bare=args.no_pins,
+    )
+    fixed = fix(request, flags.settings(args))
+    step, seconds = fixed.step, time.perf_counter() - start
+    if args.json:
+        say_json(
+            {
+                "ok": True,
+                "status": "solved",
+                "pins": step.pins,
+                "broken": [],
+                "learned": step.learned,
+                "skipped": step.skipped,
+                "holdout": step.holdout,
+                "seconds": seconds,
+                "replaced": len(fixed.replaced),
+                "new_labels": step.new_labels,
+                "skipped_rows": [pin_record(pin) for pin in fixed.skipped],
+                "out": args.out,
+            }
+        )
+    else:
+        _summarise(fixed)
+        report = "" if args.no_pins else f"; see {args.out / 'report.html'}"
+        say(f"Wrote {args.out} in {seconds:.0f} s{report}")
+    return 0
+
+
+def _summarise(fixed: "Fixed") -> None:
+    step = fixed.step
+    say(f"Learned {counted(step.learned, 'fix')}. {holding(step.pins)} on the saved files.")
+    if fixed.skipped:
+        say(f"Skipped {counted(step.skipped, 'row')} of --keep that the model already got wrong.")
+    if fixed.replaced:
+        say(f"Replaced {counted(len(fixed.replaced), 'pin')} that a fix contradicts.")
+    if step.holdout:
+        say(f"{held_out(step.holdout)}.")
+    else:
+        say("Inputs without a pin may have changed; measure that with --holdout.")

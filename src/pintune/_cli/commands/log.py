@@ -1,0 +1,38 @@
+"""List the rounds that made a folder."""
+
+import argparse
+
+from pintune._cli import flags
+from pintune._cli.console import held_out, say, say_json
+from pintune._data.cells import counted, listed
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", help="a folder that pintune wrote")
+    flags.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from pintune._store.folder import read_ledger, round_record
+
+    ledger = read_ledger(args.folder)
+    if args.json:
+        rounds = [
+            {"round": number, **round_record(step), "removed": len(step.removed)}
+            for number, step in enumerate(ledger.rounds, 1)
+        ]
+        say_json({"ok": True, "kind": ledger.kind, "pins": len(ledger.pins), "rounds": rounds})
+        return 0
+    for number, step in enumerate(ledger.rounds, 1):
+        counts = {"learned": step.learned, "skipped": step.skipped, "removed": len(step.removed)}
+        changes = [f"{what} {count:,}" for what, count in counts.items() if count]
+        say(f"Round {number}  {step.time}  {step.command} {step.model}")
+        say("  " + ", ".join(f"{role}: {name}" for role, name in step.files.items()))
+        say("  " + ", ".join([*changes, counted(step.pins, "pin")]))
+        if step.new_labels:
+            say(f"  new labels: {listed(list(step.new_labels))}")
+        if step.holdout:
+            say(f"  {held_out(step.holdout)}")
+    if not ledger.rounds:
+        say("No rounds: all have been undone.")
+    return 0

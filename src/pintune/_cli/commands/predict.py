@@ -1,0 +1,29 @@
+"""Print a file as CSV, with the model's answers in a column "prediction"."""
+
+import argparse
+import io
+import sys
+
+from pintune._cli import flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=flags.MODEL)
+    parser.add_argument("file", metavar="FILE", help="a table of inputs, or a folder of images")
+    flags.add_device(parser)
+    flags.add_columns(parser)
+    flags.add_dialect(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from pintune._data.export import unguarded, write_predictions
+    from pintune._jobs.running import predictions
+    from pintune._jobs.subject import Subject
+
+    subject = Subject.open(args.model, flags.settings(args))
+    table = subject.table(args.file)
+    given = predictions(subject, subject.samples(table))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
+    write_predictions(unguarded(table), [prediction.text for prediction in given], sys.stdout)
+    return 0

@@ -1,0 +1,41 @@
+"""Write a folder without the pins on some inputs, or without any. The weights stay the same."""
+
+import argparse
+
+from pintune._cli import flags
+from pintune._cli.console import holding, say, say_json
+from pintune._data.cells import counted
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", help="a folder that pintune wrote")
+    parser.add_argument("file", nargs="?", metavar="FILE", help="the inputs to release")
+    parser.add_argument(
+        "--all",
+        action="store_true",
+        help="write the checkpoint alone, without the pins and the report, which hold your data",
+    )
+    flags.add_out(parser)
+    flags.add_device(parser)
+    flags.add_json(parser)
+    flags.add_columns(parser)
+    flags.add_dialect(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.all == (args.file is not None):
+        raise ValueError("unpin needs either a FILE of inputs to release, or --all")
+
+    from pintune._jobs.revising import strip, unpin
+
+    if args.all:
+        removed, pins = strip(args.folder, args.out, flags.settings(args)), 0
+    else:
+        step = unpin(args.folder, args.file, args.out, flags.settings(args))
+        removed, pins = len(step.removed), step.pins
+    if args.json:
+        outcome = {"ok": True, "status": "unpinned", "pins": pins, "removed": removed}
+        say_json(outcome | {"out": args.out})
+    else:
+        say(f"Removed {counted(removed, 'pin')}. {holding(pins)}. Wrote {args.out}")
+    return 0

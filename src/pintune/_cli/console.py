@@ -1,0 +1,42 @@
+"""Print to a terminal or a pipe. Results go to standard output, and remarks to standard error."""
+
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from pintune._data.cells import counted, printable
+
+
+def say(text: str) -> None:
+    print(_harmless(text, sys.stdout.encoding))
+
+
+def note(text: str) -> None:
+    print(_harmless(f"pintune: {text}", sys.stderr.encoding), file=sys.stderr)
+
+
+def say_json(content: Mapping[str, Any]) -> None:
+    print(json.dumps(content, default=str))
+
+
+def holding(pins: int) -> str:
+    return {0: "Nothing is pinned", 1: "The one pin holds"}.get(pins, f"All {pins:,} pins hold")
+
+
+def held_out(scores: Mapping[str, Any]) -> str:
+    rows = f"of {counted(scores['rows'], 'held-out row')}"
+    if "before" in scores:
+        return (
+            f"{scores['before']:.1%} -> {scores['after']:.1%} right {rows}: "
+            f"{scores['negative_flips']:,} went from right to wrong, "
+            f"{scores['positive_flips']:,} from wrong to right"
+        )
+    error = f", mean absolute error {scores['mean_error']:.4g}" if "mean_error" in scores else ""
+    return f"{scores['after']:.1%} right {rows}{error}"
+
+
+def _harmless(text: str, encoding: str | None) -> str:
+    """Without the control codes that a user's file may hold, and in what the stream can carry."""
+    lines = "\n".join(printable(line, 2000) for line in text.split("\n"))
+    return lines.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")

@@ -1,0 +1,89 @@
+"""Flags that several commands share."""
+
+import argparse
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pintune._cli.console import note
+
+if TYPE_CHECKING:
+    from pintune._jobs.subject import Settings
+
+MODEL = "a folder, or a name on the Hugging Face Hub"
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be above zero, not {text}")
+    return float(text)
+
+
+def whole(text: str) -> int:
+    if not 0 <= int(text) < 2**63:
+        raise argparse.ArgumentTypeError(f"must be zero or more, not {text}")
+    return int(text)
+
+
+def add_out(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder")
+
+
+def add_json(parser: argparse.ArgumentParser, **on_failure: object) -> None:
+    """``on_failure`` gives the keys that the object has even when the command fails."""
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(on_failure=on_failure)
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", help="where the model runs (default: cpu)")
+
+
+def add_truncate(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "--truncate",
+        action="store_true",
+        default=None,
+        help="cut texts to the model's limit instead of refusing them",
+    )
+
+
+def add_columns(parser: argparse.ArgumentParser, *, labels: bool = False) -> None:
+    group = parser.add_argument_group("columns (a folder remembers those that fix was given)")
+    group.add_argument("--text-column", metavar="NAME", help="default: text")
+    group.add_argument("--pair-column", metavar="NAME", help="a second text (default: text_pair)")
+    group.add_argument("--image-column", metavar="NAME", help="default: image, file or path")
+    if labels:
+        group.add_argument("--label-column", metavar="NAME", help="default: label, or fit's target")
+    add_truncate(group)
+
+
+def add_dialect(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading files")
+    group.add_argument("--encoding", metavar="NAME", help="of CSV and JSON files (default: utf-8)")
+    group.add_argument(
+        "--decimal", choices=["point", "comma"], help="the decimal mark, where a file is ambiguous"
+    )
+    group.add_argument(
+        "--no-header",
+        dest="header",
+        action="store_false",
+        default=None,
+        help="the first row is data, and the columns are column_1, column_2, ...",
+    )
+
+
+def settings(args: argparse.Namespace) -> "Settings":
+    """From whichever of the flags above the command has."""
+    from dataclasses import fields
+
+    from pintune._data.table import Dialect
+    from pintune._integrations.checkpoint import Options
+    from pintune._jobs.subject import Settings
+
+    given = vars(args)
+    options = Options(**{field.name: given.get(field.name) for field in fields(Options)})
+    dialect = Dialect(
+        given.get("encoding"), {"point": ".", "comma": ","}.get(given.get("decimal", ""))
+    )
+    return Settings(options, dialect, given.get("device", "cpu"), note)

@@ -1,0 +1,68 @@
+"""One cell of a table, and the ways in which two spellings can mean the same."""
+
+import json
+import math
+import unicodedata
+
+Cell = str | float | int | bool | None
+
+_MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"})
+
+
+def as_cell(value: object) -> Cell:
+    """What a typed file (JSON, Parquet, xlsx) holds, as a cell."""
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    if value is None or isinstance(value, Cell):
+        return value
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value).removesuffix(" 00:00:00")  # a spreadsheet keeps a date as its midnight
+
+
+def text_of(cell: Cell) -> str:
+    if cell is None:
+        return ""
+    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
+
+
+def is_blank(cell: Cell) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def is_missing(cell: Cell) -> bool:
+    """Blank, or one of the words that programs write for a missing value."""
+    return cell is None or (isinstance(cell, str) and cell.strip().lower() in _MISSING)
+
+
+def folded(cell: Cell) -> str:
+    """A label or category without its letter case, spacing and Unicode form; 1.0 is 1."""
+    text = " ".join(unicodedata.normalize("NFKC", text_of(cell)).casefold().split())
+    whole, point, zeros = text.replace(",", ".").partition(".")
+    return whole if point and zeros in ("0", "00") and whole.lstrip("-").isdecimal() else text
+
+
+def loose(cell: Cell) -> str:
+    """Only the letters and digits, so that ``Body Mass (g)`` is ``body_mass_g``."""
+    text = folded(cell)
+    return "".join(c for c in text if unicodedata.category(c)[0] in "LNM") or text
+
+
+def printable(text: str, limit: int = 80) -> str:
+    """One short line that is safe to show in a terminal."""
+    cut = text if len(text) <= limit else text[: limit - 1] + "…"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in cut)
+
+
+def quoted(cell: Cell) -> str:
+    return f'"{printable(text_of(cell))}"'
+
+
+def listed(names: "list[str] | tuple[str, ...]", most: int = 12) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(quoted, names[:most])) + more
+
+
+def counted(number: int, noun: str) -> str:
+    ending = "" if number == 1 else "es" if noun.endswith("x") else "s"
+    return f"{number:,} {noun}{ending}"

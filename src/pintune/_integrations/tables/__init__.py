@@ -1,0 +1,1 @@
+"""Models that pintune trains itself, on the columns of a table."""

@@ -1,0 +1,1 @@
+"""Hugging Face classifiers of texts and images, whole or with a PEFT adapter."""

@@ -1,0 +1,160 @@
+"""Load and save a Hugging Face classifier. No pickle is opened, and no code from a model is run."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.utils import cached_file
+
+from pintune._data.cells import listed
+from pintune._data.foreign import explained
+from pintune._integrations.tasks import Classes, MultiLabel, Regression, Task
+from pintune._integrations.transformers import adapters, heads
+from pintune._integrations.transformers.images import ImageEncoder
+from pintune._integrations.transformers.texts import TextEncoder, token_limit
+
+_NO_CODE: dict[str, Any] = {"trust_remote_code": False}
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+@dataclass(frozen=True)
+class PretrainedCheckpoint:
+    module: Any
+    encoder: TextEncoder | ImageEncoder
+    architecture: Any
+    """The ``Auto`` class that loads it."""
+
+    @cached_property
+    def task(self) -> Task:
+        config, names = self.module.config, _class_names(self.module.config)
+        if config.problem_type == "multi_label_classification":
+            return MultiLabel(names)
+        if config.problem_type == "regression":
+            return Regression()
+        if len(names) == 1:
+            return Classes(("0", "1"), single_logit=True)
+        return Classes(names)
+
+    def relabelled(self, names: Sequence[str]) -> "PretrainedCheckpoint":
+        heads.relabel(self.module, self.architecture, names)
+        return PretrainedCheckpoint(self.module, self.encoder, self.architecture)
+
+    def save(self, folder: Path) -> None:
+        if hasattr(self.module, "peft_config"):
+            adapters.store_labels(_class_names(self.module.config), folder)
+        self.module.save_pretrained(str(folder))
+        if backend := getattr(self.encoder.processor, "backend_tokenizer", None):
+            backend.no_truncation()  # or the last call's settings would be saved with it
+            backend.no_padding()
+        self.encoder.processor.save_pretrained(str(folder))
+
+
+def load_pretrained(name: str) -> PretrainedCheckpoint:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    _check_name(name)
+    place = "" if Path(name).is_dir() else " from the Hub (no folder has that name)"
+    with explained(f"cannot load the model {name}{place}"):
+        adapter = _optional_file(name, adapters.CONFIG)
+        settings = json.loads(Path(adapter).read_bytes()) if adapter else {}
+        base, revision = settings.get("base_model_name_or_path", name), settings.get("revision")
+        described = name if not adapter or _optional_file(name, "config.json") else base
+        config = transformers.AutoConfig.from_pretrained(described, **_NO_CODE)
+        architecture = _architecture(config)
+        replaced = _fit_to_adapter(config, architecture, name) if adapter else set()
+        model, info = architecture.from_pretrained(
+            base,
+            config=config,
+            revision=revision,
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **_NO_CODE,
+        )
+        untrained = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
+        if untrained := untrained - replaced:
+            raise ValueError(
+                f"it is not a trained classifier: its files lack {listed(sorted(untrained), 3)}"
+            )
+        if config.problem_type == "regression" and config.num_labels > 1:
+            raise ValueError("it predicts several numbers, which needs pintune.Outputs in Python")
+        encoder = _encoder(model, architecture, [name, base])
+        if adapter:
+            model = adapters.attach(model, name)
+    return PretrainedCheckpoint(model, encoder, architecture)
+
+
+def _check_name(name: str) -> None:
+    path = Path(name)
+    if path.is_file():
+        raise ValueError(
+            f"{name} is a file; a model is a folder, or a name on the Hugging Face Hub"
+        )
+    if path.is_dir():
+        if not any((path / file).is_file() for file in ("config.json", adapters.CONFIG)):
+            raise ValueError(f"{name} is not a model: it has no config.json")
+    elif not _HUB_NAME.fullmatch(name):
+        raise ValueError(f"{name}: no such folder")
+
+
+def _optional_file(name: str, file: str) -> str | None:
+    return cached_file(
+        name,
+        file,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+
+
+def _architecture(config: Any) -> Any:
+    from transformers.models.auto import modeling_auto as auto
+
+    declared = "".join(config.architectures or ())
+    text = config.model_type in auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    image = config.model_type in auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    if "TokenClassification" in declared or "MultipleChoice" in declared or not (text or image):
+        what = declared or config.model_type
+        raise ValueError(f"it is a {what}, not a classifier of whole texts or images")
+    if text and "ImageClassification" not in declared:
+        return transformers.AutoModelForSequenceClassification
+    return transformers.AutoModelForImageClassification
+
+
+def _fit_to_adapter(config: Any, architecture: Any, name: str) -> set[str]:
+    """Give ``config`` the adapter's classes. Returns the parameters that the adapter brings."""
+    shapes, names = adapters.adapter_shapes(name), adapters.stored_labels(name)
+    sizes = {shapes[key][0] for key in heads.head_names(architecture, config) if key in shapes}
+    if names is None and sizes - {config.num_labels}:
+        names = [f"LABEL_{i}" for i in range(sizes.pop())]
+    if names:
+        heads.name_classes(config, names)
+    return set(shapes)
+
+
+def _encoder(model: Any, architecture: Any, sources: list[str]) -> TextEncoder | ImageEncoder:
+    """From the first of ``sources`` that has one: an adapter often leaves that to its base."""
+    config = model.config
+    if architecture is transformers.AutoModelForImageClassification:
+        having = (s for s in sources if _optional_file(s, "preprocessor_config.json"))
+        source = next(having, sources[-1])
+        processor = transformers.AutoImageProcessor.from_pretrained(source, **_NO_CODE)
+        return ImageEncoder(processor, getattr(config, "num_channels", 3), model.dtype)
+    having = (s for s in sources[:1] if _optional_file(s, "tokenizer_config.json"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(next(having, sources[-1]), **_NO_CODE)
+    # Without its files, transformers builds a tokenizer that maps every word to "unknown".
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError("it has no tokenizer; save one there with tokenizer.save_pretrained()")
+    if tokenizer.pad_token is None:
+        if getattr(config, "pad_token_id", None) is None:
+            raise ValueError("it has no padding token; set pad_token_id in its config.json")
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(config.pad_token_id)
+    return TextEncoder(tokenizer, token_limit(model, tokenizer))
+
+
+def _class_names(config: Any) -> tuple[str, ...]:
+    return tuple(str(config.id2label.get(i, f"LABEL_{i}")) for i in range(config.num_labels))

@@ -1,0 +1,136 @@
+"""``fix``: one round of learning under the pins."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import cast
+
+from pintune._data.cells import counted
+from pintune._data.pins import Pin, Prediction
+from pintune._integrations.tasks import Classes
+from pintune._jobs.lessons import Lessons, read_keep, read_lessons
+from pintune._jobs.publishing import Output
+from pintune._jobs.running import groups, predictions
+from pintune._jobs.solving import Dials, Solution, solve
+from pintune._jobs.subject import Settings, Subject
+from pintune._report.content import MOST_FIXES, MOST_ROWS, Change, Findings
+from pintune._store.folder import patch_path
+from pintune._store.ledger import Round
+from pintune._store.staging import staged, writing
+
+
+@dataclass(frozen=True)
+class FixRequest:
+    model: str
+    learn: str
+    out: Path
+    keep: str | None = None
+    holdout: str | None = None
+    new_labels: Sequence[str] = ()
+    dials: Dials = field(default_factory=Dials)
+    bare: bool = False
+
+    @property
+    def files(self) -> dict[str, str]:
+        given = {"learn": self.learn, "keep": self.keep, "holdout": self.holdout}
+        return {role: name for role, name in given.items() if name is not None}
+
+
+@dataclass(frozen=True)
+class Fixed:
+    step: Round
+    skipped: Sequence[Pin]
+    replaced: Sequence[Pin]
+
+
+def fix(request: FixRequest, settings: Settings) -> Fixed:
+    with staged(request.out, [request.model, *request.files.values()]) as draft:
+        output = Output(request.out, draft, request.bare)
+        subject = Subject.open(request.model, settings)
+        lessons = read_lessons(subject, request.learn, request.new_labels)
+        subject, holdout, keep = lessons.subject, [], []
+        if request.holdout is not None:
+            holdout = subject.stated_pins(subject.table(request.holdout, labelled=True, main=False))
+        if request.keep is not None:
+            keep = read_keep(subject, request.keep)
+        notes = _cautions(holdout, lessons.learn, [*subject.ledger.pins, *keep])
+        for note in notes:
+            settings.tell(note)
+
+        solution = solve(lessons, keep, groups(subject, holdout), request.dials)
+
+        step = _round(request, lessons, solution, len(holdout))
+        if not request.bare:
+            with writing(request.out):
+                path = patch_path(draft, len(subject.ledger.rounds) + 1)
+                solution.patch.save(path)
+            step = replace(step, patch=path)
+        dropped = set(map(id, (*solution.skipped, *solution.replaced)))
+        added = [*lessons.learn, *(pin for pin in keep if id(pin) not in dropped)]
+        ledger = subject.remembering(lessons.learn).after(step, added, solution.replaced)
+        verdict = output.save(subject, ledger)
+        if not request.bare:
+            output.report(verdict, _findings(lessons, solution, verdict.subject, notes))
+    return Fixed(ledger.rounds[-1], solution.skipped, solution.replaced)
+
+
+def _cautions(holdout: Sequence[Pin], learn: Sequence[Pin], keep: Sequence[Pin]) -> list[str]:
+    notes, pinned = [], {pin.sample.key for pin in (*learn, *keep)}
+    if not keep:
+        notes.append("only the fixes are pinned; name what must not change with --keep")
+    if shared := sum(pin.sample.key in pinned for pin in holdout):
+        notes.append(
+            f"the held-out file shares {counted(shared, 'input')} with the pins, which flatters "
+            "its score"
+        )
+    return notes
+
+
+def _round(request: FixRequest, lessons: Lessons, solution: Solution, held_out: int) -> Round:
+    scores = None
+    if held_out:
+        keys = ("before", "after", "negative_flips", "positive_flips")
+        scores = {"rows": held_out} | {key: getattr(solution.result.holdout, key) for key in keys}
+    return Round(
+        "fix",
+        request.model,
+        {role: Path(name).resolve().name for role, name in request.files.items()},
+        learned=len(lessons.learn),
+        skipped=len(solution.skipped),
+        new_labels=lessons.new_labels,
+        holdout=scores,
+    )
+
+
+def _findings(lessons: Lessons, solution: Solution, saved: Subject, notes: list[str]) -> Findings:
+    """Compare the saved model with the one in memory, which this takes back to how it was."""
+    solution.patch.revert(lessons.subject.checkpoint.module)
+    old = without_labels(lessons.subject, len(lessons.new_labels))
+
+    def changes(pins: Sequence[Pin], most: int) -> list[Change]:
+        before: list[tuple[Pin, Prediction]] = list(
+            zip(pins, predictions(old, [pin.sample for pin in pins]), strict=True)
+        )
+        if len(before) > most:  # those that were wrong are the ones to see
+            before = sorted(before, key=lambda row: row[1].satisfies(row[0].answer))[:most]
+        after = predictions(saved, [pin.sample for pin, _ in before])
+        return [Change(*row, given) for row, given in zip(before, after, strict=True)]
+
+    return Findings(
+        fixes=changes(lessons.learn, MOST_FIXES),
+        negative=changes(solution.negative[:MOST_ROWS], MOST_ROWS),
+        positive=changes(solution.positive[:MOST_ROWS], MOST_ROWS),
+        skipped=solution.skipped,
+        replaced=solution.replaced,
+        violations=[step.violation for step in solution.result.history],
+        seconds=solution.result.seconds,
+        notes=notes,
+    )
+
+
+def without_labels(subject: Subject, count: int) -> Subject:
+    """Take off the ``count`` classes that a round added."""
+    if not count:
+        return subject
+    names = cast(Classes, subject.checkpoint.task).names[:-count]
+    return replace(subject, checkpoint=subject.checkpoint.relabelled(names))

@@ -1,0 +1,124 @@
+"""Tune a model, and say what came of it in the user's terms."""
+
+import glob
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+from pintune._api.patch import Patch
+from pintune._api.result import Result
+from pintune._api.tuning import tune_unconfirmed
+from pintune._data.cells import counted
+from pintune._data.pins import Pin
+from pintune._errors import ConflictError, TuningError
+from pintune._jobs.lessons import Lessons
+from pintune._jobs.refusal import RefusedError
+from pintune._jobs.running import Group, groups
+from pintune._model.parameters import choose
+
+
+@dataclass(frozen=True)
+class Dials:
+    replace: bool = False
+    params: Sequence[str] = ()
+    headroom: float = 0.5
+
+
+@dataclass(frozen=True)
+class Solution:
+    result: Result
+    skipped: Sequence[Pin]
+    replaced: Sequence[Pin]
+    negative: Sequence[Pin]
+    positive: Sequence[Pin]
+
+    @property
+    def patch(self) -> Patch:
+        return cast(Patch, self.result.patch)
+
+
+def solve(
+    lessons: Lessons, keep: Sequence[Pin], holdout: Sequence[Group], dials: Dials
+) -> Solution:
+    """Change the model so that the lessons, the ledger's pins and ``keep`` hold.
+
+    A pin in ``keep`` may be skipped for not holding now. One in the ledger never is.
+    """
+    subject = lessons.subject
+    pinned = subject.ledger.pins
+    # The library refuses two kept pins that disagree. Where one is the ledger's, that one stands.
+    inputs, equal = {p.sample.key for p in pinned if not p.recorded}, {p.key for p in pinned}
+    overruled = [pin for pin in keep if pin.sample.key in inputs and pin.key not in equal]
+    kept = [*pinned, *(pin for pin in keep if pin.sample.key not in inputs)]
+    solution = _attempt(lessons, lessons.learn, kept, holdout, dials)
+    if lapsed := [pin for pin in solution.skipped if pin.round]:
+        subject.settings.tell(
+            f"{subject.name} had broken {counted(len(lapsed), 'pin')} of its own; mending that too"
+        )
+        solution.patch.revert(subject.checkpoint.module)
+        again = set(map(id, lapsed))
+        kept = [pin for pin in kept if id(pin) not in again]
+        solution = _attempt(lessons, [*lessons.learn, *lapsed], kept, holdout, dials)
+    skipped = [*solution.skipped, *overruled]
+    return replace(solution, skipped=skipped)
+
+
+def _attempt(
+    lessons: Lessons,
+    learn: Sequence[Pin],
+    keep: Sequence[Pin],
+    holdout: Sequence[Group],
+    dials: Dials,
+) -> Solution:
+    learning, keeping = groups(lessons.subject, learn), groups(lessons.subject, keep)
+    try:
+        result = tune_unconfirmed(
+            lessons.subject.checkpoint.module,
+            [group.pin_set for group in learning],
+            [group.pin_set for group in keeping],
+            params=_patterns(lessons, dials),
+            holdout=[group.pin_set for group in holdout],
+            replace=dials.replace,
+            headroom=dials.headroom,
+        )
+    except TuningError as error:
+        if error.result is None:
+            raise
+        at_fault = _pins_at(error.result.conflicts, [*learning, *keeping])
+        raise _refusal(error, at_fault, learn, len(learn) + len(keep), dials) from error
+    flips = (result.holdout.negative, result.holdout.positive) if result.holdout else ((), ())
+    return Solution(
+        result,
+        _pins_at(result.skipped, keeping),
+        _pins_at(result.replaced, keeping),
+        *(_pins_at(places, holdout) for places in flips),
+    )
+
+
+def _patterns(lessons: Lessons, dials: Dials) -> list[str]:
+    """The chosen or default parameters, and a head that has grown."""
+    chosen = choose(lessons.subject.checkpoint.module, list(dials.params) or None)
+    if frozen := [name for name, parameter in chosen.items() if not parameter.requires_grad]:
+        raise ValueError(f"--params matches {frozen[0]}, which is frozen and would not be saved")
+    return [glob.escape(name) for name in (*chosen, *lessons.head)]
+
+
+def _pins_at(places: Sequence[tuple[int, int]], among: Sequence[Group]) -> list[Pin]:
+    return [among[number].pins[row] for number, row in places]
+
+
+def _refusal(
+    error: TuningError, pins: Sequence[Pin], learn: Sequence[Pin], held: int, dials: Dials
+) -> RefusedError:
+    status = error.result.status.value
+    if not isinstance(error, ConflictError):
+        advice = (
+            "Look for near-identical inputs with different answers among these, and drop or "
+            "unpin them; or let more layers change, with --params '*'."
+        )
+        return RefusedError(status, "found no weights that satisfy every pin:", pins, advice, held)
+    new = set(map(id, learn))
+    advice = "Correct or delete one row of each pair."
+    if not dials.replace and len({id(pin) in new for pin in pins}) == 2:
+        advice += " If a fix is meant to overrule a kept or earlier pin, pass --replace."
+    return RefusedError(status, "these give one input two answers:", pins, advice, held)

@@ -1,0 +1,46 @@
+"""What a report shows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pintune._data.pins import Pin, Prediction
+from pintune._store.ledger import Ledger
+
+# Longer lists are cut, so that the page opens at once. It says where it has done so.
+MOST_FIXES, MOST_ROWS = 1000, 200
+
+
+@dataclass(frozen=True)
+class Change:
+    pin: Pin
+    before: Prediction
+    after: Prediction
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a command saw that the ledger does not keep."""
+
+    fixes: Sequence[Change] = ()
+    negative: Sequence[Change] = ()
+    positive: Sequence[Change] = ()
+    skipped: Sequence[Pin] = ()
+    replaced: Sequence[Pin] = ()
+    released: Sequence[Pin] = ()
+    violations: Sequence[float] = ()
+    """The worst violation at each of the solver's steps."""
+    seconds: float = 0.0
+    notes: Sequence[str] = ()
+    undone: bool = False
+    """Whether the ledger's last round is older than this report."""
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    ledger: Ledger
+    margins: Sequence[float]
+    """One for each pin, measured on the saved files."""
+    unit: str
+    platform: str
+    findings: Findings

@@ -1,0 +1,1 @@
+"""Output folders: how they are written, and the ledger that they carry."""
