@@ -152,6 +152,17 @@ def test_a_field_that_does_not_work_row_by_row_is_refused(field):
         ct.trajectory(model, randn(3, 3))
 
 
+@pytest.mark.parametrize(
+    "field",
+    [lambda u, x: torch.tensor(x.detach().numpy() ** 2), lambda u, x: x @ torch.eye(3) @ u],
+    ids=["numpy", "float32"],
+)
+def test_a_field_that_cannot_be_differentiated_in_the_models_dtype_is_refused(field):
+    model = ct.ControlledODE(3, 1, state_dim=3, field=field).double()
+    with pytest.raises(ValueError, match=r"differentiable torch operations on torch\.float64"):
+        ct.endpoint_operator(model, randn(2, 3))
+
+
 def test_malformed_samples_and_controls_are_named():
     model, x = build("two-layer")
     with pytest.raises(ValueError, match=r"shape \(samples, 2\)"):

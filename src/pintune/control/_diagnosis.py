@@ -76,13 +76,7 @@ class Diagnosis:
             return (
                 f"{found}the system is not shown to be bracket-generating here, though deeper "
                 f"brackets may add more. Through the readout they span {self.readout_rank} of "
-                f"{self.output_directions} directions: "
-                + (
-                    "the outputs can be moved independently, but the existence statement, which "
-                    "needs the whole state, does not apply."
-                    if self.readout_rank == self.output_directions
-                    else "some combinations of targets may be out of reach."
-                )
+                f"{self.output_directions} directions: {self._outputs()}"
             )
         found += "the system is bracket-generating here. "
         if not self.reversible:
@@ -103,6 +97,16 @@ class Diagnosis:
             "and steps."
         )
 
+    def _outputs(self) -> str:
+        if self.readout_rank == self.output_directions:
+            return (
+                "the outputs can be moved independently, but the existence statement, which needs "
+                "the whole state, does not apply."
+            )
+        if self.operator_rank >= self.output_directions:
+            return "this test shows less than the next one, which looks along whole trajectories."
+        return "some combinations of targets may be out of reach."
+
     def _linearization(self) -> str:
         verdict = (
             "a small change of the control can move each end-point while holding the others."
@@ -111,7 +115,7 @@ class Diagnosis:
             "try more steps, a larger state or another starting control."
         )
         return (
-            f"At the present control: the linearised system is controllable for "
+            f"At the present control: the whole linearised state is controllable for "
             f"{self.controllable} of {self.samples} samples, each taken alone. Together their "
             f"end-point operator has rank {self.operator_rank} of {self.output_directions}, so "
             f"{verdict}"

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pintune._errors import TuningError
+from pintune._progress import Progress
 from pintune.control._checks import Array, count, first_twin, positive
 from pintune.control._controls import control_to_change, l2_norm
 from pintune.control._history import History, Run
@@ -41,6 +42,7 @@ def learn(
     step_size: float = STEP_SIZE,
     max_steps: int = MAX_STEPS,
     strict: bool = True,
+    progress: bool | None = None,
 ) -> History:
     """Phase 1: learn the rows after the first ``held``, one by one, each holding all before it.
 
@@ -57,9 +59,11 @@ def learn(
         max_steps: the most steps spent on one row.
         strict: whether a row that stays unlearnt raises ``TuningError`` and leaves the model as it
             was. Otherwise the run goes on, and the history is marked as not converged.
+        progress: whether to show a bar. By default, only on a terminal.
     """
     phases = _Phases(model, x, y, atol, step_size)
-    return phases.commit(phases.learn(held, count("max_steps", max_steps), strict))
+    with Progress(progress) as bar:
+        return phases.commit(phases.learn(held, count("max_steps", max_steps), strict, bar))
 
 
 @torch.no_grad()
@@ -90,6 +94,7 @@ def refine(
     step_size: float = STEP_SIZE,
     rounds: int = ROUNDS,
     strict: bool = True,
+    progress: bool | None = None,
 ) -> History:
     """Phase 3: in each of P = ``rounds`` rounds, step once for each row, holding all the others.
 
@@ -97,7 +102,8 @@ def refine(
     out first, ``strict`` raises ``TuningError`` and leaves the model as it was.
     """
     phases = _Phases(model, x, y, atol, step_size)
-    return phases.commit(phases.refine(count("rounds", rounds), strict))
+    with Progress(progress) as bar:
+        return phases.commit(phases.refine(count("rounds", rounds), strict, bar))
 
 
 @torch.no_grad()
@@ -113,6 +119,7 @@ def three_phases(
     shrink_steps: int = SHRINK_STEPS,
     rounds: int = ROUNDS,
     strict: bool = True,
+    progress: bool | None = None,
 ) -> History:
     """Run ``learn``, ``shrink`` and ``refine`` in turn, with one history.
 
@@ -121,9 +128,10 @@ def three_phases(
     """
     shrink_steps, rounds = count("shrink_steps", shrink_steps, 0), count("rounds", rounds)
     phases = _Phases(model, x, y, atol, step_size)
-    phases.learn(held, count("max_steps", max_steps), strict=False)
-    phases.shrink(shrink_steps)
-    return phases.commit(phases.refine(rounds, strict))
+    with Progress(progress) as bar:
+        phases.learn(held, count("max_steps", max_steps), strict=False, bar=bar)
+        phases.shrink(shrink_steps)
+        return phases.commit(phases.refine(rounds, strict, bar))
 
 
 class _Phases(Run):
@@ -138,11 +146,12 @@ class _Phases(Run):
         self.rows = first_twin(self.flow.states[0]).unique()
         self.lengths: dict[int, float] = {}
 
-    def learn(self, held: int, max_steps: int, strict: bool) -> bool:
+    def learn(self, held: int, max_steps: int, strict: bool, bar: Progress) -> bool:
         new = self.rows[self.rows >= count("held", held, 0, len(self.targets))].tolist()
         for row in new:
             require_controllable(self, row, self.atol)
         converged = True
+        bar.stage("phase 1, samples", len(new))
         for row in new:
             earlier = self.rows[self.rows < row]
             if self.errors[row] > self.atol:
@@ -154,6 +163,7 @@ class _Phases(Run):
                 converged = False
                 if strict:
                     self._fail("phase 1", row, "max_steps")
+            bar.advance(1)
         return converged
 
     def shrink(self, max_steps: int) -> bool:
@@ -168,7 +178,8 @@ class _Phases(Run):
             self.accept("shrink", self.flow.under(u - rate * direction).require_finite())
         return False
 
-    def refine(self, rounds: int, strict: bool) -> bool:
+    def refine(self, rounds: int, strict: bool, bar: Progress) -> bool:
+        bar.stage("phase 3, rounds", rounds)
         for turn in range(rounds):
             moved = False
             for row in self.rows.tolist():
@@ -179,6 +190,7 @@ class _Phases(Run):
                     moved |= self._descend("refine", row, others)
             if not moved:
                 break
+            bar.advance(1)
         converged = bool(self.errors.max() <= self.atol)
         if strict and not converged:
             self._fail("phase 3", int(self.errors.argmax()), "rounds")

@@ -28,7 +28,7 @@ def initial_states(model: ControlledODE, x: Array, name: str = "x") -> Tensor:
         raise ValueError(f"the embedding of row {row} of {name} is not finite")
     _require_on_manifold(model, name, start)
     if not isinstance(model.field, TanhField):
-        _require_separate_rows(model, start)
+        _probe_field(model, start)
     return start
 
 
@@ -75,9 +75,16 @@ def _require_on_manifold(model: ControlledODE, name: str, points: Tensor) -> Non
             raise ValueError(f"row {row} of {name} is not a point of {model.manifold}")
 
 
-def _require_separate_rows(model: ControlledODE, start: Tensor) -> None:
-    """Refuse a field that mixes samples, for which every derivative here would be wrong."""
+def _probe_field(model: ControlledODE, start: Tensor) -> None:
+    """Refuse a user's field that has no derivatives, or whose derivatives here would be wrong."""
     u = model._controls()[0]
-    together, alone = model.field(u, start)[-1:], model.field(u, start[-1:])
+    try:
+        together = model.field(u, start)[-1:]
+        alone = torch.func.vjp(model.field, tuple(part.detach() for part in u), start[-1:])[0]
+    except RuntimeError as error:
+        raise ValueError(
+            f"the field must be differentiable torch operations on {start.dtype} tensors on "
+            f"{start.device}, but it failed: {error}"
+        ) from error
     if (together - alone).norm() > 1e-3 * (1 + together.norm()):
         raise ValueError(f"the field gives a state another velocity in a batch: {BATCH_ADVICE}")

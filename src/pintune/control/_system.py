@@ -105,6 +105,8 @@ class ControlledODE(nn.Module):
 
     def embed(self, x: Tensor) -> Tensor:
         """Return E(x), ``(samples, state_dim)``, in the dtype of the control."""
+        if not isinstance(x, Tensor):
+            raise ValueError(f"x must be a tensor, not {type(x).__name__}")
         if x.ndim == 0 or x.shape[-1] != self.n_in:
             raise ValueError(f"x must have shape (samples, {self.n_in}), not {tuple(x.shape)}")
         x = x.to(next(self.control.parameters()).dtype)

@@ -1,0 +1,1 @@
+"""The experiment of the paper: its trials, its table and its plots."""
