@@ -2,10 +2,13 @@
 
 import json
 import math
+import re
 import unicodedata
+from collections.abc import Sequence
 
 Cell = str | float | int | bool | None
 
+_DECIMAL = re.compile(r"(-?\d+)[.,](\d+)")
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"})
 
 
@@ -36,10 +39,14 @@ def is_missing(cell: Cell) -> bool:
 
 
 def folded(cell: Cell) -> str:
-    """A label or category without its letter case, spacing and Unicode form; 1.0 is 1."""
+    """A label or category without letter case, spacing, Unicode form or full stop; 1,0 is 1.
+
+    Table models store their categories in this form, so it must stay as it is.
+    """
     text = " ".join(unicodedata.normalize("NFKC", text_of(cell)).casefold().split())
-    whole, point, zeros = text.replace(",", ".").partition(".")
-    return whole if point and zeros in ("0", "00") and whole.lstrip("-").isdecimal() else text
+    if number := _DECIMAL.fullmatch(text):
+        return number[1] if number[2] in ("0", "00") else f"{number[1]}.{number[2]}"
+    return text.rstrip(". ") or text
 
 
 def loose(cell: Cell) -> str:
@@ -58,7 +65,7 @@ def quoted(cell: Cell) -> str:
     return f'"{printable(text_of(cell))}"'
 
 
-def listed(names: "list[str] | tuple[str, ...]", most: int = 12) -> str:
+def listed(names: Sequence[str], most: int = 12) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(quoted, names[:most])) + more
 

@@ -57,7 +57,7 @@ def _rows(text: str, separator: str, **options: object) -> Iterator[Row]:
     number = 0
     try:
         for number, cells in enumerate(reader, 1):
-            if width(cells):
+            if width(cells) and cells != ["```"]:  # the end of a block copied from a chat
                 yield number, cells
     except csv.Error:
         raise csv.Error(number + 1) from None

@@ -44,6 +44,9 @@ class Encoder(Protocol):
     def samples(self, table: Table, options: Options) -> list[Sample]:
         """One for each row. A row that is no input is a ``ValueError`` that names it."""
 
+    def shapes(self, samples: Sequence[Sample], options: Options) -> Sequence[object]:
+        """A key for each. Only samples with equal keys may be encoded together."""
+
     def encode(self, samples: Sequence[Sample], options: Options) -> Any:
         """The ``x`` of a set of pins."""
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import cast
 
 from pintune._data.cells import counted
-from pintune._data.pins import Pin, Prediction
+from pintune._data.pins import Pin, Prediction, Value
 from pintune._integrations.tasks import Classes
 from pintune._jobs.lessons import Lessons, read_keep, read_lessons
 from pintune._jobs.publishing import Output
@@ -107,19 +107,24 @@ def _findings(lessons: Lessons, solution: Solution, saved: Subject, notes: list[
     solution.patch.revert(lessons.subject.checkpoint.module)
     old = without_labels(lessons.subject, len(lessons.new_labels))
 
-    def changes(pins: Sequence[Pin], most: int) -> list[Change]:
-        before: list[tuple[Pin, Prediction]] = list(
-            zip(pins, predictions(old, [pin.sample for pin in pins]), strict=True)
-        )
-        if len(before) > most:  # those that were wrong are the ones to see
-            before = sorted(before, key=lambda row: row[1].satisfies(row[0].answer))[:most]
-        after = predictions(saved, [pin.sample for pin, _ in before])
-        return [Change(*row, given) for row, given in zip(before, after, strict=True)]
+    negative, positive = solution.negative[:MOST_ROWS], solution.positive[:MOST_ROWS]
+    pins = [*lessons.learn, *negative, *positive]
+    before = dict(zip(map(id, pins), predictions(old, [pin.sample for pin in pins]), strict=True))
+    # Those that were wrong come first. A fix's label is known: it has just been verified.
+    fixes = sorted(lessons.learn, key=lambda pin: before[id(pin)].satisfies(pin.answer))[
+        :MOST_FIXES
+    ]
+    after = {id(pin): Prediction(pin.answer, str(pin.answer)) for pin in fixes}
+    pins = [*(pin for pin in fixes if isinstance(pin.answer, Value)), *negative, *positive]
+    after.update(zip(map(id, pins), predictions(saved, [pin.sample for pin in pins]), strict=True))
+
+    def changes(rows: Sequence[Pin]) -> list[Change]:
+        return [Change(pin, before[id(pin)], after[id(pin)]) for pin in rows]
 
     return Findings(
-        fixes=changes(lessons.learn, MOST_FIXES),
-        negative=changes(solution.negative[:MOST_ROWS], MOST_ROWS),
-        positive=changes(solution.positive[:MOST_ROWS], MOST_ROWS),
+        fixes=changes(fixes),
+        negative=changes(negative),
+        positive=changes(positive),
         skipped=solution.skipped,
         replaced=solution.replaced,
         violations=[step.violation for step in solution.result.history],

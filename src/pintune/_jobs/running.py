@@ -20,7 +20,7 @@ class Group:
 
 
 def groups(subject: Subject, pins: Sequence[Pin]) -> list[Group]:
-    return [_group(subject, [pins[i] for i in part]) for part in _alike(pins, len(pins))]
+    return [_group(subject, [pins[i] for i in part]) for part in _alike(subject, pins, len(pins))]
 
 
 def margins(subject: Subject, pins: Sequence[Pin]) -> list[float]:
@@ -32,7 +32,7 @@ def margins(subject: Subject, pins: Sequence[Pin]) -> list[float]:
     own = [(i, checkpoint.task.translate(pin.answer)) for i, pin in enumerate(pins)]
     rows = [i for i, answer in own if answer is not None]
     possible = [replace(pins[i], answer=a, recorded=False) for i, a in own if a is not None]
-    for part in _alike(possible, checkpoint.encoder.chunk):
+    for part in _alike(subject, possible, checkpoint.encoder.chunk):
         group = _group(subject, [possible[i] for i in part])
         (slack,) = verify(checkpoint.module, group.pin_set).slack
         for i, value in zip(part, slack.tolist(), strict=True):
@@ -43,7 +43,8 @@ def margins(subject: Subject, pins: Sequence[Pin]) -> list[float]:
 def predictions(subject: Subject, samples: Sequence[Sample]) -> list[Prediction]:
     checkpoint = subject.checkpoint
     found: dict[int, Prediction] = {}
-    for part in _parts([tuple(sample.inputs) for sample in samples], checkpoint.encoder.chunk):
+    shapes = checkpoint.encoder.shapes(samples, subject.options)
+    for part in _parts(shapes, checkpoint.encoder.chunk):
         x = checkpoint.encoder.encode([samples[i] for i in part], subject.options)
         decoded = checkpoint.task.decode(answers(checkpoint.module, x), subject.options.tolerance)
         found.update(zip(part, decoded, strict=True))
@@ -56,10 +57,11 @@ def _group(subject: Subject, pins: Sequence[Pin]) -> Group:
     return Group(checkpoint.task.pin_set(x, [pin.answer for pin in pins], pins[0].recorded), pins)
 
 
-def _alike(pins: Sequence[Pin], most: int) -> Iterator[list[int]]:
+def _alike(subject: Subject, pins: Sequence[Pin], most: int) -> Iterator[list[int]]:
     """Positions of pins that can share a set."""
-    keys = [(*pin.sample.inputs, pin.recorded, getattr(pin.answer, "tolerance", 0)) for pin in pins]
-    return _parts(keys, most)
+    shapes = subject.checkpoint.encoder.shapes([pin.sample for pin in pins], subject.options)
+    kinds = [(pin.recorded, getattr(pin.answer, "tolerance", None)) for pin in pins]
+    return _parts(list(zip(shapes, kinds, strict=True)), most)
 
 
 def _parts(keys: Sequence[object], most: int) -> Iterator[list[int]]:

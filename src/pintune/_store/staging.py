@@ -46,7 +46,9 @@ def staged(out: Path, inputs: Sequence[str] = ()) -> Iterator[Path]:
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         lock.release()
-        shutil.rmtree(workshop, ignore_errors=True)
+        with suppress(OSError):
+            (workshop / "lock").unlink(missing_ok=True)
+            workshop.rmdir()
 
 
 @contextmanager
@@ -62,8 +64,8 @@ def _check_free(out: Path, target: Path, inputs: Sequence[str]) -> None:
             raise ValueError(f"--out {out} would change the input {name}; choose a new folder")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ValueError(f"--out {out} already exists; choose a new folder")
-    if target == Path.cwd():
-        raise ValueError(f"--out {out} is the current folder; choose a new folder")
+    if target == Path.cwd() or os.path.ismount(target):
+        raise ValueError(f"--out {out} is in use and cannot be replaced; choose a folder inside it")
 
 
 def _flush(path: Path) -> None:

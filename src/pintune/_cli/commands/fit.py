@@ -73,7 +73,8 @@ def run(args: argparse.Namespace) -> int:
     say(
         f"Trained an {args.model.upper()} for {quoted(encoder.label_column)} ({what}) on {columns}."
     )
-    say(f"It gets {step.learned:,} of {counted(rows, 'row')} right: {counted(step.pins, 'pin')}.")
+    shared = f" ({step.pins:,} are distinct)" if step.pins < step.learned else ""
+    say(f"It gets {step.learned:,} of {counted(rows, 'row')} right, and those are pinned{shared}.")
     if step.holdout:
         say(f"{held_out(step.holdout)}.")
     say(f"Wrote {args.out}; see {args.out / 'report.html'}")

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         say("  " + ", ".join(f"{role}: {name}" for role, name in step.files.items()))
         say("  " + ", ".join([*changes, counted(step.pins, "pin")]))
         if step.new_labels:
-            say(f"  new labels: {listed(list(step.new_labels))}")
+            say(f"  new labels: {listed(step.new_labels)}")
         if step.holdout:
             say(f"  {held_out(step.holdout)}")
     if not ledger.rounds:

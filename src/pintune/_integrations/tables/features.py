@@ -92,6 +92,9 @@ class TableEncoder:
             for (number, _), *values in zip(table.rows, *columns, strict=True)
         ]
 
+    def shapes(self, samples: Sequence[Sample], options: Options) -> Sequence[object]:
+        return [None] * len(samples)
+
     def encode(self, samples: Sequence[Sample], options: Options) -> Tensor:
         parts = [f.encode(_values(f.name, samples), samples) for f in self.features]
         return torch.cat(parts, dim=1)

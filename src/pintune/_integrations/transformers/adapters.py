@@ -31,7 +31,7 @@ def plain_name(name: str) -> str:
     return name.replace(".original_module", "").replace(".modules_to_save.default", "")
 
 
-def attach(base: Any, name: str) -> Any:
+def attach(base: Any, name: str, head: set[str]) -> Any:
     from peft import PeftModel
 
     model = PeftModel.from_pretrained(base, name, is_trainable=True, torch_device="cpu")
@@ -39,7 +39,7 @@ def attach(base: Any, name: str) -> Any:
     # differs anywhere, so it must be the same at every load.
     with torch.no_grad():
         for key, parameter in model.named_parameters():
-            if ".original_module." in key:
+            if ".original_module." in key and plain_name(key) in head:
                 parameter.zero_()
     return model
 

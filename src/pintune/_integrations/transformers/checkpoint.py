@@ -16,7 +16,7 @@ from pintune._data.foreign import explained
 from pintune._integrations.tasks import Classes, MultiLabel, Regression, Task
 from pintune._integrations.transformers import adapters, heads
 from pintune._integrations.transformers.images import ImageEncoder
-from pintune._integrations.transformers.texts import TextEncoder, token_limit
+from pintune._integrations.transformers.texts import TextEncoder, ignores_padding, token_limit
 
 _NO_CODE: dict[str, Any] = {"trust_remote_code": False}
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -48,9 +48,6 @@ class PretrainedCheckpoint:
         if hasattr(self.module, "peft_config"):
             adapters.store_labels(_class_names(self.module.config), folder)
         self.module.save_pretrained(str(folder))
-        if backend := getattr(self.encoder.processor, "backend_tokenizer", None):
-            backend.no_truncation()  # or the last call's settings would be saved with it
-            backend.no_padding()
         self.encoder.processor.save_pretrained(str(folder))
 
 
@@ -64,9 +61,11 @@ def load_pretrained(name: str) -> PretrainedCheckpoint:
         settings = json.loads(Path(adapter).read_bytes()) if adapter else {}
         base, revision = settings.get("base_model_name_or_path", name), settings.get("revision")
         described = name if not adapter or _optional_file(name, "config.json") else base
-        config = transformers.AutoConfig.from_pretrained(described, **_NO_CODE)
+        version = None if described == name else revision
+        config = transformers.AutoConfig.from_pretrained(described, revision=version, **_NO_CODE)
         architecture = _architecture(config)
-        replaced = _fit_to_adapter(config, architecture, name) if adapter else set()
+        head = heads.head_names(architecture, config) if adapter else set()
+        supplied = _fit_to_adapter(config, head, name) if adapter else set()
         model, info = architecture.from_pretrained(
             base,
             config=config,
@@ -77,15 +76,13 @@ def load_pretrained(name: str) -> PretrainedCheckpoint:
             **_NO_CODE,
         )
         untrained = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
-        if untrained := untrained - replaced:
-            raise ValueError(
-                f"it is not a trained classifier: its files lack {listed(sorted(untrained), 3)}"
-            )
+        if lacking := sorted(untrained - supplied):
+            raise ValueError(f"it is not a trained classifier: its files lack {listed(lacking, 3)}")
         if config.problem_type == "regression" and config.num_labels > 1:
             raise ValueError("it predicts several numbers, which needs pintune.Outputs in Python")
-        encoder = _encoder(model, architecture, [name, base])
         if adapter:
-            model = adapters.attach(model, name)
+            model = adapters.attach(model, name, head | untrained)
+        encoder = _encoder(model.eval(), architecture, [name, base])
     return PretrainedCheckpoint(model, encoder, architecture)
 
 
@@ -125,10 +122,10 @@ def _architecture(config: Any) -> Any:
     return transformers.AutoModelForImageClassification
 
 
-def _fit_to_adapter(config: Any, architecture: Any, name: str) -> set[str]:
+def _fit_to_adapter(config: Any, head: set[str], name: str) -> set[str]:
     """Give ``config`` the adapter's classes. Returns the parameters that the adapter brings."""
     shapes, names = adapters.adapter_shapes(name), adapters.stored_labels(name)
-    sizes = {shapes[key][0] for key in heads.head_names(architecture, config) if key in shapes}
+    sizes = {shapes[key][0] for key in head if key in shapes}
     if names is None and sizes - {config.num_labels}:
         names = [f"LABEL_{i}" for i in range(sizes.pop())]
     if names:
@@ -153,7 +150,7 @@ def _encoder(model: Any, architecture: Any, sources: list[str]) -> TextEncoder |
         if getattr(config, "pad_token_id", None) is None:
             raise ValueError("it has no padding token; set pad_token_id in its config.json")
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(config.pad_token_id)
-    return TextEncoder(tokenizer, token_limit(model, tokenizer))
+    return TextEncoder(tokenizer, token_limit(model, tokenizer), ignores_padding(model, tokenizer))
 
 
 def _class_names(config: Any) -> tuple[str, ...]:

@@ -42,6 +42,9 @@ class ImageEncoder:
             samples.append(Sample({"image": content_name(path, where)}, source, row, name, path))
         return samples
 
+    def shapes(self, samples: Sequence[Sample], options: Options) -> Sequence[object]:
+        return [None] * len(samples)
+
     def encode(self, samples: Sequence[Sample], options: Options) -> dict[str, Tensor]:
         pixels = None
         for row, sample in enumerate(samples):  # one at a time: a decoded photo can be 100 MB

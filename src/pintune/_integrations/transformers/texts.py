@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pintune._data.cells import is_blank, quoted, text_of
@@ -20,6 +21,7 @@ _TEXT, _PAIR = "text", "text_pair"
 class TextEncoder:
     processor: Any
     most_tokens: int
+    may_pad: bool
     kind = "text"
     chunk = 4096
     label_column = "label"
@@ -44,10 +46,16 @@ class TextEncoder:
             samples.append(Sample(inputs, source, number))
         return samples
 
+    def shapes(self, samples: Sequence[Sample], options: Options) -> Sequence[object]:
+        if self.may_pad:
+            return [_PAIR in sample.inputs for sample in samples]
+        return [(_PAIR in s.inputs, self.encode([s], options)["input_ids"].shape) for s in samples]
+
     def encode(self, samples: Sequence[Sample], options: Options) -> dict[str, Tensor]:
         """A right-padded batch. The samples are all single texts, or all pairs."""
         pairs = _PAIR in samples[0].inputs
-        tokens = self.processor(
+        tokens = _tokenize(
+            self.processor,
             [sample.inputs[_TEXT] for sample in samples],
             [sample.inputs[_PAIR] for sample in samples] if pairs else None,
             truncation=True,
@@ -69,6 +77,37 @@ class TextEncoder:
 
     def remarks(self, samples: Sequence[Sample]) -> list[str]:
         return []
+
+
+def _tokenize(tokenizer: Any, *texts: object, **options: object) -> Any:
+    """A call leaves its settings on the backend, where they would be saved with the tokenizer."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        return tokenizer(*texts, **options)
+    truncation, padding = backend.truncation, backend.padding
+    tokens = tokenizer(*texts, **options)
+    backend.no_truncation()
+    backend.no_padding()
+    if truncation:
+        backend.enable_truncation(**truncation)
+    if padding:
+        backend.enable_padding(**padding)
+    return tokens
+
+
+@torch.no_grad()
+def ignores_padding(model: Any, tokenizer: Any) -> bool:
+    """Some models, such as MobileBERT and FNet, answer differently once a text is padded.
+
+    A pin is on the text alone, so these get batches of one length.
+    """
+    options = {"return_attention_mask": True, "return_tensors": "pt", "padding_side": "right"}
+    alone = _tokenize(tokenizer, ["a text"], **options)
+    width = alone["input_ids"].shape[1] + 8
+    padded = _tokenize(tokenizer, ["a text"], padding="max_length", max_length=width, **options)
+    first, second = model(**alone).logits, model(**padded).logits
+    noise = max(1e-4, 4 * torch.finfo(first.dtype).eps)
+    return torch.allclose(first, second, rtol=noise, atol=noise)
 
 
 def token_limit(model: Any, tokenizer: Any) -> int:

@@ -1,0 +1,58 @@
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.cli.kit import contents, plain_logits, run, texts, write
+
+pytestmark = pytest.mark.usefixtures("here")
+
+
+def adapter(base, task_type="SEQ_CLS", **loading):
+    import peft
+    import transformers
+
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(base, **loading)
+    config = peft.LoraConfig(task_type=task_type, r=4, target_modules=["query", "value"])
+    peft.get_peft_model(model, config).save_pretrained("adapter")
+    return "adapter"
+
+
+def plain_classes(folder, inputs, **loading):
+    import peft
+
+    model = peft.AutoPeftModelForSequenceClassification.from_pretrained(folder, **loading)
+    return plain_logits(folder, inputs, model.eval()).argmax(1).tolist()
+
+
+def test_only_the_adapter_is_tuned_and_saved(base, first):
+    before = contents(base)
+    run("fix", adapter(base), "--learn", first.learn, "--keep", first.keep, "--out", "v")
+    rows = first.fixes + first.kept
+    assert plain_classes("v", [text for text, _ in rows]) == [y == "Positive" for _, y in rows]
+    assert not Path("v/model.safetensors").exists()
+    assert contents(base) == before
+
+
+def test_an_adapter_with_its_own_number_of_classes_grows_and_is_undone_exactly(base):
+    start = adapter(base, num_labels=3, ignore_mismatched_sizes=True)
+    inputs = texts(4, 40)
+    learn = write("l.csv", "text,label", zip(inputs, [2, 0, "other", "other"], strict=True))
+    run("fix", start, "--learn", learn, "--new-label", "other", "--out", "v")
+    assert plain_classes("v", inputs, num_labels=4, ignore_mismatched_sizes=True) == [2, 0, 3, 3]
+    assert run("predict", "v", learn).predictions == ["LABEL_2", "LABEL_0", "other", "other"]
+    run("undo", "v", "--out", "back")
+    old, new = (load_file(f"{folder}/adapter_model.safetensors") for folder in (start, "back"))
+    torch.testing.assert_close(old, new, rtol=0, atol=0)
+
+
+def test_what_an_adapter_would_not_save_is_not_tuned(base, first):
+    start = adapter(base, task_type=None)
+    outcome = run(
+        "fix", start, "--learn", first.learn, "--params", "*.pooler.*", "--out", "v", code=2
+    )
+    assert "frozen" in outcome.err
+    outcome = run("fix", start, "--learn", first.learn, "--new-label", "x", "--out", "v", code=2)
+    assert "modules_to_save" in outcome.err
+    assert "All 4 pins hold" in run("fix", start, "--learn", first.learn, "--out", "v").out
