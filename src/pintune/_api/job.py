@@ -177,9 +177,8 @@ class Job:
         if self.request.metric == "euclidean":
             return Metric()
         feeds, wanted = self.board.feeds, working.wanted
-        holding = wanted[working.slack[wanted] > 0]
         lengths = torch.cat([feed.lengths for feed in feeds.feeds])
-        pins = _sample(holding if len(holding) else wanted, lengths)
+        pins = _sample(wanted, lengths)
         samples = [(feeds.feeds[number], rows) for number, _, rows in feeds.split(pins)]
         if feed := self.reference_feed:
             samples.append((feed, _sample(torch.arange(len(feed.inputs)), feed.lengths, 4)))

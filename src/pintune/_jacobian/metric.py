@@ -136,8 +136,8 @@ class Moments:
             diagonal = moment if moment.ndim == 1 else moment.diagonal()
         if not diagonal.any() or not diagonal.isfinite().all():
             return None
-        shrinkage = SHRINKAGE + SCARCITY * min(self.width / self.count, 10)
-        ridge = shrinkage * float(diagonal[diagonal > 0].median())
+        ridge = SHRINKAGE * float(diagonal[diagonal > 0].median())
+        ridge += SCARCITY * min(self.width / self.count, 10) * float(diagonal.mean())
         # The ridge must also stand clear of the rounding in C.
         ridge = max(ridge, 10 * torch.finfo(diagonal.dtype).eps * float(diagonal.sum()))
         if self._sum is None:
@@ -154,7 +154,7 @@ def _eye(like: Tensor) -> Tensor:
 
 
 def _low_rank(a: Tensor, ridge: float) -> LowRank:
-    """With ``L Lᵀ = r I + A Aᵀ``, ``W = (I − Aᵀ L⁻ᵀ (L + √r I)⁻¹ A) / √r`` (Andrews' square root)."""
+    """With ``L Lᵀ = r I + A Aᵀ``, ``W = (I − Aᵀ L⁻ᵀ (L + √r I)⁻¹ A) / √r``."""
     lower = torch.linalg.cholesky(a @ a.T + ridge * _eye(a))
     left = torch.linalg.solve_triangular(lower, a, upper=False)
     right = torch.linalg.solve_triangular(lower + math.sqrt(ridge) * _eye(a), a, upper=False)

@@ -1,4 +1,4 @@
-"""Differentiate one batch of rows: factored where that is shown to be right, row by row elsewhere."""
+"""Differentiate one batch of rows: factored where that proves right, row by row elsewhere."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -153,5 +153,7 @@ def pull_back(
     if not which or not values.requires_grad:
         return {}
     chosen = [parameters[i] for i in which]
-    grads = torch.autograd.grad(values, chosen, weights, retain_graph=True, allow_unused=True)
+    with torch.enable_grad():
+        total = values @ weights
+    grads = torch.autograd.grad(total, chosen, retain_graph=True, allow_unused=True)
     return {i: grad.to_dense() for i, grad in zip(which, grads, strict=True) if grad is not None}

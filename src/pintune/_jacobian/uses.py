@@ -38,7 +38,7 @@ Use = Product | Direct
 
 
 def recognise(node: Any, slot: int, shape: torch.Size, transposed: bool) -> Use | None:
-    """The use of a parameter of ``shape`` as argument ``slot`` of ``node``, if it is a known one."""
+    """The use of a parameter of ``shape`` as argument ``slot`` of ``node``, if it is known."""
     name = node.name()
     if name in ("MmBackward0", "AddmmBackward0") and slot == len(node.next_functions) - 1:
         return _matrix(node, flipped=not transposed)

@@ -70,7 +70,7 @@ class Feed:
         self, rows: Tensor, *, real: bool = False, most: int | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Positions in ``rows`` and their outputs on the CPU, batch by batch."""
-        # A cache too small for a whole sweep is saved for the few rows that are run again and again.
+        # A cache too small for a whole sweep is saved for the few rows that run at every step.
         store = self.cache is not None and self.cache.fits(rows)
         for at in self.batches(rows, self._tokens, most):
             try:

@@ -11,7 +11,7 @@ from pintune._model.calling import Caller
 from pintune._model.inputs import Inputs
 from pintune._model.precision import rounding_noise
 
-# Batching may move outputs by this share of their size. Beyond it, an input has no answer of its own.
+# Batching may move outputs by this share of their size. Beyond it, no input has one answer.
 MOST_BATCH_EFFECT = 0.05
 
 

@@ -1,5 +1,6 @@
 """The paper's phase 2: the smallest parameters that keep the pins."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -51,7 +52,7 @@ def _pull(solver: Solver, share: float) -> bool:
         if not step.finite:
             return False
         trial = step.corrected(step.least_damping, solver.goals.floor[working.pins], drift)
-        if trial.wild:
+        if trial.merit == math.inf:
             return False
         write(solver.parameters, trial.point)
         solver.record(step, trial)

@@ -53,6 +53,7 @@ class Solver:
         reading = working.read()
         if not reading.slack.isfinite().all():
             # The model blew up on a pin that wasn't watched. Start again, now watching it.
+            working.watch_closely(working.pins[~reading.slack.isfinite()])
             write(self.parameters, self._sound)
             reading = working.read()
         shortfalls: deque[float] = deque(maxlen=PATIENCE)
@@ -103,7 +104,12 @@ class Solver:
         pins = self.working.pins
         deepest = (self.goals.least[pins] - self.working.slack[pins]).max()
         # Less headroom can't close a gap that is far wider than the headroom.
-        return bool(deepest < 4 * self.goals.aim[pins].max()) and self.goals.relax()
+        if deepest >= 4 * self.goals.aim[pins].max() or not self.goals.relax():
+            return False
+        if deepest > 0:
+            # Reaching for the impossible may have driven units into saturation.
+            write(self.parameters, self._sound)
+        return True
 
     def _stuck(self, step: Step) -> Stuck:
         pins = self.working.pins[step.rows.sample]

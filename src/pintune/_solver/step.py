@@ -1,7 +1,8 @@
 """One Gauss-Newton step: proposed from the Jacobian, judged and corrected on the real model."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,11 +13,13 @@ from pintune._model.state import read, write
 from pintune._pins.board import Board, Reading
 from pintune._solver.dual import Dual
 
-# Dampings are relative to a Gram matrix with unit diagonal.
+# Dampings are relative to the mean diagonal entry of the Gram matrix.
 FIRST_DAMPING = 1e-4
-LEAST_DAMPING = {torch.float32: 1e-5, torch.float64: 1e-13}
+LEAST_DAMPING = {torch.float32: 1e-6, torch.float64: 1e-14}
 MOST_DAMPING = 1e6
 CORRECTIONS = 4
+# A correction longer than this share of its step means that the step went too far.
+LONGEST_CORRECTION = 0.35
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,17 +29,13 @@ class Trial:
     point: list[Tensor]
     reading: Reading
     weights: Tensor  # λ, by row
-    merit: float  # The sum of squared shortfalls of the rows.
+    merit: float  # The sum of squared shortfalls of the rows; infinite for a wild step.
     promised: float  # The merit by the linear model.
     error: Tensor  # Real values less predicted ones.
-    wild: bool  # The linear model said nothing about where this landed.
 
 
 class Step:
-    """The rows of a reading, linearised at the present weights.
-
-    Rows are scaled to a unit diagonal of ``K``, so that one damping suits them all.
-    """
+    """The rows of a reading, linearised at the present weights."""
 
     def __init__(
         self, board: Board, linearise: Lineariser, reading: Reading, rows: Rows, aim: Tensor
@@ -49,36 +48,31 @@ class Step:
         gram = self.jacobian.gram()
         self.finite = bool(gram.sum().isfinite())
         self.dead = gram.diagonal().cpu() == 0
-        diagonal = gram.diagonal().double().cpu()
-        typical = diagonal[~self.dead].median() if not self.dead.all() else 1.0
-        self._scale = diagonal.clamp(min=typical).rsqrt()
+        self.least_damping = LEAST_DAMPING[gram.dtype]
+        self._unit = float(gram.diagonal().mean()) or 1.0
         self._values = reading.values(rows)
         self._low, self._high = rows.low + aim, torch.maximum(rows.high - aim, rows.low + aim)
         self.merit = self._merit(self._values)
-        self.least_damping = LEAST_DAMPING[gram.dtype]
         # Apple's GPUs have no float64.
-        self._device = gram.device if gram.device.type != "mps" else torch.device("cpu")
-        scale = self._scale.to(self._device)
-        gram = gram.to(self._device).double().mul_(scale).mul_(scale[:, None])
+        gram = (gram.cpu() if gram.device.type == "mps" else gram).double()
         near = rows.slack(self._values) < 1.05 * aim
         side = torch.where(self._values - rows.low < rows.high - self._values, 1, -1)
-        self._dual = Dual(gram, (side * near).to(self._device))
+        self._dual = Dual(gram, (side * near).to(gram.device))
 
     def take(self, damping: float, floor: Tensor) -> tuple[Trial | None, float]:
         """Move to the first trial that the real model confirms. Also gives the next damping."""
-        damping = max(damping, self.least_damping)
-        growth = 4.0
+        damping, growth = max(damping, self.least_damping), 4.0
         while self.finite and damping < MOST_DAMPING:
             trial = self.corrected(damping, floor)
             promise = self.merit - trial.promised
-            if promise <= 1e-6 * self.merit:
+            if abs(promise) <= 1e-6 * self.merit:
                 break
-            gain = (self.merit - trial.merit) / promise
-            if gain > 0.05 and not trial.wild:
+            gain = (self.merit - trial.merit) / abs(promise)
+            if gain > 0.25:
                 write(self._parameters, trial.point)
-                return trial, damping * (0.1 if gain > 0.9 else 0.4 if gain > 0.5 else 2)
+                return trial, damping * (0.15 if gain > 0.75 else 0.5)
             damping, growth = damping * growth, growth * 2
-        self.undo()
+        write(self._parameters, self._start)
         return None, damping
 
     def corrected(
@@ -91,47 +85,50 @@ class Step:
         offset = torch.zeros_like(self._values)
         if drift is not None:
             offset = self.jacobian.apply(drift).double().cpu()
-        best = self._try(damping, offset, drift)
-        promised = best.promised
+        weights, predicted = self._solve(damping, offset)
+        first = best = trial = self._try(weights, predicted, offset, drift)
+        longest = LONGEST_CORRECTION * self._length(weights) if drift is None else math.inf
         for _ in range(CORRECTIONS):
-            done = bool((best.reading.slack >= floor).all())
-            if done or best.wild or best.merit < 1.5 * promised:
+            done = best.merit < math.inf and bool((best.reading.slack >= floor).all())
+            lost = best.merit - first.promised
+            if done or lost < min(first.promised / 2, (self.merit - first.promised) / 5):
                 break
-            offset = offset + best.error
-            trial = self._try(damping, offset, drift)
-            if trial.wild or trial.merit >= best.merit:
+            if not trial.error.isfinite().all():
                 break
-            best, slowing = trial, trial.merit > best.merit / 2
-            if slowing:
+            offset, error = offset + trial.error, trial.error.norm()
+            weights, predicted = self._solve(damping, offset)
+            if self._length(weights - first.weights) > longest:
                 break
-        return Trial(**vars(best) | {"promised": promised})
-
-    def undo(self) -> None:
-        write(self._parameters, self._start)
+            trial = self._try(weights, predicted, offset, drift)
+            best = min(best, trial, key=lambda candidate: candidate.merit)
+            if not trial.error.norm() < 0.6 * error:
+                break
+        return replace(best, promised=first.promised)
 
     def blame(self) -> tuple[Tensor, bool]:
         """How much each row is at fault, and whether even the linearised rows contradict."""
-        if not self.finite:
-            return self._shortfall(self._values), False
-        weights, predicted = self._solve(100 * self.least_damping, torch.zeros_like(self._values))
-        if self._merit(predicted) > self.merit / 4:
-            return weights.abs(), True
+        if self.finite:
+            weights, predicted = self._solve(100 * self.least_damping, 0 * self._values)
+            if self._merit(predicted) > self.merit / 4:
+                return weights.abs(), True
         return self._shortfall(self._values), False
 
     def _solve(self, damping: float, offset: Tensor) -> tuple[Tensor, Tensor]:
-        values = self._values + offset
-        low, high = (self._low - values) * self._scale, (self._high - values) * self._scale
+        """``λ``, and the values that it predicts, for rows that start ``offset`` further on."""
+        values, gram = self._values + offset, self._dual.gram
+        low, high = self._low - values, self._high - values
         # A band that is narrow beside the distance to go acts as an equality. Saying so saves the
         # search for the side on which each such row ends.
         narrow = high - low < 0.02 * torch.maximum(low, -high).max()
         middle = (low + high) / 2
         low, high = middle.where(narrow, low), middle.where(narrow, high)
-        weights = self._dual.solve(low.to(self._device), high.to(self._device), damping)
-        return weights.cpu(), values + (self._dual.gram @ weights).cpu() / self._scale
+        weights = self._dual.solve(low.to(gram.device), high.to(gram.device), damping * self._unit)
+        return weights.cpu(), values + (gram @ weights).cpu()
 
-    def _try(self, damping: float, offset: Tensor, drift: Sequence[Tensor] | None) -> Trial:
-        weights, predicted = self._solve(damping, offset)
-        steps = self.jacobian.apply_transpose(weights * self._scale)
+    def _try(
+        self, weights: Tensor, predicted: Tensor, offset: Tensor, drift: Sequence[Tensor] | None
+    ) -> Trial:
+        steps = self.jacobian.apply_transpose(weights)
         if drift is not None:
             steps = [step + extra for step, extra in zip(steps, drift, strict=True)]
         point = [
@@ -142,13 +139,19 @@ class Step:
         reading = self._board.read(self.reading.pins)
         values = reading.values(self.rows)
         error = values - predicted
+        # A row with one bound can overshoot it by any amount at no cost in merit, so a step that
+        # lands nowhere near its prediction is refused on that ground.
         tolerated = 2 * max((predicted - self._values).abs().max(), offset.abs().max())
         sound = reading.slack.isfinite().all() and error.abs().max() <= tolerated + self._aim.max()
-        merit = self._merit(values) if sound else torch.inf
-        return Trial(point, reading, weights, merit, self._merit(predicted), error, not sound)
+        merit = self._merit(values) if sound else math.inf
+        return Trial(point, reading, weights, merit, self._merit(predicted), error)
+
+    def _length(self, weights: Tensor) -> float:
+        weights = weights.to(self._dual.gram.device)
+        return float((weights @ self._dual.gram @ weights).abs().sqrt())
 
     def _shortfall(self, values: Tensor) -> Tensor:
         return (values - values.clamp(self._low, self._high)).abs()
 
     def _merit(self, values: Tensor) -> float:
-        return float((self._shortfall(values) * self._scale).square().sum())
+        return float(self._shortfall(values).square().sum())

@@ -11,6 +11,9 @@ from pintune._solver.goals import Goals
 
 RIVALS = 3  # Rows that a label pin starts with.
 REACH = 1.0  # Rows this many headrooms beyond their aim are linearised too.
+NEAR = 0.5
+MOST_MISSES = 20
+SMALLEST_TIER = 200
 QUOTA = 256  # Pins admitted at once, unless more than that are working already.
 # The other pins are searched tightest first, in these shares, up to the first that has any broken.
 TIERS = (1 / 64, 1 / 16, 1 / 4, 1)
@@ -52,13 +55,17 @@ class WorkingSet:
         self._inside[pins] = True
         self.pins = self._inside.nonzero()[:, 0]
 
+    def watch_closely(self, pins: Tensor) -> None:
+        """Linearise every row of ``pins`` from now on."""
+        self._misses[pins] = MOST_MISSES
+
     def read(self) -> Reading:
         reading = self.board.read(self.pins)
         self.slack[self.pins] = reading.slack
         return reading
 
     def rows(self, reading: Reading) -> Rows:
-        effort = 2 ** self._misses[self.pins].clamp(max=20)
+        effort = 2 ** self._misses[self.pins].clamp(max=MOST_MISSES)
         reach = self.goals.usual[self.pins] * REACH * effort
         reach = reach.where(self.goals.limit[self.pins].isinf(), math.inf)
         rows = reading.rows(self.goals.aim[self.pins] + reach, RIVALS * effort)
@@ -80,12 +87,12 @@ class WorkingSet:
         others = others[(self.slack[others] / self.goals.usual[others]).argsort()]
         start = 0
         for share in tiers:
-            end = math.ceil(len(others) * share)
+            end = min(len(others), max(SMALLEST_TIER, math.ceil(len(others) * share)))
             tier, start = others[start:end].sort().values, end
             self.board.progress.stage("checking pins", len(others), end - len(tier))
             self.slack[tier] = self.board.slack(tier)
             if self.short(tier).any():
-                near = tier[self.slack[tier] < self.goals.aim[tier]]
+                near = tier[self.slack[tier] < (self.goals.aim + NEAR * self.goals.usual)[tier]]
                 self.admit(tier[self.short(tier)], max(QUOTA, len(self.pins)))
                 self.admit(near, QUOTA)
                 return True

@@ -1,0 +1,76 @@
+"""A controlled ODE holds 16 points of the disc task and learns 48 more, beside retraining."""
+
+import copy
+from statistics import median
+
+import torch
+from common import Table, arguments, timed
+
+import pintune as pt
+from pintune.control import ControlledODE, disc
+
+HELD, ADDED, ATOL, PEER_ERROR = 16, 48, 1e-9, 1e-4
+
+
+def worst(model, x, y):
+    with torch.no_grad():
+        return float((model(x) - y).abs().max())
+
+
+def retrain(model, x, y):
+    """L-BFGS on all points, until the mean error is 1e-4 or 200 iterations gain under 1%."""
+    optimizer = torch.optim.LBFGS(
+        model.parameters(),
+        max_iter=20,
+        history_size=100,
+        tolerance_grad=0,
+        tolerance_change=0,
+        line_search_fn="strong_wolfe",
+    )
+
+    def loss():
+        optimizer.zero_grad()
+        value = (model(x) - y).square().sum()
+        value.backward()
+        return value
+
+    losses = []
+    while (model(x) - y).abs().mean() > PEER_ERROR:
+        losses.append(optimizer.step(loss).item())
+        if len(losses) > 10 and losses[-1] > 0.99 * losses[-11]:
+            return
+
+
+def main():
+    args = arguments(__doc__, data=False, seeds=5).parse_args()
+    table = Table(
+        "seed", "pintune", "old error", "L-BFGS, anew", "L-BFGS, warm", "its old error", "ratio"
+    )
+    ratios = []
+    for seed in range(args.seeds):
+        torch.manual_seed(seed)
+        x, y = disc(HELD + ADDED, seed=seed)
+        fresh = ControlledODE(2, 1, state_dim=8, steps=10).double()
+        model, pins = copy.deepcopy(fresh), pt.Outputs(x, y, atol=ATOL)
+        pt.tune(model, pins[:HELD])
+        warm = copy.deepcopy(model)
+        _, ours = timed(pt.tune, model, pins[HELD:], pins[:HELD])
+        assert worst(model, x, y) <= ATOL
+        peers = [
+            (timed(retrain, peer, x, y)[1], worst(peer, x[:HELD], y[:HELD]))
+            for peer in (fresh, warm)
+        ]
+        ratios.append(min(peers)[0] / ours)
+        table.row(
+            seed,
+            f"{ours:.2f} s",
+            f"{worst(model, x[:HELD], y[:HELD]):.0e}",
+            *(f"{seconds:.1f} s" for seconds, _ in peers),
+            f"{min(peers)[1]:.0e}",
+            f"{ratios[-1]:.1f}",
+        )
+    print(f"\nmedian ratio to the quicker L-BFGS: {median(ratios):.1f}")
+
+
+if __name__ == "__main__":
+    main()
