@@ -21,7 +21,7 @@ SPLITS = ((16, 64), (52, 64))
 TEST_POINTS = 2000
 ATOL = 1e-2  # for the gradient methods, which slow down sharply below it
 EXACT = 1e-9  # for the old samples at the start, and for the solver
-PENALTY_WEIGHTS = (0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
+PENALTY_WEIGHTS = (3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
 LIKE = 2  # A penalty run competes if its new error is within this factor of phase 3's.
 
 
