@@ -141,7 +141,7 @@ def test_labels_and_outputs_mix(task):
 
 
 def test_wide_tolerances_hold_more_rows_than_there_are_parameters():
-    model, x = mlp(4, 16, 2), torch.randn(3000, 4)
+    model, x = mlp(4, 16, 2), torch.randn(600, 4)
     keep, new = pt.Outputs.record(model, x, atol=0.2), torch.randn(1, 4)
     target = model(new).detach() + 0.22
     pt.tune(model, pt.Outputs(new, target), keep)

@@ -58,9 +58,11 @@ def doubled(name):
     return build().double(), x.double() if torch.is_tensor(x) and x.is_floating_point() else x, slow
 
 
-@pytest.mark.parametrize("form", ["by cost", "factored"])
+@pytest.mark.parametrize("form", ["explicit", "by cost", "factored"])
 @pytest.mark.parametrize("name", ZOO)
 def test_gram_and_products_equal_autograd(name, form, monkeypatch):
+    if form != "explicit":
+        monkeypatch.setattr("pintune._jacobian.linearise.TINY", 0)
     if form == "factored":
         monkeypatch.setattr(blocks.Factored, "cheaper_dense", lambda *_: False)
         monkeypatch.setattr(blocks, "TILE_TOKENS", 8)
@@ -96,7 +98,8 @@ def test_whitened_gram_predicts_what_its_step_does(name):
 
 
 @pytest.mark.parametrize("slow", [False, True])
-def test_a_jacobian_over_budget_is_streamed_with_the_same_result(slow):
+def test_a_jacobian_over_budget_is_streamed_with_the_same_result(slow, monkeypatch):
+    monkeypatch.setattr("pintune._jacobian.linearise.TINY", 0)
     model = mlp(40, 300, 3).double()
     if slow:
         torch.nn.utils.parametrizations.weight_norm(model[0])

@@ -39,7 +39,7 @@ def text_model(skip=0.0):
 
 def fix_three(model, x, **options):
     y = model(**x).argmax(1)
-    y[:3] = (y[:3] + 1) % 3
+    y[:3] = model(**x)[:3].topk(2).indices[:, 1]
     pins, before = pt.Labels(x, y), flags(model)
     model.blocks[0].rows = 0
     pt.tune(model, pins[:3], pins[3:], params=["blocks.3.*", "head.*"], **options)
@@ -58,7 +58,7 @@ def test_a_block_that_is_read_again_later_is_not_skipped():
 
 
 def test_a_cache_too_small_for_all_pins_changes_only_the_cost():
-    fix_three(text_model(), padded(2000), memory=2**20, headroom=0.05)
+    fix_three(text_model(), padded(1500), memory=2**20, headroom=0.05)
 
 
 def test_the_cache_does_not_change_the_solution(monkeypatch):

@@ -179,7 +179,7 @@ class Job:
         feeds, wanted = self.board.feeds, working.wanted
         lengths = torch.cat([feed.lengths for feed in feeds.feeds])
         pins = _sample(wanted, lengths)
-        samples = [(feeds.feeds[number], rows) for number, _, rows in feeds.split(pins)]
+        samples = [(feed, rows) for feed, _, rows in feeds.split(pins)]
         if feed := self.reference_feed:
             samples.append((feed, _sample(torch.arange(len(feed.inputs)), feed.lengths, 4)))
         bar.stage("measuring the metric", sum(len(rows) for _, rows in samples))
@@ -189,9 +189,7 @@ class Job:
         """The last ``sets`` of the board, less the pins that were left out."""
         gone = torch.cat([self.skipped, self.replaced])
         stays = ~torch.isin(torch.arange(len(self.board)), gone)
-        parts = zip(
-            self.board.sets, stays.split(self.board.feeds.starts.diff().tolist()), strict=True
-        )
+        parts = zip(self.board.sets, stays.split(self.board.numbering.sizes), strict=True)
         holding = [(pins if mask.all() else pins[mask]) for pins, mask in parts]
         first = len(holding) - sum(len(pins) > 0 for pins in sets)
         return tuple(pins for pins in holding[first:] if len(pins))

@@ -64,10 +64,11 @@ class Factored:
         return size <= tokens * width or (quicker and rows * size * self.g.itemsize <= room)
 
     def dense(self) -> Dense:
-        g, a = self.g, self.a[self.sample]
+        g, a = self.g, self.a if len(self.a) == len(self.g) else self.a[self.sample]
         if self.lookup:
             return Dense(g.new_zeros(len(g), *self.shape).scatter_add_(1, a.expand_as(g), g))
-        return Dense((a.mT @ g if self.flipped else g.mT @ a).reshape(len(g), *self.shape))
+        left, right = (a.mT, g) if self.flipped else (g.mT, a)
+        return Dense((left * right if g.shape[1] == 1 else left @ right).reshape(-1, *self.shape))
 
     def apply(self, step: Tensor) -> Tensor:
         matrix = step if self.flipped else step.flatten(1).T

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -16,8 +17,23 @@ from pintune._model.rows import Rows
 from pintune._model.state import read, write
 
 PANEL_ROWS = 512
+# A Jacobian of up to this many entries is built: one product then beats one per parameter.
+TINY = 2**18
 
 Panel = dict[int, Block]  # One batch of rows, by parameter position.
+
+
+class Jacobian(Protocol):
+    """``J`` at the weights of the moment. A step is a list of tensors, one per parameter."""
+
+    def gram(self) -> Tensor:
+        """``K = J Jᵀ``, on the model's device."""
+
+    def apply_transpose(self, weights: Tensor) -> list[Tensor]:
+        """``Jᵀ weights``."""
+
+    def apply(self, step: Sequence[Tensor]) -> Tensor:
+        """``J step``."""
 
 
 class _TooLarge(Exception):
@@ -33,10 +49,11 @@ class Lineariser:
     metric: Metric
     budget: Budget
 
-    def __call__(self, rows: Rows) -> "Jacobian":
+    def __call__(self, rows: Rows) -> Jacobian:
+        tiny = len(rows) * sum(p.numel() for p in self.tape.parameters) <= TINY
         while True:
             try:
-                return Jacobian(self, rows)
+                return Explicit(self, rows) if tiny else Panelled(self, rows)
             except _TooLarge:
                 continue
 
@@ -48,8 +65,7 @@ class Lineariser:
 
     def plan(self, rows: Rows) -> Iterator[tuple[Tensor, Batch]]:
         """Batches, each with the positions of its rows in ``rows``."""
-        for number, at, local in self.feeds.split(rows.sample):
-            feed = self.feeds.feeds[number]
+        for feed, at, local in self.feeds.split(rows.sample):
             local, order = local.sort(stable=True)
             samples, counts = local.unique_consecutive(return_counts=True)
             turns = _turns(counts, self.panel_rows)
@@ -64,6 +80,13 @@ class Lineariser:
                 batch_rows = rows[positions].on(torch.searchsorted(chosen, copy[own]))
                 yield positions, Batch(feed, samples[chosen], batch_rows, rank[own] % turns)
 
+    def blocks(self, batch: Batch) -> Panel:
+        """Not yet in the coordinates of the metric."""
+        panel = self.tape.factor(batch)
+        if len(batch.rows) > self.panel_rows:
+            raise _TooLarge
+        return panel | self.tape.row_by_row(batch)
+
 
 def _turns(counts: Tensor, most: int) -> int:
     """How many backward passes a batch gets. A sample with more rows runs more than once."""
@@ -72,11 +95,35 @@ def _turns(counts: Tensor, most: int) -> int:
     return int(options[(copies * (2 + options)).argmin()])
 
 
-class Jacobian:
-    """``J`` at the weights of the moment. Steps are lists of tensors, one per parameter.
+class Explicit:
+    """A Jacobian held as one matrix."""
 
-    Panels are kept while they fit the budget, and are otherwise made again when needed.
-    """
+    def __init__(self, source: Lineariser, rows: Rows) -> None:
+        parameters = source.tape.parameters
+        self._shapes, self._sizes = [p.shape for p in parameters], [p.numel() for p in parameters]
+        self._matrix = parameters[0].new_zeros(len(rows), sum(self._sizes), dtype=source.tape.dtype)
+        for positions, batch in source.plan(rows):
+            panel = self._matrix.new_zeros(len(positions), sum(self._sizes))
+            columns = panel.split(self._sizes, 1)
+            for i, block in source.blocks(batch).items():
+                columns[i].copy_(
+                    source.metric.whiten(i, block).dense().matrix.reshape_as(columns[i])
+                )
+            self._matrix[positions] = panel
+
+    def gram(self) -> Tensor:
+        return self._matrix @ self._matrix.T
+
+    def apply_transpose(self, weights: Tensor) -> list[Tensor]:
+        parts = (weights.to(self._matrix) @ self._matrix).split(self._sizes)
+        return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+    def apply(self, step: Sequence[Tensor]) -> Tensor:
+        return self._matrix @ torch.cat([part.flatten() for part in step]).to(self._matrix)
+
+
+class Panelled:
+    """A Jacobian held in factored panels while they fit the budget, and else made as needed."""
 
     def __init__(self, source: Lineariser, rows: Rows) -> None:
         self._source = source
@@ -89,11 +136,9 @@ class Jacobian:
         self._point = None if len(self._kept) == len(self._batches) else read(self._parameters)
 
     def gram(self) -> Tensor:
-        """``K = J Jᵀ``, on the model's device."""
         return self._gram
 
     def apply_transpose(self, weights: Tensor) -> list[Tensor]:
-        """``Jᵀ weights``."""
         weights = weights.to(self._gram)
         steps: dict[int, Tensor] = {}
         with self._at_own_point():
@@ -113,7 +158,6 @@ class Jacobian:
         ]
 
     def apply(self, step: Sequence[Tensor]) -> Tensor:
-        """``J step``."""
         values = self._gram.new_zeros(self._count)
         with self._at_own_point():
             for number, positions in enumerate(self._positions):
@@ -146,11 +190,8 @@ class Jacobian:
         return gram
 
     def _panel(self, number: int) -> Panel:
-        source, batch = self._source, self._batches[number]
-        panel = source.tape.factor(batch)
-        if len(batch.rows) > source.panel_rows:
-            raise _TooLarge
-        panel |= source.tape.row_by_row(batch)
+        source = self._source
+        panel = source.blocks(self._batches[number])
         for i, block in panel.items():
             if isinstance(block, Factored):
                 room = source.budget.jacobian // 2 // len(self._parameters)

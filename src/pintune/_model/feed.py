@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.inputs import Inputs
+from pintune._model.numbering import Numbering
 from pintune._model.prefix import Prefix, PrefixCache, find_prefix
 from pintune._model.probe import Traits, probe
 
@@ -19,6 +21,15 @@ DEVICE_BATCH_BYTES = 256 * 2**20
 # A batch ends before a sequence shorter than this share of its longest, once it has enough tokens.
 EVEN_LENGTHS = 0.85
 ENOUGH_TOKENS = 256
+JOIN_BELOW_BYTES = 8 * 2**20
+
+
+class UnfitRow(ValueError):
+    """The model refuses one sample, as for a token id outside its vocabulary."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(f"the model can't run on row {row}: {cause}")
+        self.row, self.cause = row, cause
 
 
 class Feed:
@@ -74,21 +85,18 @@ class Feed:
         store = self.cache is not None and self.cache.fits(rows)
         for at in self.batches(rows, self._tokens, most):
             try:
-                yield at, self.run(rows[at], real=real, store=store).cpu()
+                outputs = self.run(rows[at], real=real, store=store).cpu()
             except IndexError:
                 self._blame(rows[at])
                 raise
-
-    def outputs(self, rows: Tensor) -> Tensor:
-        positions, outputs = zip(*self.sweep(rows), strict=True)
-        return torch.cat(outputs)[torch.cat(positions).argsort()]
+            yield at, outputs
 
     def _blame(self, rows: Tensor) -> None:
         for row in rows:
             try:
                 self.run(row[None], real=True)
             except IndexError as error:
-                raise ValueError(f"the model can't run on row {int(row)}: {error}") from error
+                raise UnfitRow(int(row), str(error)) from error
 
 
 class Runner:
@@ -102,13 +110,28 @@ class Runner:
         self._room = budget.cache
 
     def feed(self, inputs: Inputs) -> Feed:
-        if inputs.signature not in self._traits:
-            self._traits[inputs.signature] = probe(self.call, inputs)
-        return Feed(self.call, inputs, self._traits[inputs.signature], self.budget)
+        return Feed(self.call, inputs, self.traits(inputs), self.budget)
+
+    def traits(self, inputs: Inputs) -> Traits:
+        """Once a model is known to ignore padding, that holds for sequences of any width."""
+        exact, loose = inputs.signature(), inputs.signature(any_width=True)
+        if loose not in self._traits and exact not in self._traits:
+            traits = probe(self.call, inputs)
+            self._traits[loose if traits.trim else exact] = traits
+        return self._traits.get(loose) or self._traits[exact]
+
+    def feeds(self, sets: list[Inputs]) -> "Feeds":
+        """Small neighbouring sets of one form share a feed, and so their batches."""
+        feeds = []
+        for _, alike in groupby(sets, lambda inputs: id(self.traits(inputs))):
+            for small, group in groupby(alike, lambda inputs: inputs.nbytes < JOIN_BELOW_BYTES):
+                parts = list(group)
+                feeds += [self.feed(part) for part in ([Inputs.join(parts)] if small else parts)]
+        return Feeds(feeds)
 
     def add_cache(self, feed: Feed) -> None:
         """Give ``feed`` a cache for the frozen prefix, if the model has one worth skipping."""
-        key = feed.inputs.signature
+        key = id(feed.traits)
         if key not in self._prefixes:
             rows = feed.lengths.argsort()[[0, len(feed.inputs) // 2]]
             prefix = find_prefix(
@@ -128,10 +151,7 @@ class Feeds:
 
     def __init__(self, feeds: list[Feed]) -> None:
         self.feeds = feeds
-        self.starts = torch.tensor([0] + [len(feed.inputs) for feed in feeds]).cumsum(0)
-
-    def __len__(self) -> int:
-        return int(self.starts[-1])
+        self.numbering = Numbering([len(feed.inputs) for feed in feeds])
 
     @property
     def cached(self) -> bool:
@@ -141,15 +161,7 @@ class Feeds:
         for feed in self.feeds:
             feed.cache = None
 
-    def locate(self, samples: Tensor) -> tuple[Tensor, Tensor]:
-        """The feed of each sample, and its row there."""
-        which = torch.searchsorted(self.starts, samples.contiguous(), right=True) - 1
-        return which, samples - self.starts[which]
-
-    def split(self, samples: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Per feed: its number, the positions of its samples in ``samples``, and their rows."""
-        which, rows = self.locate(samples)
-        numbers, counts = which.unique(return_counts=True)
-        groups = which.argsort(stable=True).split(counts.tolist())
-        for number, at in zip(numbers.tolist(), groups, strict=True):
-            yield number, at, rows[at]
+    def split(self, samples: Tensor) -> Iterator[tuple[Feed, Tensor, Tensor]]:
+        """Each feed, the positions of its samples in ``samples``, and their rows."""
+        for number, at, rows in self.numbering.split(samples):
+            yield self.feeds[number], at, rows

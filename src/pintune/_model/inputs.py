@@ -56,6 +56,12 @@ def _from_array(value: Any, name: str) -> Tensor:
         return torch.from_numpy(array)
 
 
+def _padded(sequences: Tensor, width: int) -> Tensor:
+    return torch.nn.functional.pad(
+        sequences, [0, 0] * (sequences.ndim - 2) + [0, width - sequences.shape[1]]
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class Inputs:
     """Tensors with equally many rows, and the structure in which the model takes them.
@@ -91,6 +97,25 @@ class Inputs:
 
     def __len__(self) -> int:
         return len(self.index)
+
+    @classmethod
+    def join(cls, parts: Sequence["Inputs"]) -> "Inputs":
+        """One copy of ``parts``, which have one signature. Sequences are padded with zeros."""
+        if len(parts) == 1:
+            return parts[0]
+        first, leaves = parts[0], []
+        for like, pieces in zip(
+            first.leaves, zip(*(part.take(slice(None)) for part in parts), strict=True), strict=True
+        ):
+            if first.is_sequence(like):
+                width = max(piece.shape[1] for piece in pieces)
+                pieces = tuple(_padded(piece, width) for piece in pieces)
+            leaves.append(torch.cat([piece.to(like.device) for piece in pieces]))
+        return cls(tuple(leaves), first.structure, first.keys, torch.arange(len(leaves[0])))
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * sum(leaf[:1].nbytes for leaf in self.leaves)
 
     def subset(self, rows: Tensor) -> "Inputs":
         return replace(self, index=self.index[rows])
@@ -128,10 +153,10 @@ class Inputs:
         padding = (self.mask != 0).flip(1).byte().argmax(1).cpu()
         return (self.mask.shape[1] - padding)[self.index]
 
-    @property
-    def signature(self) -> tuple[Any, ...]:
+    def signature(self, *, any_width: bool = False) -> tuple[Any, ...]:
         """Equal for inputs that the model treats alike."""
-        return self.structure, self.keys, tuple((v.dtype, v.shape[1:]) for v in self.leaves)
+        shapes = (v.shape[1 + (any_width and self.is_sequence(v)) :] for v in self.leaves)
+        return self.structure, self.keys, tuple(v.dtype for v in self.leaves), tuple(shapes)
 
     def describe(self) -> str:
         parts = [f"{v.dtype} of shape {(len(self), *v.shape[1:])}" for v in self.leaves]

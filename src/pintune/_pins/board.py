@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pintune._model.feed import Feeds, Runner
+from pintune._model.feed import Runner, UnfitRow
+from pintune._model.numbering import Numbering
+from pintune._model.probe import Traits
 from pintune._model.rows import Rows
 from pintune._pins.base import PinRef, PinSet
 from pintune._progress import Progress
@@ -27,21 +29,22 @@ class Board:
         self.positions = [i for i, pins in enumerate(sets.values()) if len(pins)]
         self.sizes = [len(pins) for pins in sets.values()]
         self.sets: list[PinSet] = []
-        feeds = []
+        self.traits: list[Traits] = []
         for name, pins in sets.items():
             if len(pins):
                 try:
-                    feeds.append(runner.feed(pins._inputs))
-                    self.sets.append(pins._bind(feeds[-1].traits))
+                    self.traits.append(runner.traits(pins._inputs))
+                    self.sets.append(pins._bind(self.traits[-1]))
                 except ValueError as error:
                     raise ValueError(f"{name}: {error}") from error
-        self.feeds = Feeds(feeds)
+        self.numbering = Numbering([len(pins) for pins in self.sets])
+        self.feeds = runner.feeds([pins._inputs for pins in self.sets])
 
     def __len__(self) -> int:
-        return len(self.feeds)
+        return self.numbering.total
 
     def refs(self, pins: Tensor) -> list[PinRef]:
-        which, rows = self.feeds.locate(pins)
+        which, rows = self.numbering.locate(pins)
         pairs = zip(which.tolist(), rows.tolist(), strict=True)
         return [PinRef(self.positions[number], row) for number, row in pairs]
 
@@ -52,7 +55,7 @@ class Board:
     def spread(self, per_set: list[float]) -> Tensor:
         """One value per set, repeated for each of its pins."""
         values = torch.tensor(per_set, dtype=torch.float64)
-        return values.repeat_interleave(self.feeds.starts.diff())
+        return values.repeat_interleave(torch.tensor(self.numbering.sizes, dtype=torch.long))
 
     def slack(self, pins: Tensor, *, real: bool = False, most: int | None = None) -> Tensor:
         """Each pin's slack: positive if it holds, and −∞ if its outputs aren't finite."""
@@ -71,10 +74,15 @@ class Board:
         return Reading(pins, slack, parts)
 
     def _sweep(self, pins: Tensor, real: bool, most: int | None) -> Iterator["_Batch"]:
-        for number, at, rows in self.feeds.split(pins):
-            for batch, outputs in self.feeds.feeds[number].sweep(rows, real=real, most=most):
-                flat = outputs.reshape(len(batch), -1).to(torch.float64, copy=True)
-                yield _Batch(self.sets[number], at[batch], rows[batch], flat)
+        for feed, positions, samples in self.feeds.split(pins):
+            try:
+                for batch, outputs in feed.sweep(samples, real=real, most=most):
+                    at, flat = positions[batch], outputs.reshape(len(batch), -1)
+                    for number, own, rows in self.numbering.split(pins[at]):
+                        yield _Batch(self.sets[number], at[own], rows, flat[own].double())
+            except UnfitRow as error:
+                pin = self.describe(pins[positions[samples == error.row]])
+                raise ValueError(f"the model can't run on {pin}: {error.cause}") from error
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from pintune._model.inputs import Inputs
 from pintune._pins.board import Board
 
 CHUNK_ELEMENTS = 2**20
+PRIME = 1_000_003
 
 
 @dataclass(frozen=True)
@@ -43,34 +44,42 @@ def find_clashes(board: Board, learned: int, *, replace: bool, dtype: torch.dtyp
 
 def _same_inputs(board: Board, dtype: torch.dtype) -> Iterator[list[tuple[int, int, int]]]:
     """Groups of ``(pin, set, row)`` with equal inputs, as a model of ``dtype`` sees them."""
-    if not len(board):
-        return
-    # A quick checksum of all rows leaves few that need a real hash.
-    sums = torch.cat([_checksums(pins._inputs) for pins in board.sets])
-    _, kind, counts = sums.unique(return_inverse=True, return_counts=True)
+    # Two checksums, the quicker first, leave few rows that need a real hash.
+    suspects = torch.arange(len(board))
+    for ordered in (False, True):
+        parts = [(board.sets[n]._inputs, rows) for n, _, rows in board.numbering.split(suspects)]
+        if not parts:
+            return
+        sums = torch.cat([_checksums(inputs.subset(rows), ordered) for inputs, rows in parts])
+        _, kind, counts = sums.unique(return_inverse=True, return_counts=True)
+        suspects = suspects[counts[kind] > 1]
     groups: dict[bytes, list[tuple[int, int, int]]] = {}
-    suspects = (counts[kind] > 1).nonzero()[:, 0]
-    which, rows = board.feeds.locate(suspects)
+    which, rows = board.numbering.locate(suspects)
     for pin, number, row in zip(suspects.tolist(), which.tolist(), rows.tolist(), strict=True):
         digest = _digest(board.sets[number]._inputs, row, dtype)
         groups.setdefault(digest, []).append((pin, number, row))
     yield from (group for group in groups.values() if len(group) > 1)
 
 
-def _checksums(inputs: Inputs) -> Tensor:
-    """Integer sums of each row's bits: exact in any order, and blind to padding and to −0."""
+def _checksums(inputs: Inputs, ordered: bool) -> Tensor:
+    """Integer sums of each row's bits: exact, and blind to padding and to the sign of zero."""
     total = torch.zeros(len(inputs), dtype=torch.int32)
     for leaf in inputs.leaves:
-        step = max(1, CHUNK_ELEMENTS // max(1, leaf[0].numel()))
+        width = leaf[0].numel()
+        step = max(1, CHUNK_ELEMENTS // max(1, width))
         whole = len(inputs) * 2 > len(leaf)  # Then summing all rows beats gathering some.
         parts = []
         for start in range(0, len(leaf) if whole else len(inputs), step):
             rows = slice(start, start + step) if whole else inputs.index[start : start + step]
             chunk = leaf[rows].float()
+            place: Tensor = torch.arange(width, device=leaf.device)
             if inputs.mask is not None and inputs.is_sequence(leaf):
                 real = (inputs.mask[rows] != 0).to(leaf.device)
                 chunk = chunk.reshape(*real.shape, -1) * real[..., None]
+                place = real.cumsum(1).repeat_interleave(chunk.shape[2], 1)
             bits = chunk.reshape(len(chunk), -1).contiguous().view(torch.int32)
+            if ordered:
+                bits = (bits & 0x7FFFFFFF) % PRIME * (place**2 * PRIME % 2**30 + 1).int()
             parts.append(bits.sum(1, dtype=torch.int32).cpu())
         total += torch.cat(parts)[inputs.index] if whole else torch.cat(parts)
     return total & 0x7FFFFFFF

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from pintune._pins.board import Board
 
+KEPT_HEADROOM = 0.5
+
 
 @dataclass
 class Goals:
@@ -20,18 +22,19 @@ class Goals:
     floor: Tensor
     least: Tensor
     limit: Tensor
-    usual: Tensor  # The aim of the pin's set.
+    usual: Tensor  # The most that a pin of its set aims to keep.
 
     @classmethod
     def of(cls, board: Board, slack: Tensor, headroom: float) -> "Goals":
-        """A pin that holds keeps what slack it has, up to the headroom. A fix gets all of it."""
-        pairs = zip(board.sets, board.feeds.feeds, strict=True)
-        rooms = [pins._room(feed.traits, headroom) for pins, feed in pairs]
+        """A pin that holds keeps what slack it has, up to a point. A fix gets the full headroom."""
+        pairs = list(zip(board.sets, board.traits, strict=True))
+        rooms = [pins._room(traits, min(headroom, KEPT_HEADROOM)) for pins, traits in pairs]
+        full = board.spread([pins._room(traits, headroom).aim for pins, traits in pairs])
         usual = board.spread([room.aim for room in rooms])
         least = board.spread([room.noise for room in rooms])
         limit = board.spread([room.limit for room in rooms])
         holds = slack > 0
-        aim = torch.where(holds, slack.clamp(2 * least, usual), usual)
+        aim = torch.where(holds, slack.clamp(2 * least, usual), full)
         floor = torch.maximum(least, aim * torch.where(holds, 0.1, 0.5))
         return cls(aim, floor, least, limit, usual)
 

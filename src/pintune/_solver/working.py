@@ -32,7 +32,7 @@ class WorkingSet:
         self._inside = torch.zeros(len(board), dtype=torch.bool)
         # How often a row that was left out broke each pin. Every time, twice as many are taken.
         self._misses = torch.zeros(len(board), dtype=torch.long)
-        widths = board.spread([math.prod(feed.traits.shape) for feed in board.feeds.feeds])
+        widths = board.spread([math.prod(traits.shape) for traits in board.traits])
         self._cost = widths.where(goals.limit.isfinite(), RIVALS)
 
     def start(self) -> None:

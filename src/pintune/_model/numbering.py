@@ -1,0 +1,26 @@
+"""Items of several groups, numbered straight through."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+
+class Numbering:
+    def __init__(self, sizes: list[int]) -> None:
+        self.sizes = sizes
+        self.total = sum(sizes)
+        self._starts = torch.tensor([0, *sizes]).cumsum(0)
+
+    def locate(self, items: Tensor) -> tuple[Tensor, Tensor]:
+        """The group of each item, and its row there."""
+        groups = torch.searchsorted(self._starts, items.contiguous(), right=True) - 1
+        return groups, items - self._starts[groups]
+
+    def split(self, items: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each group, the positions of its items in ``items``, and their rows."""
+        groups, rows = self.locate(items)
+        numbers, counts = groups.unique(return_counts=True)
+        positions = groups.argsort(stable=True).split(counts.tolist())
+        for number, at in zip(numbers.tolist(), positions, strict=True):
+            yield number, at, rows[at]
