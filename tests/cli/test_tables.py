@@ -80,6 +80,14 @@ def test_a_retrained_table_model_is_held_to_old_pins_and_repaired(garden):
     run("verify", "mended", "--pins", "new")
 
 
+def test_a_table_model_of_format_version_1_still_answers_and_undoes():
+    stored = Path(__file__).with_name("table_version_1")
+    table = write("t.csv", "x,colour", [[-1, "red"], [1, "red"], ["", "blue"]])
+    assert run("predict", stored, table).predictions == ["low", "high", "odd"]
+    run("undo", stored, "--out", "back")
+    assert "All 2 pins hold" in run("verify", "back").out
+
+
 def test_predict_keeps_the_columns_and_warns_of_an_unknown_category(garden):
     table = write("t.csv", "note,soil,water,height", [["=1+1", "peat", "", 800]])
     outcome = run("predict", garden, table)

@@ -14,6 +14,7 @@ MOODS = ["NEGATIVE", "POSITIVE"]
             for cell in (" positive ", "Positive.", "ｐｏｓｉｔｉｖｅ", 1, 1.0, "1,0")
         ),
         (["3", "4", "1"], 1, 2),
+        (["LABEL_0", "LABEL_1", "2"], 1, 1),
         (["a", "A"], "A", 1),
         (["False", "True"], True, 1),
         (["tench, Tinca tinca", "goldfish"], "Tinca Tinca", 0),
@@ -44,6 +45,9 @@ def additions(names, cells):
 def test_a_repeated_unfamiliar_label_is_a_new_class():
     assert additions(MOODS, ["Neutral ", "neutral", "positive"]) == ["Neutral"]
     assert additions(["3", "4"], [9.0, 9]) == ["9"]
+    assert additions(MOODS, ["very positive"] * 2) == ["very positive"]
+    assert additions(["class_1", "class_2"], ["class_3"] * 2) == ["class_3"]
+    assert additions(["A", "B", "C"], "YYZZ") == ["Y", "Z"]
 
 
 @pytest.mark.parametrize(

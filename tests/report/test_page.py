@@ -71,6 +71,8 @@ def test_it_shows_fixes_flips_margins_convergence_and_limits(show):
     assert margins == sorted(margins)
     assert margins[0] > 0
     assert page.locator("#convergence i").first.bounding_box()["height"] > 0
+    assert "start: 8" in page.inner_text("#convergence")
+    assert page.locator("#convergence .bars span").last.get_attribute("title").endswith(": 0")
     assert "without a pin" in page.inner_text("#limits")
 
 

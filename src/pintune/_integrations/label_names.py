@@ -9,6 +9,7 @@ from pintune._data.cells import Cell, folded, is_missing, listed, loose, quoted,
 from pintune._data.numbers import readings
 from pintune._data.pins import Label
 
+_DIGITS = re.compile(r"\d+")
 _PLACEHOLDER = re.compile(r"LABEL_\d+")
 
 
@@ -16,7 +17,9 @@ class LabelNames:
     def __init__(self, names: Sequence[str]) -> None:
         self.names = tuple(names)
         self._unnamed = all(_PLACEHOLDER.fullmatch(name) for name in names)
-        self._numeric = any(readings(name) for name in names)
+        self._numeric = all(readings(name) for name in names)
+        # Among classes named 3, 4 and 5, nobody could tell whether 2 is a name or an index.
+        self._indexed = all(folded(n) == str(i) for i, n in enumerate(names) if readings(n))
         self._exact: dict[str, list[int]] = defaultdict(list)
         self._folded: dict[str, list[int]] = defaultdict(list)
         self._synonyms: dict[str, list[int]] = defaultdict(list)
@@ -34,7 +37,7 @@ class LabelNames:
             or self._folded.get(key)
             or self._synonyms.get(key)
         )
-        if found or self._numeric or not key.isdecimal() or len(key) > 9:
+        if found or not self._indexed or not key.isdecimal() or len(key) > 9:
             return found or []
         return [int(key)] if int(key) < len(self.names) else []
 
@@ -65,7 +68,9 @@ class LabelNames:
         given = [(cell, where) for cell, where in cells if not is_missing(cell)]
         unknown = [(cell, where) for cell, where in given if not self.matches(cell)]
         counts = Counter(folded(cell) for cell, _ in unknown)
-        other_scheme = self._unnamed or (len(counts) > 1 and len(unknown) == len(given))
+        other_scheme = len(unknown) == len(given) and (
+            self._unnamed or len(counts) >= len(self.names)
+        )
         new: dict[str, str] = {}
         for cell, where in unknown:
             if folded(cell) in new:
@@ -78,16 +83,18 @@ class LabelNames:
         return list(new.values())
 
     def _nearest(self, cell: Cell) -> str | None:
+        """The name that ``cell`` may be a slip for. class_3 is no slip for class_2."""
+        key, digits = loose(cell), _DIGITS.findall(loose(cell))
+        names = {loose(n): n for n in self.names if _DIGITS.findall(loose(n)) == digits}
         if readings(cell):
             return None
-        key, names = loose(cell), {loose(name): name for name in self.names}
-        near = difflib.get_close_matches(key, names, n=1, cutoff=0.8)
+        near = difflib.get_close_matches(key, names, n=1, cutoff=0.82)
         near += [name for name in names if len(key) > 2 and name.startswith(key)]
         return names[near[0]] if near else None
 
     def _unknown(self, cell: Cell, where: str) -> str:
         nearest = self._nearest(cell)
         hint = f" (did you mean {quoted(nearest)}?)" if nearest else ""
-        indices = "" if self._numeric else f", or 0 to {len(self.names) - 1}"
+        indices = f", or 0 to {len(self.names) - 1}" if self._indexed and not self._numeric else ""
         known = f"The model's labels are {listed(self.names)}{indices}."
         return f"{where}: unknown label {quoted(cell)}{hint}. {known}"

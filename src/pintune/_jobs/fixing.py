@@ -13,8 +13,8 @@ from pintune._jobs.publishing import Output
 from pintune._jobs.running import groups, predictions
 from pintune._jobs.solving import Dials, Solution, solve
 from pintune._jobs.subject import Settings, Subject
-from pintune._report.content import MOST_FIXES, MOST_ROWS, Change, Findings
-from pintune._store.folder import patch_path
+from pintune._report.content import MOST_FIXES, MOST_ROWS, Change, Findings, Step
+from pintune._store.folder import has_ledger, patch_path
 from pintune._store.ledger import Round
 from pintune._store.staging import staged, writing
 
@@ -53,7 +53,9 @@ def fix(request: FixRequest, settings: Settings) -> Fixed:
             holdout = subject.stated_pins(subject.table(request.holdout, labelled=True, main=False))
         if request.keep is not None:
             keep = read_keep(subject, request.keep)
-        notes = _cautions(holdout, lessons.learn, [*subject.ledger.pins, *keep])
+        notes = _overlap(holdout, [*lessons.learn, *subject.ledger.pins, *keep])
+        if not (keep or subject.ledger.pins or has_ledger(request.learn)):
+            notes.append("only the fixes are pinned; name what must not change with --keep")
         for note in notes:
             settings.tell(note)
 
@@ -74,16 +76,11 @@ def fix(request: FixRequest, settings: Settings) -> Fixed:
     return Fixed(ledger.rounds[-1], solution.skipped, solution.replaced)
 
 
-def _cautions(holdout: Sequence[Pin], learn: Sequence[Pin], keep: Sequence[Pin]) -> list[str]:
-    notes, pinned = [], {pin.sample.key for pin in (*learn, *keep)}
-    if not keep:
-        notes.append("only the fixes are pinned; name what must not change with --keep")
-    if shared := sum(pin.sample.key in pinned for pin in holdout):
-        notes.append(
-            f"the held-out file shares {counted(shared, 'input')} with the pins, which flatters "
-            "its score"
-        )
-    return notes
+def _overlap(holdout: Sequence[Pin], pins: Sequence[Pin]) -> list[str]:
+    pinned = {pin.sample.key for pin in pins}
+    shared = sum(pin.sample.key in pinned for pin in holdout)
+    note = f"the held-out file shares {counted(shared, 'input')} with the pins"
+    return [f"{note}, which flatters its score"] if shared else []
 
 
 def _round(request: FixRequest, lessons: Lessons, solution: Solution, held_out: int) -> Round:
@@ -121,13 +118,15 @@ def _findings(lessons: Lessons, solution: Solution, saved: Subject, notes: list[
     def changes(rows: Sequence[Pin]) -> list[Change]:
         return [Change(pin, before[id(pin)], after[id(pin)]) for pin in rows]
 
+    scale = saved.checkpoint.task.scale
     return Findings(
         fixes=changes(fixes),
         negative=changes(negative),
         positive=changes(positive),
         skipped=solution.skipped,
         replaced=solution.replaced,
-        violations=[step.violation for step in solution.result.history],
+        wrong=sum(not before[id(pin)].satisfies(pin.answer) for pin in lessons.learn),
+        steps=[Step(s.broken, s.violation * scale, s.seconds) for s in solution.result.history],
         seconds=solution.result.seconds,
         notes=notes,
     )

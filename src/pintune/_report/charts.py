@@ -23,7 +23,8 @@ def histogram(margins: Sequence[float]) -> list[Bar]:
     ]
 
 
-def convergence(violations: Sequence[float]) -> list[Bar]:
-    values = [max(value, 0.0) for value in violations]
-    tallest = max(values) or 1.0
-    return [Bar(100 * v / tallest, f"step {i}: {v:.3g}") for i, v in enumerate(values, 1)]
+def convergence(start: int, after_steps: Sequence[int]) -> list[Bar]:
+    """The number of broken pins at the start, and after each step."""
+    counts = {"start": start} | {f"step {i}": count for i, count in enumerate(after_steps, 1)}
+    tallest = max(counts.values()) or 1
+    return [Bar(100 * count / tallest, f"{when}: {count:,}") for when, count in counts.items()]

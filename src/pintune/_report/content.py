@@ -18,6 +18,15 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Step:
+    """The pins that the solver was working on, after one of its steps."""
+
+    broken: int
+    violation: float
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Findings:
     """What a command saw that the ledger does not keep."""
 
@@ -27,8 +36,9 @@ class Findings:
     skipped: Sequence[Pin] = ()
     replaced: Sequence[Pin] = ()
     released: Sequence[Pin] = ()
-    violations: Sequence[float] = ()
-    """The worst violation at each of the solver's steps."""
+    wrong: int = 0
+    """How many of the fixes the model got wrong at first."""
+    steps: Sequence[Step] = ()
     seconds: float = 0.0
     notes: Sequence[str] = ()
     undone: bool = False

@@ -40,7 +40,7 @@ def render(report: Report) -> str:
         pins=pins,
         margin_of={pin.key: margin for margin, pin in pins},
         histogram=charts.histogram(report.margins) if pins else [],
-        convergence=charts.convergence(findings.violations) if findings.violations else [],
+        convergence=charts.convergence(findings.wrong, [step.broken for step in findings.steps]),
         most=MOST_ROWS,
         version=__version__,
     )

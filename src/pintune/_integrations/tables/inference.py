@@ -39,13 +39,13 @@ def infer_encoder(
             values = numbers.column(position, advice)
             features.append(Numeric(name, *_spread(values, table, name), gaps=None in values))
         elif position not in forced and len(counts) > max(_FEW, len(cells) / 2):
-            notes.append(f"left out column {quoted(name)}: its values seldom repeat, like names")
+            notes.append(f"left out column {quoted(name)}: its values seldom repeat")
         else:
             common = [category for category, _ in counts.most_common(MOST_CATEGORIES)]
             features.append(Categorical(name, sorted(common)))
     encoder = TableEncoder(features, table.columns[target])
     if not features:
-        raise ValueError(f"{table.name} has no column to learn from. {'; '.join(notes)}".strip())
+        raise ValueError("; ".join([f"{table.name} has no column to learn from", *notes]))
     if encoder.size > MOST_INPUTS:
         raise ValueError(
             f"{table.name} makes {encoder.size:,} inputs, and the limit is {MOST_INPUTS:,}; "

@@ -9,6 +9,7 @@ from safetensors import safe_open
 from transformers.utils import cached_file
 
 from pintune._data.versioned import read_document, write_document
+from pintune._integrations.transformers.hub import optional_file
 
 CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # An adapter has no place for label names. A config.json beside it would make transformers take the
@@ -45,8 +46,8 @@ def attach(base: Any, name: str, head: set[str]) -> Any:
 
 
 def stored_labels(name: str) -> list[str] | None:
-    path = Path(name, _LABELS)
-    return read_document(path, _FORMAT, _VERSION)["labels"] if path.is_file() else None
+    path = optional_file(name, _LABELS)
+    return read_document(path, _FORMAT, _VERSION)["labels"] if path else None
 
 
 def store_labels(names: Sequence[str], folder: Path) -> None:

@@ -1,7 +1,6 @@
 """Load and save a Hugging Face classifier. No pickle is opened, and no code from a model is run."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,17 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.utils import cached_file
 
 from pintune._data.cells import listed
 from pintune._data.foreign import explained
 from pintune._integrations.tasks import Classes, MultiLabel, Regression, Task
 from pintune._integrations.transformers import adapters, heads
+from pintune._integrations.transformers.hub import check_name, optional_file
 from pintune._integrations.transformers.images import ImageEncoder
 from pintune._integrations.transformers.texts import TextEncoder, ignores_padding, token_limit
 
 _NO_CODE: dict[str, Any] = {"trust_remote_code": False}
-_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 @dataclass(frozen=True)
@@ -54,13 +52,13 @@ class PretrainedCheckpoint:
 def load_pretrained(name: str) -> PretrainedCheckpoint:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    _check_name(name)
+    check_name(name, ["config.json", adapters.CONFIG])
     place = "" if Path(name).is_dir() else " from the Hub (no folder has that name)"
     with explained(f"cannot load the model {name}{place}"):
-        adapter = _optional_file(name, adapters.CONFIG)
-        settings = json.loads(Path(adapter).read_bytes()) if adapter else {}
+        adapter = optional_file(name, adapters.CONFIG)
+        settings = json.loads(adapter.read_bytes()) if adapter else {}
         base, revision = settings.get("base_model_name_or_path", name), settings.get("revision")
-        described = name if not adapter or _optional_file(name, "config.json") else base
+        described = name if not adapter or optional_file(name, "config.json") else base
         version = None if described == name else revision
         config = transformers.AutoConfig.from_pretrained(described, revision=version, **_NO_CODE)
         architecture = _architecture(config)
@@ -84,28 +82,6 @@ def load_pretrained(name: str) -> PretrainedCheckpoint:
             model = adapters.attach(model, name, head | untrained)
         encoder = _encoder(model.eval(), architecture, [name, base])
     return PretrainedCheckpoint(model, encoder, architecture)
-
-
-def _check_name(name: str) -> None:
-    path = Path(name)
-    if path.is_file():
-        raise ValueError(
-            f"{name} is a file; a model is a folder, or a name on the Hugging Face Hub"
-        )
-    if path.is_dir():
-        if not any((path / file).is_file() for file in ("config.json", adapters.CONFIG)):
-            raise ValueError(f"{name} is not a model: it has no config.json")
-    elif not _HUB_NAME.fullmatch(name):
-        raise ValueError(f"{name}: no such folder")
-
-
-def _optional_file(name: str, file: str) -> str | None:
-    return cached_file(
-        name,
-        file,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
 
 
 def _architecture(config: Any) -> Any:
@@ -137,11 +113,11 @@ def _encoder(model: Any, architecture: Any, sources: list[str]) -> TextEncoder |
     """From the first of ``sources`` that has one: an adapter often leaves that to its base."""
     config = model.config
     if architecture is transformers.AutoModelForImageClassification:
-        having = (s for s in sources if _optional_file(s, "preprocessor_config.json"))
+        having = (s for s in sources if optional_file(s, "preprocessor_config.json"))
         source = next(having, sources[-1])
         processor = transformers.AutoImageProcessor.from_pretrained(source, **_NO_CODE)
         return ImageEncoder(processor, getattr(config, "num_channels", 3), model.dtype)
-    having = (s for s in sources[:1] if _optional_file(s, "tokenizer_config.json"))
+    having = (s for s in sources[:1] if optional_file(s, "tokenizer_config.json"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(next(having, sources[-1]), **_NO_CODE)
     # Without its files, transformers builds a tokenizer that maps every word to "unknown".
     if len(tokenizer) <= len(tokenizer.all_special_ids):
