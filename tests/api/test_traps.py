@@ -181,6 +181,12 @@ def test_an_impossible_labelling_returns_its_result_on_request():
     assert bits(model) != before
 
 
+def test_equal_targets_for_an_invertible_model_are_named():
+    model = Net(lambda m, x: x + m.shift, shift=nn.Parameter(torch.zeros(2)))
+    learn = pt.Outputs(torch.eye(2), torch.ones(2, 2))
+    refused(model, pt.TuningError, "equal targets.*fixed end-points", learn)
+
+
 def test_dead_units_are_named():
     model = mlp(4, 8, 2, activation=nn.ReLU)
     with torch.no_grad():

@@ -51,6 +51,14 @@ def test_a_controlled_ode_keeps_its_end_points_to_nine_digits():
     assert (model(x) - y).abs().max() <= 1e-9
 
 
+def test_the_last_digits_are_reached_along_a_curved_valley():
+    model = ControlledODE(2, 1).double()
+    x, y = disc(52, seed=0)
+    pt.control.q_folded(model, x, y)
+    pt.tune(model, pt.Outputs(x, y, atol=1e-9), metric="euclidean")
+    assert (model(x) - y).abs().max() <= 1e-9
+
+
 def test_shrink_reaches_the_least_norm_parameters_of_a_linear_model():
     model = nn.Linear(12, 1, bias=False).double()
     x, y = torch.randn(5, 12).double(), torch.randn(5, 1).double()
@@ -150,9 +158,16 @@ def test_wide_tolerances_hold_more_rows_than_there_are_parameters():
 
 
 def test_outputs_too_small_for_the_headroom_are_still_tuned(task):
-    model = Net(lambda m, x: m.inner(x).tanh() / 20, inner=task.model)
+    model = Net(lambda m, x: nn.functional.normalize(m.inner(x)) / 20, inner=task.model)
     pt.tune(model, task.learn, task.keep)
     assert torch.equal(model(task.x_new).argmax(1), task.y_new)
+
+
+def test_a_model_that_ends_in_a_softmax_is_tuned_though_confidently_wrong(task):
+    model = Net(lambda m, x: (3 * m.inner(x)).softmax(1), inner=task.model)
+    pt.tune(model, task.learn, task.keep)
+    assert torch.equal(model(task.x_new).argmax(1), task.y_new)
+    assert torch.equal(model(task.x).argmax(1), task.y)
 
 
 def test_holdout_is_scored_but_never_seen(task):

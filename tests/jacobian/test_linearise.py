@@ -26,7 +26,7 @@ def some_rows(samples, count):
     sample = torch.cat([torch.arange(samples), torch.randint(0, samples // 2, (count - samples,))])
     plus = torch.randint(0, 3, (count,))
     minus = torch.where(torch.rand(count) < 0.5, (plus + 1) % 3, NOTHING)
-    rows = Rows(sample, plus, minus, torch.zeros(count), torch.ones(count))
+    rows = Rows.of(sample, plus, minus, torch.zeros(count), torch.ones(count))
     return rows[torch.randperm(count)]
 
 

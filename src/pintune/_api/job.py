@@ -25,7 +25,7 @@ from pintune._model.precision import is_half, widened
 from pintune._model.state import borrowed, finish, read, write
 from pintune._pins.base import PinRef, Pins, PinSet, as_sets
 from pintune._pins.board import Board, named
-from pintune._pins.clashes import find_clashes
+from pintune._pins.clashes import equal_targets, find_clashes
 from pintune._progress import Progress
 from pintune._solver.confirm import solve_and_confirm
 from pintune._solver.goals import Goals
@@ -170,6 +170,11 @@ class Job:
             )
         except Stuck as stuck:
             message = f"no solution for {self.board.describe(stuck.pins)}: {stuck}"
+            if (pair := equal_targets(self.board, stuck.pins)) is not None:
+                message += (
+                    f" Two have equal targets ({self.board.describe(pair)}), which an invertible "
+                    "model, such as a flow with fixed end-points, can't give to different inputs."
+                )
             result = self._failure(stuck.status, message, stuck.pins, self._holding(self.keep))
             raise TuningError(result.message, result) from None
 

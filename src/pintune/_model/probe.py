@@ -23,6 +23,7 @@ class Traits:
     trim: bool  # Padding on the right may be cut off.
     shape: tuple[int, ...]  # One sample's outputs.
     dtype: torch.dtype
+    probabilities: bool  # The outputs are those of a softmax.
     noise: float  # How much outputs may move with the batch.
     peak: float  # Bytes of the largest activation, per sample or, with `trim`, per token.
     total: float  # Bytes of all activations, likewise.
@@ -89,7 +90,11 @@ def probe(call: Caller, inputs: Inputs) -> Traits:
     units = len(rows) * (inputs.mask.shape[1] if trim and inputs.mask is not None else 1)
     peak = max(meter.peak, together.nbytes)
     shape = tuple(together.shape[1:])
-    return Traits(cast, trim, shape, together.dtype, noise, peak / units, meter.total / units)
+    flat = together.reshape(len(rows), -1).float()
+    excess = float((flat.sum(1) - 1).abs().max())
+    softmax = bool(flat.min() >= 0) and excess < 8 * rounding_noise(together.dtype) + 1e-4
+    sizes = peak / units, max(meter.total, peak) / units
+    return Traits(cast, trim, shape, together.dtype, softmax, noise, *sizes)
 
 
 def _first_call(call: Caller, inputs: Inputs, rows: Tensor, meter: _Meter) -> tuple[bool, Tensor]:

@@ -9,11 +9,18 @@ from torch import Tensor
 NOTHING = -1
 
 
+def logarithm(probabilities: Tensor) -> Tensor:
+    """Finite and rising everywhere, so that it never changes which output is the largest."""
+    tiny = torch.finfo(probabilities.dtype).tiny
+    return probabilities.clamp(min=tiny).log() + probabilities.clamp(max=0)
+
+
 @dataclass(frozen=True, eq=False)
 class Rows:
     """``low ≤ out[sample, plus] − out[sample, minus] ≤ high``, with each sample's outputs flat.
 
     Every field has one entry per row. ``minus`` may be ``NOTHING``, and a bound may be infinite.
+    Where ``logs`` is set, the outputs are probabilities and the row reads their logarithms.
     """
 
     sample: Tensor
@@ -21,6 +28,21 @@ class Rows:
     minus: Tensor
     low: Tensor
     high: Tensor
+    logs: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        sample: Tensor,
+        plus: Tensor,
+        minus: Tensor | None,
+        low: Tensor,
+        high: Tensor,
+        *,
+        logs: bool = False,
+    ) -> "Rows":
+        minus = torch.full_like(plus, NOTHING) if minus is None else minus
+        return cls(sample, plus, minus, low, high, torch.full(plus.shape, logs))
 
     def __len__(self) -> int:
         return len(self.sample)
@@ -41,7 +63,10 @@ class Rows:
         """The value of each row, from ``outputs`` of shape ``(samples, ...)``."""
         flat = outputs.reshape(len(outputs), -1)
         sample, plus, minus = (v.to(flat.device) for v in (self.sample, self.plus, self.minus))
-        return flat[sample, plus] - torch.where(minus == NOTHING, 0, flat[sample, minus])
+        pair = flat[sample, torch.stack([plus, minus])]
+        if self.logs.any():
+            pair = torch.where(self.logs.to(flat.device), logarithm(pair), pair)
+        return pair[0] - torch.where(minus == NOTHING, 0, pair[1])
 
     def slack(self, values: Tensor) -> Tensor:
         """How far each value lies inside its bounds."""

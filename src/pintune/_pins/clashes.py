@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pintune._model.inputs import Inputs
 from pintune._pins.board import Board
+from pintune._pins.outputs import Outputs
 
 CHUNK_ELEMENTS = 2**20
 PRIME = 1_000_003
@@ -40,6 +41,20 @@ def find_clashes(board: Board, learned: int, *, replace: bool, dtype: torch.dtyp
                 else:
                     conflicts.append((lead[0], pin))
     return Clashes(sorted(replaced), sorted(conflicts))
+
+
+def equal_targets(board: Board, pins: Tensor) -> Tensor | None:
+    """Two of ``pins`` that ask for the same outputs, from a model that could be invertible."""
+    first: dict[bytes, int] = {}
+    which, rows = board.numbering.locate(pins)
+    for pin, number, row in zip(pins.tolist(), which.tolist(), rows.tolist(), strict=True):
+        own = board.sets[number]
+        width = sum(leaf[0].numel() for leaf in own._inputs.leaves)
+        if isinstance(own, Outputs) and own.y[row].numel() >= width:
+            other = first.setdefault(own.y[row].double().numpy().tobytes(), pin)
+            if other != pin:
+                return torch.tensor([other, pin])
+    return None
 
 
 def _same_inputs(board: Board, dtype: torch.dtype) -> Iterator[list[tuple[int, int, int]]]:

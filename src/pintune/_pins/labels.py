@@ -1,5 +1,6 @@
 """Pins on a classifier's decision."""
 
+import copy
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ from pintune._model.answers import answers
 from pintune._model.calling import Forward
 from pintune._model.inputs import Inputs
 from pintune._model.probe import Traits
-from pintune._model.rows import NOTHING, Rows
+from pintune._model.rows import Rows, logarithm
 from pintune._pins.base import PinSet, Room
 
 
@@ -26,6 +27,7 @@ class Labels(PinSet):
         if not 0 <= margin < math.inf:
             raise ValueError(f"margin must be zero or a positive number, not {margin}")
         self.margin = float(margin)
+        self._logs = False
         whole = self.y.long()
         self._refuse((whole != self.y) | (whole < 0), "is not a class index")
         self.y = whole
@@ -65,13 +67,17 @@ class Labels(PinSet):
             )
         classes = 2 if given == logits else logits[0]
         self._refuse(self.y >= classes, f"is an unknown class: the model has 0 to {classes - 1}")
-        return self
+        bound = copy.copy(self)
+        # A softmax is flat where a model is confidently wrong. Its logarithm decides alike.
+        bound._logs = traits.probabilities and given != logits and self.margin == 0
+        return bound
 
     def _margins(self, outputs: Tensor, rows: Tensor) -> Tensor:
         """The slack of every comparison, shaped like ``outputs``."""
         y = self.y[rows].reshape(len(rows), -1)
         if y.shape == outputs.shape:
             return outputs * (2 * y - 1) - self.margin
+        outputs = logarithm(outputs) if self._logs else outputs
         return (outputs.gather(1, y) - outputs - self.margin).scatter_(1, y, math.inf)
 
     def _slack(self, outputs: Tensor, rows: Tensor) -> Tensor:
@@ -85,12 +91,12 @@ class Labels(PinSet):
             on = y[sample, logit] == 1
             margin = outputs.new_full(on.shape, self.margin)
             low, high = margin.where(on, -math.inf), (-margin).where(~on, math.inf)
-            return Rows(sample, logit, torch.full_like(logit, NOTHING), low, high)
+            return Rows.of(sample, logit, None, low, high)
         worst, rival = margins.topk(min(int(rivals.max()), outputs.shape[1]), largest=False)
         wanted = (worst < below[:, None]) & (torch.arange(worst.shape[1]) < rivals[:, None])
         sample = wanted.nonzero()[:, 0]
         low = outputs.new_full(sample.shape, self.margin)
-        return Rows(sample, y[sample, 0], rival[wanted], low, low + math.inf)
+        return Rows.of(sample, y[sample, 0], rival[wanted], low, low + math.inf, logs=self._logs)
 
     def _room(self, traits: Traits, headroom: float) -> Room:
         noise = 2 * traits.noise  # A margin is the difference of two logits.

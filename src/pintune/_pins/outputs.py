@@ -11,7 +11,7 @@ from pintune._model.answers import answers
 from pintune._model.calling import Forward
 from pintune._model.inputs import Inputs
 from pintune._model.probe import Traits
-from pintune._model.rows import NOTHING, Rows
+from pintune._model.rows import Rows
 from pintune._pins.base import PinSet, Room
 
 DEFAULT_ATOL = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 0.15}
@@ -73,7 +73,7 @@ class Outputs(PinSet):
         wanted = self._atol - (outputs - targets).abs() < below[:, None]
         sample, output = wanted.nonzero(as_tuple=True)
         low, high = targets[wanted] - self._atol, targets[wanted] + self._atol
-        return Rows(sample, output, torch.full_like(output, NOTHING), low, high)
+        return Rows.of(sample, output, None, low, high)
 
     def _room(self, traits: Traits, headroom: float) -> Room:
         return Room(self._atol / 2, min(traits.noise, self._atol / 8), self._atol)

@@ -68,7 +68,7 @@ class Solver:
             reading = trial.reading
             self.record(step, trial)
             shortfalls.append(float((self.goals.aim[working.pins] - reading.slack).relu().norm()))
-            if len(self.history) >= MOST_STEPS or _stalled(shortfalls):
+            if self._exhausted() or _stalled(shortfalls):
                 raise self._stuck(step)
             del step, trial  # Their memory is needed for the next.
 
@@ -90,10 +90,16 @@ class Solver:
             )
         )
 
+    def _exhausted(self) -> bool:
+        """Out of steps, or out of room: again and again, nearly every row that fits binds."""
+        full = [step.binding > 0.9 * self.working.most_rows for step in self.history[-3:]]
+        unsolved = bool(self.working.short(self.working.pins).any())
+        return unsolved and (len(self.history) >= MOST_STEPS or sum(full) == 3)
+
     def _another_way(self) -> bool:
         """Before giving up: doubt the fast Jacobian, then ask for less headroom."""
         self.damping = FIRST_DAMPING
-        if len(self.history) >= MOST_STEPS:
+        if self._exhausted():
             return False
         tape = self.linearise.tape
         slow = len(tape.slow)
@@ -121,12 +127,13 @@ class Solver:
                 Status.STALLED,
                 pins[immovable].unique(),
                 "no tuned parameter moves their outputs: the gradient is zero (dead or saturated "
-                f"units, detach, or no_grad in the model). Try other layers with params=.{hint}",
+                f"units, detach, or no_grad in the model). Try other layers with params=, or, if "
+                f"the model ends in a sigmoid, return its logits with forward=.{hint}",
             )
         fault, contradictory = step.blame()
         culprits = _worst_first(pins, fault)
         size = sum(parameter.numel() for parameter in self.parameters)
-        if len(step.rows) >= self.working.most_rows:
+        if len(step.rows) > 0.9 * self.working.most_rows:
             reason = (
                 f"more rows bind than the {self.working.most_rows:,} that fit in memory. "
                 "Raise memory=, pin fewer outputs, or widen atol."
