@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.cli.kit import contents, plain_logits, run, texts, write
+from tests.cli.kit import contents, image_model, picture, plain_logits, run, texts, write
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -56,3 +56,18 @@ def test_what_an_adapter_would_not_save_is_not_tuned(base, first):
     outcome = run("fix", start, "--learn", first.learn, "--new-label", "x", "--out", "v", code=2)
     assert "modules_to_save" in outcome.err
     assert "All 4 pins hold" in run("fix", start, "--learn", first.learn, "--out", "v").out
+
+
+def test_an_image_adapter_takes_its_processor_from_the_base(here):
+    import peft
+    import transformers
+
+    model = transformers.AutoModelForImageClassification.from_pretrained(image_model(here / "vit"))
+    config = peft.LoraConfig(r=4, target_modules="all-linear", modules_to_save=["classifier"])
+    peft.get_peft_model(model, config).save_pretrained("adapter")
+    labels = ["cat", "dog", "fox", "fox"]
+    for seed, label in enumerate(labels):
+        picture(Path(f"fixes/{label}/{seed}.png"), seed)
+    run("fix", "adapter", "--learn", "fixes", "--out", "v")
+    assert run("predict", "v", "fixes").predictions == labels
+    assert not Path("v/model.safetensors").exists()

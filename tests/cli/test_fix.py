@@ -244,3 +244,10 @@ def test_a_text_regressor_lands_within_the_tolerance():
     learn = write("l.csv", "text,label", zip(inputs, [1.5, -2], strict=True))
     run("fix", model, "--learn", learn, "--tolerance", 0.02, "--out", "v")
     assert plain_logits("v", inputs)[:, 0].tolist() == pytest.approx([1.5, -2], abs=0.02)
+
+
+def test_keep_takes_a_folder_and_skips_the_pins_that_do_not_hold_here(base, first):
+    learn = write("l.csv", "text,label", wrong(base, texts(2, 19)))
+    outcome = run("fix", base, "--learn", learn, "--keep", first.folder, "--out", "v", "--json")
+    assert (outcome.json["pins"], outcome.json["skipped"]) == (32, 4)
+    assert holds("v", first.kept)
