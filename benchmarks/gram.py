@@ -42,7 +42,7 @@ def main():
     arguments(__doc__, data=False, seeds=0).parse_args()
     torch.manual_seed(0)
     model, x, plus = digits.mlp(), torch.rand(ROWS, 784), torch.randint(10, (ROWS,))
-    rows = Rows(torch.arange(ROWS), plus, (plus + 1) % 10, torch.zeros(ROWS), torch.ones(ROWS))
+    rows = Rows.of(torch.arange(ROWS), plus, (plus + 1) % 10, torch.zeros(ROWS), torch.ones(ROWS))
     hooked = digits.mlp()
     hooked.load_state_dict(model.state_dict())
     engine = Engine(hooked, batch_dim=0)

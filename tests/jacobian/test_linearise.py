@@ -48,7 +48,7 @@ def lineariser(model, x, budget=None, whiten=False):
     budget, parameters = budget or Budget(), list(model.parameters())
     feed = Runner(Caller(model), budget).feed(Inputs.of(x))
     samples = [(feed, torch.arange(len(feed.inputs)))]
-    metric = whitened(parameters, samples, budget, Progress()) if whiten else Metric()
+    metric = whitened(parameters, samples, budget, Progress(), margins=True) if whiten else Metric()
     return Lineariser(Feeds([feed]), Tape(parameters, parameters[0].dtype), metric, budget)
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import pintune as pt
-from pintune._jacobian.metric import Diagonal, Full, LowRank, Moments
+from pintune._jacobian.moments import Diagonal, Full, LowRank, Moments
 
 
 @pytest.mark.parametrize(("count", "kind"), [(200, Full), (5, LowRank)])
@@ -11,20 +11,29 @@ def test_the_factor_inverts_the_covariance_plus_a_ridge(count, kind):
     moments = Moments(20, room=2**20)
     for part in a.split(3):
         moments.add(part)
-    factor = moments.factor()
+    factor = moments.factor(lambda diagonal: 0.3)
     identity = torch.eye(20, dtype=torch.float64)
     w = factor.times(identity)
     ridge = torch.linalg.inv(w @ w.T) - a.T @ a / count
     assert isinstance(factor, kind)
-    assert ridge[0, 0] > 0
-    torch.testing.assert_close(ridge, ridge[0, 0] * identity)
+    torch.testing.assert_close(ridge, 0.3 * identity)
     torch.testing.assert_close(factor.times(identity, transpose=True), w.T)
+
+
+@pytest.mark.parametrize("count", [200, 5])
+def test_the_mean_squared_lengths_are_those_before_and_after_whitening(count):
+    a = torch.randn(count, 20, dtype=torch.float64) * torch.linspace(0.1, 3, 20)
+    moments = Moments(20, room=2**20)
+    moments.add(a)
+    factor = moments.factor(lambda diagonal: 0.3)
+    expected = [float(v.square().sum(1).mean()) for v in (a, factor.times(a))]
+    assert moments.lengths == pytest.approx(expected)
 
 
 def test_rare_tokens_are_cheapest_to_change():
     moments = Moments(3, room=2**20)
     moments.add(torch.tensor([0] * 90 + [1] * 10)[:, None])
-    factor = moments.factor()
+    factor = moments.factor(lambda diagonal: 0.3)
     assert isinstance(factor, Diagonal)
     assert factor.scales[0] < factor.scales[1] < factor.scales[2]
 
@@ -32,7 +41,7 @@ def test_rare_tokens_are_cheapest_to_change():
 def test_a_layer_too_wide_for_its_covariance_keeps_what_fits():
     moments = Moments(1000, room=80_000)
     moments.add(torch.randn(600, 1000))
-    factor = moments.factor()
+    factor = moments.factor(lambda diagonal: 0.3)
     assert factor.left.nbytes + factor.right.nbytes <= 80_000
 
 

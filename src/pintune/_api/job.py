@@ -34,8 +34,8 @@ from pintune._solver.solve import Solver
 from pintune._solver.working import WorkingSet
 
 METRICS = ("whitened", "euclidean")
-METRIC_TOKENS = 4096  # Enough for a covariance; more would cost as much as a sweep.
-METRIC_SAMPLES = 256  # But at least this many sequences.
+METRIC_TOKENS = 2048  # Enough for a covariance; more would cost as much as a sweep.
+METRIC_SAMPLES = 1024  # But at least this many sequences.
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,8 @@ class Job:
         if feed := self.reference_feed:
             samples.append((feed, _sample(torch.arange(len(feed.inputs)), feed.lengths, 4)))
         bar.stage("measuring the metric", sum(len(rows) for _, rows in samples))
-        return whitened(self.parameters, samples, self.budget, bar)
+        margins = bool(working.goals.limit.isinf().all())
+        return whitened(self.parameters, samples, self.budget, bar, margins=margins)
 
     def _holding(self, sets: list[PinSet]) -> tuple[PinSet, ...]:
         """The last ``sets`` of the board, less the pins that were left out."""

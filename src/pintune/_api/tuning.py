@@ -38,7 +38,7 @@ def tune(
         learn: A set of pins, or a list of sets. Afterwards they all hold.
         keep: Likewise, but those that don't hold now are left out and reported.
         params: Glob patterns over ``named_parameters()``. By default, all trainable parameters
-            of a small model, and the feed-forward weights of the last blocks of a large one.
+            of a small model, and the feed-forward weights of the last block of a large one.
         metric: ``"whitened"`` spares the directions that the kept inputs use. ``"euclidean"``
             measures a change by its plain length.
         holdout: Pins that the solver never sees, scored before and after.

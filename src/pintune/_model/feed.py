@@ -43,7 +43,7 @@ class Feed:
         lengths = inputs.lengths if traits.trim else None
         self.lengths = torch.ones(len(inputs), dtype=torch.long) if lengths is None else lengths
         best = CPU_BATCH_BYTES if call.device.type == "cpu" else DEVICE_BATCH_BYTES
-        self._tokens = int(min(best, budget.total / 16) / traits.peak)
+        self.tokens = int(min(best, budget.total / 16) / traits.peak)
 
     def batches(self, rows: Tensor, tokens: int, most: int | None = None) -> Iterator[Tensor]:
         """Positions in ``rows``, longest first, in batches of up to ``tokens`` and ``most`` rows.
@@ -83,7 +83,7 @@ class Feed:
         """Positions in ``rows`` and their outputs on the CPU, batch by batch."""
         # A cache too small for a whole sweep is saved for the few rows that run at every step.
         store = self.cache is not None and self.cache.fits(rows)
-        for at in self.batches(rows, self._tokens, most):
+        for at in self.batches(rows, self.tokens, most):
             try:
                 outputs = self.run(rows[at], real=real, store=store).cpu()
             except IndexError:

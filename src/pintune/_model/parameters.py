@@ -8,7 +8,6 @@ from torch import nn
 
 # Up to this many trainable numbers, the default is all of them.
 SMALL_MODEL = 4_000_000
-LAST_BLOCKS = 2
 
 
 def choose(model: nn.Module, patterns: str | Iterable[str] | None) -> dict[str, nn.Parameter]:
@@ -53,15 +52,14 @@ def _matching(model: nn.Module, patterns: str | Iterable[str]) -> set[nn.Paramet
 
 
 def _default(model: nn.Module) -> set[nn.Parameter]:
-    """All of a small model. Of a large one, the last blocks, so that the rest can be cached."""
+    """All of a small model. Of a large one, the last block, so that the rest can be cached."""
     trainable = {p for p in model.parameters() if p.requires_grad and p.numel()}
     if not trainable:
         raise ValueError("no parameter has requires_grad=True; name those to tune with params=")
     blocks = _repeated_blocks(model)
-    if _size(trainable) <= SMALL_MODEL or len(blocks) <= LAST_BLOCKS:
+    if _size(trainable) <= SMALL_MODEL or len(blocks) < 2:
         return trainable
-    chosen = {p for block in blocks[-LAST_BLOCKS:] for p in _feed_forward(block)}
-    return (chosen & trainable) or trainable
+    return (set(_feed_forward(blocks[-1])) & trainable) or trainable
 
 
 def _repeated_blocks(model: nn.Module) -> list[nn.Module]:

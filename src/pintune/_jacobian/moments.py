@@ -1,0 +1,118 @@
+"""Second moments of vectors, and the factors that whiten by them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class Factor(Protocol):
+    """``W``, with ``W Wᵀ`` the inverse of a second moment plus a ridge."""
+
+    def times(self, vectors: Tensor, *, transpose: bool = False) -> Tensor:
+        """``vectors W``, or ``vectors Wᵀ``, along the last axis."""
+
+
+@dataclass(frozen=True, eq=False)
+class Full:
+    matrix: Tensor
+
+    def times(self, vectors: Tensor, *, transpose: bool = False) -> Tensor:
+        return vectors @ (self.matrix.T if transpose else self.matrix).to(vectors)
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank:
+    """``scale (I − leftᵀ right)``, for far fewer inputs than features."""
+
+    scale: float
+    left: Tensor
+    right: Tensor
+
+    def times(self, vectors: Tensor, *, transpose: bool = False) -> Tensor:
+        first, second = (self.right, self.left) if transpose else (self.left, self.right)
+        return (vectors - vectors @ first.T.to(vectors) @ second.to(vectors)) * self.scale
+
+
+@dataclass(frozen=True, eq=False)
+class Diagonal:
+    """For an embedding, whose one-hot inputs have the tokens' frequencies as covariance."""
+
+    scales: Tensor
+
+    def times(self, vectors: Tensor, *, transpose: bool = False) -> Tensor:
+        return vectors * self.scales.to(vectors)
+
+
+class Moments:
+    """The second moment of some vectors: a list of them at first, then a matrix."""
+
+    def __init__(self, width: int, room: int) -> None:
+        self.width = width
+        self.room = room
+        self.count = 0
+        self.lengths = 0.0, 0.0  # The vectors' mean squared length, before and after the factor.
+        self._inputs: list[Tensor] = []
+        self._sum: Tensor | None = None
+
+    def add(self, a: Tensor) -> None:
+        """``a`` is ``(inputs, width)``, or ``(inputs, 1)`` token ids."""
+        if not a.is_floating_point():
+            counts = torch.bincount(a[:, 0], minlength=self.width).float()
+            self._sum = counts if self._sum is None else self._sum + counts
+            self.count += len(a)
+            return
+        a = a.to(torch.promote_types(a.dtype, torch.float32))
+        fitting = self.room // (self.width * a.itemsize)
+        if fitting < self.width:
+            a = a[: max(0, max(1, fitting // 2) - self.count)]
+        self._inputs.append(a)
+        self.count += len(a)
+        if fitting >= self.width and 2 * self.count > self.width:
+            if self._sum is None:
+                self._sum = a.new_zeros(self.width, self.width)
+            while self._inputs:
+                part = self._inputs.pop()
+                self._sum.addmm_(part.T, part)
+
+    def factor(self, ridge_of: Callable[[Tensor], float]) -> Factor | None:
+        """Uses up the moment. ``ridge_of`` gets its diagonal. ``None`` if all vectors were zero."""
+        if not self.count:
+            return None
+        if self._sum is None:
+            a = torch.cat(self._inputs) / math.sqrt(self.count)
+            diagonal = a.square().sum(0)
+        else:
+            moment = self._sum.div_(self.count)
+            diagonal = moment if moment.ndim == 1 else moment.diagonal()
+        total = float(diagonal.sum())
+        if not 0 < total < math.inf:
+            return None
+        # The ridge must also stand clear of the rounding in the moment.
+        ridge = max(ridge_of(diagonal), 10 * torch.finfo(diagonal.dtype).eps * total)
+        if self._sum is None:
+            left, right = _low_rank(a, ridge)
+            self.lengths = total, float(left.square().sum())
+            return LowRank(1 / math.sqrt(ridge), left, right)
+        if moment.ndim == 1:
+            return Diagonal((moment + ridge).rsqrt())
+        diagonal += ridge
+        upper = torch.linalg.cholesky(moment, upper=True)
+        matrix = torch.linalg.solve_triangular(upper, _eye(upper), upper=True)
+        self.lengths = total, self.width - ridge * float(matrix.double().square().sum())
+        return Full(matrix)
+
+
+def _eye(like: Tensor) -> Tensor:
+    return torch.eye(len(like), dtype=like.dtype, device=like.device)
+
+
+def _low_rank(a: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+    """With ``L Lᵀ = r I + A Aᵀ``, ``W = (I − Aᵀ L⁻ᵀ (L + √r I)⁻¹ A) / √r``."""
+    lower = torch.linalg.cholesky(a @ a.T + ridge * _eye(a))
+    left = torch.linalg.solve_triangular(lower, a, upper=False)
+    right = torch.linalg.solve_triangular(lower + math.sqrt(ridge) * _eye(a), a, upper=False)
+    return left, right
