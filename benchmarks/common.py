@@ -1,7 +1,8 @@
 """Arguments, timing and tables for the benchmarks."""
 
 import argparse
-import resource
+import json
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -23,8 +24,25 @@ def timed(function, *args, **kwargs):
     return result, time.perf_counter() - start
 
 
-def peak_gigabytes(who=resource.RUSAGE_SELF):
-    return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+def command(*words):
+    """Run ``pintune``: its JSON, its seconds from start to exit, and its peak gigabytes."""
+    start = time.perf_counter()
+    argv = [sys.executable, "-c", _MEASURED, *map(str, words), "--json"]
+    run = subprocess.run(argv, capture_output=True, text=True)
+    seconds = time.perf_counter() - start
+    assert run.returncode == 0, run.stderr
+    answer, kilobytes = run.stdout.rsplit(maxsplit=1)
+    return json.loads(answer), seconds, int(kilobytes) * 1024 / 1e9
+
+
+# Linux only. getrusage would count this process's memory too, which a child has before exec.
+_MEASURED = """
+import re, sys
+from pintune._cli.main import main
+status = main()
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+sys.exit(status)
+"""
 
 
 class Table:

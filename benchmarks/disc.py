@@ -43,9 +43,8 @@ def retrain(model, x, y):
 
 def main():
     args = arguments(__doc__, data=False, seeds=5).parse_args()
-    table = Table(
-        "seed", "pintune", "old error", "L-BFGS, anew", "L-BFGS, warm", "its old error", "ratio"
-    )
+    peers = "L-BFGS anew", "ratio", "old error", "L-BFGS warm", "ratio", "old error"
+    table = Table("seed", "pintune", "old error", *peers)
     ratios = []
     for seed in range(args.seeds):
         torch.manual_seed(seed)
@@ -56,20 +55,16 @@ def main():
         warm = copy.deepcopy(model)
         _, ours = timed(pt.tune, model, pins[HELD:], pins[:HELD])
         assert worst(model, x, y) <= ATOL
-        peers = [
-            (timed(retrain, peer, x, y)[1], worst(peer, x[:HELD], y[:HELD]))
-            for peer in (fresh, warm)
-        ]
-        ratios.append(min(peers)[0] / ours)
-        table.row(
-            seed,
-            f"{ours:.2f} s",
-            f"{worst(model, x[:HELD], y[:HELD]):.0e}",
-            *(f"{seconds:.1f} s" for seconds, _ in peers),
-            f"{min(peers)[1]:.0e}",
-            f"{ratios[-1]:.1f}",
-        )
-    print(f"\nmedian ratio to the quicker L-BFGS: {median(ratios):.1f}")
+        cells = [seed, f"{ours:.2f} s", f"{worst(model, x[:HELD], y[:HELD]):.0e}"]
+        ratios.append([])
+        for peer in (fresh, warm):
+            _, seconds = timed(retrain, peer, x, y)
+            ratios[-1].append(seconds / ours)
+            error = worst(peer, x[:HELD], y[:HELD])
+            cells += [f"{seconds:.1f} s", f"{seconds / ours:.0f}", f"{error:.0e}"]
+        table.row(*cells)
+    anew, warm = map(median, zip(*ratios, strict=True))
+    print(f"\nmedian ratio: {anew:.1f} anew, {warm:.1f} warm")
 
 
 if __name__ == "__main__":

@@ -193,8 +193,8 @@ ZOO = {
     "sequence first": (lambda: attention(False), normal(4, 8), ()),
     "fused attention": (fused_attention, normal(4, 8), ()),
     "encoder layer": (encoder, normal(4, 8), ()),
-    "gru": (lambda: recurrent(nn.GRU), normal(4, 5), ("rnn.*",)),
-    "lstm": (lambda: recurrent(nn.LSTM), normal(4, 5), ("rnn.*",)),
+    "gru": (lambda: recurrent(nn.GRU), normal(4, 5), ()),
+    "lstm": (lambda: recurrent(nn.LSTM), normal(4, 5), ()),
     "weight norm": (
         lambda: around(nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))),
         normal(5),

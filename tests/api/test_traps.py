@@ -106,6 +106,12 @@ def test_a_custom_function_with_zero_derivatives_is_named(task):
     refused(model, pt.TuningError, "gradient is zero.*Silent", task.learn, task.keep)
 
 
+def test_a_compiled_model_is_tuned(task):
+    model = torch.compile(task.model, backend="aot_eager")
+    pt.tune(model, task.learn, task.keep)
+    assert torch.equal(model(task.x_new).argmax(1), task.y_new)
+
+
 def test_a_detached_model_is_refused(task):
     model = Net(lambda m, x: m.inner(x).detach(), inner=task.model)
     refused(model, pt.TuningError, "gradient is zero", task.learn, task.keep)

@@ -1,6 +1,7 @@
 """Call a model on a batch and get one tensor back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ class Caller:
         self.device = device_of(model)
         self._weight = next((p for p in model.parameters() if p.is_floating_point()), None)
         self._given = self.dtype
+        self._recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
 
     @property
     def dtype(self) -> torch.dtype:
@@ -38,12 +40,13 @@ class Caller:
     ) -> Tensor:
         """Outputs ``(rows, ...)``. With ``cast``, floating inputs get the model's dtype."""
         batch = inputs.assemble([self._place(leaf, cast) for leaf in inputs.take(rows, width)])
-        if self.forward is not None:
-            output = self.forward(self.model, batch)
-        elif inputs.structure == "mapping":
-            output = self.model(**batch)
-        else:
-            output = self.model(*batch) if inputs.structure == "tuple" else self.model(batch)
+        with _unfused() if self._recurrent and torch.is_grad_enabled() else nullcontext():
+            if self.forward is not None:
+                output = self.forward(self.model, batch)
+            elif inputs.structure == "mapping":
+                output = self.model(**batch)
+            else:
+                output = self.model(*batch) if inputs.structure == "tuple" else self.model(batch)
         return _as_outputs(output, len(rows))
 
     def _place(self, leaf: Tensor, cast: bool) -> Tensor:
@@ -52,6 +55,20 @@ class Caller:
         elif self.widened and leaf.is_floating_point():
             leaf = leaf.to(self.dtype)
         return leaf.to(self.device)
+
+
+@contextmanager
+def _unfused() -> Iterator[None]:
+    """Fused recurrent kernels hide their matrix products, and cuDNN's has no eval-mode gradient."""
+    backends: list[Any] = [torch.backends.cudnn, torch.backends.mkldnn]
+    before = [backend.enabled for backend in backends]
+    try:
+        for backend in backends:
+            backend.enabled = False
+        yield
+    finally:
+        for backend, enabled in zip(backends, before, strict=True):
+            backend.enabled = enabled
 
 
 def _as_outputs(output: Any, count: int) -> Tensor:

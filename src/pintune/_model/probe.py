@@ -74,7 +74,10 @@ def probe(call: Caller, inputs: Inputs) -> Traits:
             trim = shortest < inputs.mask.shape[1] and gap(1, shortest) <= noise
         except Exception:  # Whatever it raises, the model needs the width that it was given.
             trim = False
-    if not trim and (effect := gap(1)) > noise:
+    if not trim and gap(1) > noise:
+        # The meter turns some fused kernels off, so compare plain calls from here on.
+        together = call(inputs, rows, cast=cast)
+        effect = gap(1)
         if gap(len(rows)) > noise:
             raise ValueError(
                 "the model is still random in eval mode: two runs on the same input differ. "
@@ -86,7 +89,7 @@ def probe(call: Caller, inputs: Inputs) -> Traits:
                 "batch. Look for BatchNorm without running statistics, or a layer that expects "
                 "the sequence axis first (then transpose in forward=)"
             )
-        noise = 2 * effect
+        noise = max(noise, 2 * effect)
     units = len(rows) * (inputs.mask.shape[1] if trim and inputs.mask is not None else 1)
     peak = max(meter.peak, together.nbytes)
     shape = tuple(together.shape[1:])

@@ -1,5 +1,6 @@
 """Borrow a model: everything that pintune touches in passing is put back."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -40,6 +41,9 @@ def borrowed(model: nn.Module, tuned: Sequence[nn.Parameter] = ()) -> Iterator[N
         stack.enter_context(torch.random.fork_rng(accelerators, device_type=device.type))
         if torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
+        if "torch._dynamo" in sys.modules:
+            # A compiled model would be compiled again for every batch size, and hides its graph.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.callback(finish, _restorer(model))
         model.eval()
         chosen = set(tuned)
