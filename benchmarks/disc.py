@@ -53,7 +53,8 @@ def main():
         model, pins = copy.deepcopy(fresh), pt.Outputs(x, y, atol=ATOL)
         pt.tune(model, pins[:HELD])
         warm = copy.deepcopy(model)
-        _, ours = timed(pt.tune, model, pins[HELD:], pins[:HELD])
+        models = [copy.deepcopy(warm), copy.deepcopy(warm), model]
+        ours = median(timed(pt.tune, each, pins[HELD:], pins[:HELD])[1] for each in models)
         assert worst(model, x, y) <= ATOL
         cells = [seed, f"{ours:.2f} s", f"{worst(model, x[:HELD], y[:HELD]):.0e}"]
         ratios.append([])

@@ -10,22 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pintune._api.metrics import SampleMetric, TextMetric
 from pintune._api.patch import Patch
 from pintune._api.result import Holdout, Result
 from pintune._errors import ConflictError, TuningError
 from pintune._jacobian.linearise import Lineariser
-from pintune._jacobian.metric import Metric, whitened
+from pintune._jacobian.metric import Metric
 from pintune._jacobian.tape import Tape
 from pintune._model import parameters
 from pintune._model.budget import DEFAULT_BYTES, Budget
 from pintune._model.calling import Caller, Forward
-from pintune._model.feed import Feed, Runner
-from pintune._model.inputs import Inputs
+from pintune._model.feed import Runner
 from pintune._model.precision import is_half, widened
 from pintune._model.state import borrowed, finish, read, write
 from pintune._pins.base import PinRef, Pins, PinSet, as_sets
 from pintune._pins.board import Board, named
 from pintune._pins.clashes import equal_targets, find_clashes
+from pintune._pins.completions import Completions
 from pintune._progress import Progress
 from pintune._solver.confirm import solve_and_confirm
 from pintune._solver.goals import Goals
@@ -34,8 +35,6 @@ from pintune._solver.solve import Solver
 from pintune._solver.working import WorkingSet
 
 METRICS = ("whitened", "euclidean")
-METRIC_TOKENS = 2048  # Enough for a covariance; more would cost as much as a sweep.
-METRIC_SAMPLES = 1024  # But at least this many sequences.
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Request:
     replace: bool = False
     forward: Forward | None = None
     progress: bool | None = None
-    headroom: float = 0.5
+    headroom: float | None = None
     shrink: bool = False
     memory: int = DEFAULT_BYTES
     confirm: bool = True
@@ -57,7 +56,7 @@ class Request:
     def __post_init__(self) -> None:
         if self.metric not in METRICS:
             raise ValueError(f"metric must be one of {METRICS}, not {self.metric!r}")
-        if not 0 <= self.headroom < math.inf:
+        if self.headroom is not None and not 0 <= self.headroom < math.inf:
             raise ValueError(f"headroom must be zero or a positive number, not {self.headroom}")
 
 
@@ -68,9 +67,9 @@ class Job:
         self.budget = Budget(request.memory)
         self.learn, self.keep = as_sets(learn, "learn"), as_sets(keep, "keep")
         self.holdout = as_sets(request.holdout, "holdout")
-        self.reference = None if request.reference is None else Inputs.of(request.reference)
+        self.language = any(isinstance(pins, Completions) for pins in self.learn + self.keep)
         self.learned = sum(map(len, self.learn))
-        self.tuned = parameters.choose(model, request.params)
+        self.tuned = parameters.choose(model, request.params, language=self.language)
         self.parameters = list(self.tuned.values())
         parameters.require_finite(model)
         self.original = read(self.parameters)
@@ -99,7 +98,12 @@ class Job:
             runner, named("learn", self.learn) | named("keep", self.keep), bar
         )
         unseen = Board(runner, named("holdout", self.holdout), bar)
-        self.reference_feed = self._reference_feed(runner)
+        try:
+            source = (TextMetric if self.language else SampleMetric)(
+                runner, board, request.reference
+            )
+        except ValueError as error:
+            raise ValueError(f"reference: {error}") from error
         self._refuse_clashes(runner.call.dtype)
         half = is_half(self.model)
         with widened(self.model):
@@ -115,22 +119,16 @@ class Job:
         working = WorkingSet(board, wanted, slack, goals, self.budget.rows)
         working.start()
         if len(working.pins) or (request.shrink and len(wanted)):
-            self._solve(working, bar)
+            self._solve(working, source)
         if not len(unseen):
             return None
         bar.stage("scoring the held-out set", len(unseen))
         everyone = torch.arange(len(unseen))
-        after = unseen.slack(everyone, real=not board.feeds.cached) > 0
+        after = unseen.slack(everyone, real=unseen.decodes or not board.feeds.cached) > 0
         flips = unseen.refs(everyone[before & ~after]), unseen.refs(everyone[after & ~before])
         return Holdout(
             len(unseen), before.double().mean().item(), after.double().mean().item(), *flips
         )
-
-    def _reference_feed(self, runner: Runner) -> Feed | None:
-        try:
-            return runner.feed(self.reference) if self.reference else None
-        except ValueError as error:
-            raise ValueError(f"reference: {error}") from error
 
     def _refuse_clashes(self, dtype: torch.dtype) -> None:
         board = self.board
@@ -151,18 +149,20 @@ class Job:
     def _first_look(self, board: Board, stage: str, *, real: bool) -> Tensor:
         pins = torch.arange(len(board))
         board.progress.stage(stage, len(board))
-        slack = board.slack(pins, real=real)
+        slack = board.slack(pins, real=real or board.decodes)
         if len(bad := pins[slack == -math.inf]):
             raise ValueError(f"the model's output is NaN or infinite for {board.describe(bad)}")
         return slack
 
-    def _solve(self, working: WorkingSet, bar: Progress) -> None:
+    def _solve(self, working: WorkingSet, source: SampleMetric | TextMetric) -> None:
         with widened(self.model):
             # Close tolerances need all the rank that the Gram matrix has.
             wide = working.goals.limit.isfinite().any() or self.parameters[0].dtype == torch.float64
             wide = wide and self.parameters[0].device.type != "mps"
             tape = Tape(self.parameters, torch.float64 if wide else torch.float32)
-            linearise = Lineariser(self.board.feeds, tape, self._metric(working, bar), self.budget)
+            plain = self.request.metric == "euclidean"
+            metric = Metric() if plain else source.measure(self.parameters, working)
+            linearise = Lineariser(self.board.feeds, tape, metric, self.budget)
         solver = Solver(working, linearise, self.began, self.history)
         try:
             solve_and_confirm(
@@ -177,19 +177,6 @@ class Job:
                 )
             result = self._failure(stuck.status, message, stuck.pins, self._holding(self.keep))
             raise TuningError(result.message, result) from None
-
-    def _metric(self, working: WorkingSet, bar: Progress) -> Metric:
-        if self.request.metric == "euclidean":
-            return Metric()
-        feeds, wanted = self.board.feeds, working.wanted
-        lengths = torch.cat([feed.lengths for feed in feeds.feeds])
-        pins = _sample(wanted, lengths)
-        samples = [(feed, rows) for feed, _, rows in feeds.split(pins)]
-        if feed := self.reference_feed:
-            samples.append((feed, _sample(torch.arange(len(feed.inputs)), feed.lengths, 4)))
-        bar.stage("measuring the metric", sum(len(rows) for _, rows in samples))
-        margins = bool(working.goals.limit.isinf().all())
-        return whitened(self.parameters, samples, self.budget, bar, margins=margins)
 
     def _holding(self, sets: list[PinSet]) -> tuple[PinSet, ...]:
         """The last ``sets`` of the board, less the pins that were left out."""
@@ -242,10 +229,3 @@ class Job:
         conflicts = list(dict.fromkeys(self.board.refs(at_fault)))
         message += " The model is unchanged."
         return self._result(status, message, pins, candidate=candidate, conflicts=conflicts)
-
-
-def _sample(rows: Tensor, lengths: Tensor, plenty: int = 1) -> Tensor:
-    """A fixed draw of ``rows`` that is large enough for a covariance."""
-    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-    enough = int((lengths[rows].cumsum(0) <= plenty * METRIC_TOKENS).sum())
-    return rows[: max(plenty * METRIC_SAMPLES, enough)].sort().values

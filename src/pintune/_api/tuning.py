@@ -25,7 +25,7 @@ def tune(
     forward: Forward | None = None,
     check: bool = True,
     progress: bool | None = None,
-    headroom: float = 0.5,
+    headroom: float | None = None,
     shrink: bool = False,
     memory: int = DEFAULT_BYTES,
 ) -> Result:
@@ -38,17 +38,19 @@ def tune(
         learn: A set of pins, or a list of sets. Afterwards they all hold.
         keep: Likewise, but those that don't hold now are left out and reported.
         params: Glob patterns over ``named_parameters()``. By default, all trainable parameters
-            of a small model, and the feed-forward weights of the last block of a large one.
+            of a small model, and the feed-forward weights of the last block of a large one. For
+            ``Completions``, those that write to the stream in three early blocks.
         metric: ``"whitened"`` spares the directions that the kept inputs use. ``"euclidean"``
             measures a change by its plain length.
         holdout: Pins that the solver never sees, scored before and after.
         reference: Unlabelled inputs like those the model serves. They shape the whitened metric.
+            For ``Completions``, texts or token ids; by default, text sampled from the model.
         replace: Let a pin to learn override a stated pin on the same input.
         forward: ``forward(model, batch)`` gives the outputs, for models called in another way.
         check: If false, a failure returns its result and doesn't raise.
         progress: Show a bar. By default, only on a terminal.
-        headroom: The logits by which a fix aims to clear its margin. More carries the fix further
-            to similar inputs, and flips more of the others.
+        headroom: The logits by which a fix aims to clear its margin: 0.5 for labels, and 2 for
+            completions. More carries the fix further to similar inputs, and flips more others.
         shrink: Go on to the smallest parameters that keep the pins. That forgets what isn't pinned.
         memory: Bytes of working memory for caches, Jacobians and the Gram matrix.
 

@@ -44,5 +44,5 @@ def verify(
         board = Board(Runner(Caller(model, forward), Budget()), sets, bar)
         everyone = torch.arange(len(board))
         bar.stage("verifying", len(board))
-        slack = board.slack(everyone)
+        slack = board.slack(everyone, real=True)
     return Verification(len(board), board.refs(everyone[slack <= 0]), slack.split(board.sizes))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Protocol
 
 import torch
@@ -169,6 +170,8 @@ class Panelled:
     def _accumulate(self) -> Tensor:
         device = self._parameters[0].device
         gram = torch.zeros(self._count, self._count, dtype=self._source.tape.dtype, device=device)
+        ends = list(accumulate(map(len, self._positions), initial=0))
+        spans = [slice(start, end) for start, end in pairwise(ends)]
         pending = list(range(len(self._batches)))
         while pending:
             self._kept, later, room = {}, [], self._source.budget.jacobian * 3 // 4
@@ -180,14 +183,16 @@ class Panelled:
                 else:
                     later.append(number)
                 for other, other_panel in self._kept.items():
-                    rows, columns = self._positions[number], self._positions[other]
-                    products = gram.new_zeros(len(rows), len(columns))
+                    products = gram[spans[number], spans[other]]
                     for i in sorted(panel.keys() & other_panel.keys()):
                         add_products(products, panel[i], other_panel[i])
-                    gram[rows[:, None], columns] = products
-                    gram[columns[:, None], rows] = products.T
+                    if other != number:
+                        gram[spans[other], spans[number]] = products.T
             pending = later
-        return gram
+        order = torch.cat(self._positions).argsort().to(device)
+        if (order.diff() > 0).all():
+            return gram
+        return gram.index_select(0, order).index_select(1, order)
 
     def _panel(self, number: int) -> Panel:
         source = self._source

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pintune._model import language
 from pintune._model.inputs import Inputs
 from pintune._model.precision import HALVES
 from pintune._model.state import device_of
@@ -40,14 +42,20 @@ class Caller:
     ) -> Tensor:
         """Outputs ``(rows, ...)``. With ``cast``, floating inputs get the model's dtype."""
         batch = inputs.assemble([self._place(leaf, cast) for leaf in inputs.take(rows, width)])
+        if inputs.structure == language.CONTINUATION:
+            options = {"use_cache": False} if hasattr(self.model, "generation_config") else {}
+            return language.margins(self.model, partial(self._run, len(rows), **options), batch)
+        return self._run(len(rows), batch)
+
+    def _run(self, count: int, batch: Any, **options: Any) -> Tensor:
         with _unfused() if self._recurrent and torch.is_grad_enabled() else nullcontext():
             if self.forward is not None:
                 output = self.forward(self.model, batch)
-            elif inputs.structure == "mapping":
-                output = self.model(**batch)
+            elif isinstance(batch, dict):
+                output = self.model(**batch, **options)
             else:
-                output = self.model(*batch) if inputs.structure == "tuple" else self.model(batch)
-        return _as_outputs(output, len(rows))
+                output = self.model(*batch) if isinstance(batch, tuple) else self.model(batch)
+        return _as_outputs(output, count)
 
     def _place(self, leaf: Tensor, cast: bool) -> Tensor:
         if (cast and leaf.is_floating_point()) or (self.widened and leaf.dtype in HALVES):

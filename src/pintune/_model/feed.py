@@ -44,6 +44,8 @@ class Feed:
         self.lengths = torch.ones(len(inputs), dtype=torch.long) if lengths is None else lengths
         best = CPU_BATCH_BYTES if call.device.type == "cpu" else DEVICE_BATCH_BYTES
         self.tokens = int(min(best, budget.total / 16) / traits.peak)
+        if traits.trim:
+            self.tokens = max(self.tokens, ENOUGH_TOKENS)
 
     def batches(self, rows: Tensor, tokens: int, most: int | None = None) -> Iterator[Tensor]:
         """Positions in ``rows``, longest first, in batches of up to ``tokens`` and ``most`` rows.

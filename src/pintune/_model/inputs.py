@@ -70,7 +70,7 @@ class Inputs:
     """
 
     leaves: tuple[Tensor, ...]
-    structure: str  # "tensor", "tuple" or "mapping"
+    structure: str  # "tensor", "tuple", "mapping", or that of `language`
     keys: tuple[str, ...]
     index: Tensor
 
@@ -132,7 +132,7 @@ class Inputs:
 
     def assemble(self, leaves: Sequence[Tensor]) -> Any:
         """``leaves`` in the structure that ``x`` was given in."""
-        if self.structure == "mapping":
+        if self.keys:
             return dict(zip(self.keys, leaves, strict=True))
         return tuple(leaves) if self.structure == "tuple" else leaves[0]
 

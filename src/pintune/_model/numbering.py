@@ -19,6 +19,9 @@ class Numbering:
 
     def split(self, items: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each group, the positions of its items in ``items``, and their rows."""
+        if len(self.sizes) == 1 and len(items):
+            yield 0, torch.arange(len(items)), items
+            return
         groups, rows = self.locate(items)
         numbers, counts = groups.unique(return_counts=True)
         positions = groups.argsort(stable=True).split(counts.tolist())

@@ -10,9 +10,11 @@ from torch import nn
 SMALL_MODEL = 4_000_000
 
 
-def choose(model: nn.Module, patterns: str | Iterable[str] | None) -> dict[str, nn.Parameter]:
+def choose(
+    model: nn.Module, patterns: str | Iterable[str] | None, *, language: bool = False
+) -> dict[str, nn.Parameter]:
     """The parameters to tune, in the model's order and each tensor once."""
-    chosen = _default(model) if patterns is None else _matching(model, patterns)
+    chosen = _default(model, language) if patterns is None else _matching(model, patterns)
     named = {name: p for name, p in model.named_parameters() if p in chosen}
     starts = Counter((p.device, p.data_ptr()) for p in model.parameters() if p.numel())
     for name, parameter in named.items():
@@ -51,12 +53,20 @@ def _matching(model: nn.Module, patterns: str | Iterable[str]) -> set[nn.Paramet
     return chosen
 
 
-def _default(model: nn.Module) -> set[nn.Parameter]:
-    """All of a small model. Of a large one, the last block, so that the rest can be cached."""
+def _default(model: nn.Module, language: bool) -> set[nn.Parameter]:
+    """All of a small model. Of a large one, the last block, so that the rest can be cached.
+
+    A language model recalls facts at the subject's tokens, about a quarter of the way up. There it
+    is the last matrix of the feed-forward layer in three blocks.
+    """
     trainable = {p for p in model.parameters() if p.requires_grad and p.numel()}
     if not trainable:
         raise ValueError("no parameter has requires_grad=True; name those to tune with params=")
     blocks = _repeated_blocks(model)
+    if language and blocks:
+        first = max(0, len(blocks) // 4 - 1)
+        chosen = {_feed_forward(block)[-1] for block in blocks[first : first + 3]}
+        return (chosen & trainable) or trainable
     if _size(trainable) <= SMALL_MODEL or len(blocks) < 2:
         return trainable
     return (set(_feed_forward(blocks[-1])) & trainable) or trainable

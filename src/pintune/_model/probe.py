@@ -9,7 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from pintune._model.calling import Caller
 from pintune._model.inputs import Inputs
-from pintune._model.precision import rounding_noise
+from pintune._model.language import CONTINUATION
+from pintune._model.precision import HALVES, rounding_noise
 
 # Batching may move outputs by this share of their size. Beyond it, no input has one answer.
 MOST_BATCH_EFFECT = 0.05
@@ -50,7 +51,7 @@ class _Meter(TorchFunctionMode):
 
 def probe(call: Caller, inputs: Inputs) -> Traits:
     """Refuse a model that can't run on ``inputs``, is random, or mixes the samples of a batch."""
-    lengths = inputs.lengths
+    lengths, ragged = inputs.lengths, inputs.structure == CONTINUATION
     large = sum(p.numel() for p in call.model.parameters()) > 10**7
     picks = torch.linspace(0, len(inputs) - 1, 2 if large else 5).long()
     rows = picks if lengths is None else lengths.argsort(stable=True)[picks]
@@ -62,16 +63,17 @@ def probe(call: Caller, inputs: Inputs) -> Traits:
 
     def gap(count: int, width: int | None = None) -> float:
         again = call(inputs, rows[:count], width=width, cast=cast)
-        if again.numel() != together[:count].numel():
+        before = together[:count, : again.shape[1]] if ragged else together[:count]
+        if again.numel() != before.numel():
             return torch.inf
-        difference = again.reshape(together[:count].shape).double() - together[:count]
+        difference = again.reshape(before.shape).double() - before
         return float(difference.nan_to_num(0).abs().max())
 
-    trim = False
+    trim, effect = False, 0.0
     if lengths is not None and inputs.mask is not None:
         shortest = int(lengths[rows[0]])
         try:
-            trim = shortest < inputs.mask.shape[1] and gap(1, shortest) <= noise
+            trim = (ragged or shortest < inputs.mask.shape[1]) and gap(1, shortest) <= noise
         except Exception:  # Whatever it raises, the model needs the width that it was given.
             trim = False
     if not trim and gap(1) > noise:
@@ -89,10 +91,11 @@ def probe(call: Caller, inputs: Inputs) -> Traits:
                 "batch. Look for BatchNorm without running statistics, or a layer that expects "
                 "the sequence axis first (then transpose in forward=)"
             )
-        noise = max(noise, 2 * effect)
+    # Half precision seldom moves by all that it may, and the last sweep is there for when it does.
+    noise = max(noise / 4 if together.dtype in HALVES else noise, 2 * effect)
     units = len(rows) * (inputs.mask.shape[1] if trim and inputs.mask is not None else 1)
     peak = max(meter.peak, together.nbytes)
-    shape = tuple(together.shape[1:])
+    shape = (-1, *together.shape[2:]) if ragged else tuple(together.shape[1:])
     flat = together.reshape(len(rows), -1).float()
     excess = float((flat.sum(1) - 1).abs().max())
     softmax = bool(flat.min() >= 0) and excess < 8 * rounding_noise(together.dtype) + 1e-4

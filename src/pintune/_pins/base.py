@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pintune._model.inputs import Inputs, as_samples
 from pintune._model.probe import Traits
@@ -40,6 +40,8 @@ class PinSet(ABC):
     ``pins[rows]`` is the set of those rows.
     """
 
+    _headroom = 0.5  # What a fix aims for by default.
+
     def __init__(self, x: Any, y: Any, recorded: bool) -> None:
         self._inputs = Inputs.of(x)
         self.y = as_samples(y, "y").cpu()
@@ -64,6 +66,19 @@ class PinSet(ABC):
     def __repr__(self) -> str:
         settings = "".join(f", {key}={value}" for key, value in self._settings().items())
         return f"{type(self).__name__}({len(self)} pins{settings})"
+
+    @classmethod
+    def _restore(cls, inputs: Inputs, y: Tensor, **settings: Any) -> "PinSet":
+        """The set that had these ``_settings``."""
+        return cls(inputs, y, **settings)
+
+    def _check(self, model: nn.Module) -> None:
+        """Refuse what the model can't be run on."""
+        return
+
+    def _decoded_slack(self, model: nn.Module, rows: Tensor, most: int | None) -> Tensor | None:
+        """The slack through ``model.generate()``, for the kinds of pin that users see that way."""
+        return None
 
     @abstractmethod
     def _settings(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pintune._model.feed import Runner, UnfitRow
+from pintune._model.language import CONTINUATION
 from pintune._model.numbering import Numbering
 from pintune._model.probe import Traits
 from pintune._model.rows import Rows
@@ -33,12 +34,20 @@ class Board:
         for name, pins in sets.items():
             if len(pins):
                 try:
+                    pins._check(runner.call.model)
                     self.traits.append(runner.traits(pins._inputs))
                     self.sets.append(pins._bind(self.traits[-1]))
                 except ValueError as error:
                     raise ValueError(f"{name}: {error}") from error
         self.numbering = Numbering([len(pins) for pins in self.sets])
         self.feeds = runner.feeds([pins._inputs for pins in self.sets])
+        self._model = runner.call.model
+        # Whether the last word on some pins is the model's generate().
+        self.decodes = (
+            runner.call.forward is None
+            and hasattr(self._model, "generate")
+            and any(pins._inputs.structure == CONTINUATION for pins in self.sets)
+        )
 
     def __len__(self) -> int:
         return self.numbering.total
@@ -60,8 +69,14 @@ class Board:
     def slack(self, pins: Tensor, *, real: bool = False, most: int | None = None) -> Tensor:
         """Each pin's slack: positive if it holds, and −∞ if its outputs aren't finite."""
         slack = torch.empty(len(pins), dtype=torch.float64)
-        for part in self._sweep(pins, real, most):
-            slack[part.at] = part.slack()
+        rest = torch.ones(len(pins), dtype=torch.bool)
+        for number, at, rows in self.numbering.split(pins) if real and self.decodes else ():
+            if (decoded := self.sets[number]._decoded_slack(self._model, rows, most)) is not None:
+                slack[at], rest[at] = decoded, False
+                self.progress.advance(len(at))
+        positions = rest.nonzero()[:, 0]
+        for part in self._sweep(pins[positions], real, most):
+            slack[positions[part.at]] = part.slack()
             self.progress.advance(len(part.at))
         return slack
 
@@ -116,6 +131,10 @@ class Reading:
         return Rows.join(parts)
 
     def values(self, rows: Rows) -> Tensor:
+        if len({batch.outputs.shape[1] for batch in self._batches}) == 1:
+            place = torch.cat([batch.at for batch in self._batches]).argsort()
+            outputs = torch.cat([batch.outputs for batch in self._batches])
+            return rows.on(place[rows.sample]).read(outputs)
         values = torch.empty(len(rows), dtype=torch.float64)
         for batch in self._batches:
             place = torch.full((len(self.pins),), -1)

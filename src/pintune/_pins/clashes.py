@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from pintune._model.inputs import Inputs
 from pintune._pins.board import Board
+from pintune._pins.completions import Completions
 from pintune._pins.outputs import Outputs
 
 CHUNK_ELEMENTS = 2**20
@@ -24,7 +26,7 @@ class Clashes:
 def find_clashes(board: Board, learned: int, *, replace: bool, dtype: torch.dtype) -> Clashes:
     """The first ``learned`` pins of ``board`` are to be learnt, and the rest kept."""
     replaced, conflicts = [], []
-    for group in _same_inputs(board, dtype):
+    for group in chain(_same_inputs(board, dtype), _same_contexts(board)):
         lead = None  # The first pin whose answer can't give way. Pins to learn come first.
         for pin, number, row in group:
             pins = board.sets[number]
@@ -40,7 +42,7 @@ def find_clashes(board: Board, learned: int, *, replace: bool, dtype: torch.dtyp
                     replaced.append(pin)
                 else:
                     conflicts.append((lead[0], pin))
-    return Clashes(sorted(replaced), sorted(conflicts))
+    return Clashes(sorted(set(replaced)), sorted(set(conflicts)))
 
 
 def equal_targets(board: Board, pins: Tensor) -> Tensor | None:
@@ -74,6 +76,24 @@ def _same_inputs(board: Board, dtype: torch.dtype) -> Iterator[list[tuple[int, i
         digest = _digest(board.sets[number]._inputs, row, dtype)
         groups.setdefault(digest, []).append((pin, number, row))
     yield from (group for group in groups.values() if len(group) > 1)
+
+
+def _same_contexts(board: Board) -> Iterator[list[tuple[int, int, int]]]:
+    """Groups of completions that choose different tokens after the same text."""
+    nodes: dict[tuple[int, int], int] = {}  # A trie: (text, next token) to text.
+    choices: dict[int, list[tuple[int, tuple[int, int, int]]]] = {}
+    for number, pins, rows in board.numbering.split(torch.arange(len(board))):
+        if not isinstance(own := board.sets[number], Completions):
+            continue
+        for row, (prompt, completion) in enumerate(zip(*own._tokens(rows), strict=True)):
+            node, place = -1, (int(pins[row]), number, row)
+            for position, token in enumerate(prompt + completion):
+                if position >= len(prompt):
+                    choices.setdefault(node, []).append((token, place))
+                node = nodes.setdefault((node, token), len(nodes))
+    for made in choices.values():
+        if len({token for token, _ in made}) > 1:
+            yield [place for _, place in made]
 
 
 def _checksums(inputs: Inputs, ordered: bool) -> Tensor:

@@ -76,7 +76,8 @@ class Outputs(PinSet):
         return Rows.of(sample, output, None, low, high)
 
     def _room(self, traits: Traits, headroom: float) -> Room:
-        return Room(self._atol / 2, min(traits.noise, self._atol / 8), self._atol)
+        noise = min(max(traits.noise, self._atol / 50), self._atol / 8)
+        return Room(self._atol / 2, noise, self._atol)
 
     def _agrees(self, row: int, other: PinSet, other_row: int, *, strict: bool) -> bool:
         slack = float(other._slack(self._targets(torch.tensor([row])), torch.tensor([other_row])))

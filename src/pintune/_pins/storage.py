@@ -5,11 +5,12 @@ import torch
 from pintune import _files
 from pintune._model.inputs import Inputs
 from pintune._pins.base import Pins, PinSet, as_sets
+from pintune._pins.completions import Completions
 from pintune._pins.labels import Labels
 from pintune._pins.outputs import Outputs
 
 VERSION = 1
-KINDS: dict[str, type[PinSet]] = {"labels": Labels, "outputs": Outputs}
+KINDS: dict[str, type[PinSet]] = {"labels": Labels, "outputs": Outputs, "completions": Completions}
 
 
 def save_pins(pins: Pins, path: _files.FilePath) -> None:
@@ -39,5 +40,7 @@ def load_pins(path: _files.FilePath) -> tuple[PinSet, ...]:
             leaves = tuple(tensors[f"{i}.x.{j}"] for j in range(entry["leaves"]))
             index = torch.arange(len(leaves[0]))
             inputs = Inputs(leaves, entry["structure"], tuple(entry["keys"]), index)
-            sets.append(KINDS[entry["kind"]](inputs, tensors[f"{i}.y"], **entry["settings"]))
+            sets.append(
+                KINDS[entry["kind"]]._restore(inputs, tensors[f"{i}.y"], **entry["settings"])
+            )
     return tuple(sets)

@@ -38,7 +38,7 @@ def solve_and_confirm(solver: Solver, model: nn.Module, *, shrink: bool, confirm
             write(parameters, rounded(point, parameters))
         seen = working.slack[pins]
         real = seen.clone()
-        if half or (feeds.cached and confirm):
+        if half or solver.board.decodes or (feeds.cached and confirm):
             solver.board.progress.stage("verifying", len(pins))
             real = solver.board.slack(pins, real=True)
         real = _also_alone(working, real)
@@ -46,7 +46,7 @@ def solve_and_confirm(solver: Solver, model: nn.Module, *, shrink: bool, confirm
         if not short.any():
             return
         deficit = (seen - real)[short]
-        if not half and deficit.max() > 10 * least.max():
+        if not (half or solver.board.decodes) and deficit.max() > 10 * least.max():
             feeds.drop_caches()  # They don't tell the whole story of this model.
         working.goals.raise_by(pins[short], deficit.nan_to_num(posinf=0))
         working.admit(pins[short], len(pins))

@@ -25,11 +25,12 @@ class Goals:
     usual: Tensor  # The most that a pin of its set aims to keep.
 
     @classmethod
-    def of(cls, board: Board, slack: Tensor, headroom: float) -> "Goals":
+    def of(cls, board: Board, slack: Tensor, headroom: float | None) -> "Goals":
         """A pin that holds keeps what slack it has, up to a point. A fix gets the full headroom."""
-        pairs = list(zip(board.sets, board.traits, strict=True))
-        rooms = [pins._room(traits, min(headroom, KEPT_HEADROOM)) for pins, traits in pairs]
-        full = board.spread([pins._room(traits, headroom).aim for pins, traits in pairs])
+        asked = [pins._headroom if headroom is None else headroom for pins in board.sets]
+        sets = list(zip(board.sets, board.traits, asked, strict=True))
+        rooms = [pins._room(traits, min(own, KEPT_HEADROOM)) for pins, traits, own in sets]
+        full = board.spread([pins._room(traits, own).aim for pins, traits, own in sets])
         usual = board.spread([room.aim for room in rooms])
         least = board.spread([room.noise for room in rooms])
         limit = board.spread([room.limit for room in rooms])

@@ -117,9 +117,9 @@ class Step:
         """``λ``, and the values that it predicts, for rows that start ``offset`` further on."""
         values, gram = self._values + offset, self._dual.gram
         low, high = self._low - values, self._high - values
-        # A band that is narrow beside the distance to go acts as an equality. Saying so saves the
-        # search for the side on which each such row ends.
-        narrow = high - low < 0.02 * torch.maximum(low, -high).max()
+        # A band that is narrow beside the distance to go, or the values, acts as an equality. That
+        # saves the search for the side on which each such row ends.
+        narrow = high - low < max(0.02 * torch.maximum(low, -high).max(), 1e-7 * values.abs().max())
         middle = (low + high) / 2
         low, high = middle.where(narrow, low), middle.where(narrow, high)
         weights = self._dual.solve(low.to(gram.device), high.to(gram.device), damping * self._unit)

@@ -1,0 +1,106 @@
+"""Choose the inputs that shape the whitened metric."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pintune._jacobian.metric import Metric, whitened
+from pintune._jacobian.text_metric import Weighted, whitened_by_tokens
+from pintune._model import corpus
+from pintune._model.feed import Runner
+from pintune._model.inputs import MASK, Inputs
+from pintune._pins.board import Board
+from pintune._pins.completions import Completions
+from pintune._solver.working import WorkingSet
+
+TOKENS = 2048  # Enough for a classifier's moments; more would cost as much as a sweep.
+SAMPLES = 1024  # But at least this many sequences, as often only one token of each counts.
+TEXT_TOKENS = 6144
+# The tokens of an edit's prompt outside its subject count this many times, so that the change lands
+# on the subject, and not on wording that other prompts share.
+TEMPLATE_WEIGHT = 100.0
+
+
+class SampleMetric:
+    """From the pins, and from reference inputs of the same kind."""
+
+    def __init__(self, runner: Runner, board: Board, reference: Any) -> None:
+        self._runner = runner
+        inputs = None if reference is None else Inputs.of(reference)
+        self._reference = runner.feed(inputs) if inputs else None
+
+    def measure(self, parameters: Sequence[Tensor], working: WorkingSet) -> Metric:
+        feeds, progress = working.board.feeds, working.board.progress
+        pins = _sample(working.wanted, torch.cat([feed.lengths for feed in feeds.feeds]))
+        samples = [(feed, rows) for feed, _, rows in feeds.split(pins)]
+        if feed := self._reference:
+            samples.append((feed, _sample(torch.arange(len(feed.inputs)), feed.lengths, 4)))
+        progress.stage("measuring the metric", sum(len(rows) for _, rows in samples))
+        margins = bool(working.goals.limit.isinf().all())
+        return whitened(parameters, samples, self._runner.budget, progress, margins=margins)
+
+
+class TextMetric:
+    """From ordinary text, the kept pins, and the wording of the edits."""
+
+    def __init__(self, runner: Runner, board: Board, reference: Any) -> None:
+        self._runner = runner
+        own = (pins._tokenizer for pins in board.sets if isinstance(pins, Completions))
+        tokenizer = next((found for found in own if found is not None), None)
+        self._text = [] if reference is None else corpus.windows(reference, tokenizer, TEXT_TOKENS)
+
+    def measure(self, parameters: Sequence[Tensor], working: WorkingSet) -> Metric:
+        board, call, wanted = working.board, self._runner.call, working.wanted
+        lengths = torch.cat([feed.lengths for feed in board.feeds.feeds])
+        holds = working.slack[wanted] > 0
+        edits = _texts(board, _draw(wanted[~holds], lengths, TEXT_TOKENS))
+        kept = _texts(board, _draw(wanted[holds], lengths, TEXT_TOKENS // 4))
+        text = self._text
+        if not text and board.decodes:
+            board.progress.stage("sampling text", 1)
+            openings = [token for ids, _, _ in edits + kept for token in ids]
+            text = corpus.sampled(call.model, openings, TEXT_TOKENS)
+        plain = text + [ids for ids, _, _ in kept]
+        counts = Counter(token for ids in plain for token in ids)
+        weighted: list[Weighted] = [(ids, [1.0] * len(ids)) for ids in plain]
+        for ids, length, template in edits:
+            marks = template[:length] if any(template) else _common(ids[:length], counts)
+            weighted.append((ids[:length], [TEMPLATE_WEIGHT * mark for mark in marks]))
+        board.progress.stage("measuring the metric", len(weighted))
+        return whitened_by_tokens(call, parameters, weighted, self._runner.budget, board.progress)
+
+
+def _common(prompt: list[int], counts: Counter[int]) -> list[int]:
+    """Without a subject, words that ordinary text is full of stand for the template."""
+    marks = [int(counts[token] >= 3) for token in prompt]
+    return marks if not all(marks) else [0] * len(marks)
+
+
+def _texts(board: Board, pins: Tensor) -> list[tuple[list[int], int, list[int]]]:
+    """Each pin's tokens, the length of its prompt, and its template."""
+    texts = []
+    for number, _, rows in board.numbering.split(pins):
+        if isinstance(own := board.sets[number], Completions):
+            x = own[rows].x
+            columns = (
+                x["input_ids"],
+                x[MASK].sum(1),
+                (x["answer"] > 0).byte().argmax(1),
+                x["template"],
+            )
+            for ids, size, last, template in zip(*(c.tolist() for c in columns), strict=True):
+                texts.append((ids[:size], last + 1, template))
+    return texts
+
+
+def _draw(rows: Tensor, lengths: Tensor, tokens: int, least: int = 1) -> Tensor:
+    """A fixed draw of ``rows`` with up to ``tokens`` tokens, but at least ``least`` rows."""
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    return rows[: max(least, int((lengths[rows].cumsum(0) <= tokens).sum()))].sort().values
+
+
+def _sample(rows: Tensor, lengths: Tensor, plenty: int = 1) -> Tensor:
+    return _draw(rows, lengths, plenty * TOKENS, plenty * SAMPLES)

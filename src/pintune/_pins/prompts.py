@@ -1,0 +1,87 @@
+"""From the texts of prompts and completions to token ids."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Prompt = str | Sequence[Mapping[str, str]]
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A prompt as ``generate()`` will get it."""
+
+    text: str
+    ids: list[int]
+    chat: bool
+
+    @classmethod
+    def of(cls, tokenizer: Any, prompt: Prompt, chat: bool) -> "Encoded":
+        if chat and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(prompt, str):
+            text, chat = prompt, False
+        elif isinstance(prompt, list | tuple) and all(isinstance(m, Mapping) for m in prompt):
+            text, chat = _rendered(tokenizer, prompt, add_generation_prompt=True), True
+        else:
+            raise ValueError("the prompt must be a text, or a list of chat messages")
+        ids = _ids(tokenizer, text, special=not chat)
+        if not ids:
+            raise ValueError("the prompt is empty")
+        return cls(text, ids, chat)
+
+    def continued(self, tokenizer: Any, completion: str) -> list[int]:
+        """Tokens that spell ``completion`` after this prompt's own tokens.
+
+        The joint text may merge across the boundary, as a trailing space does with the next word.
+        The prompt reaches the model alone, so then the completion is spelt on its own.
+        """
+        if not isinstance(completion, str):
+            raise ValueError("the completion must be a text")
+        joint = _ids(tokenizer, self.text + completion, special=not self.chat)
+        if joint[: len(self.ids)] == self.ids:
+            return joint[len(self.ids) :]
+        wanted = _text(tokenizer, self.ids) + completion
+        # Some tokenizers put a space before any text. A line break in front takes it.
+        for lead in ("", "\n"):
+            skip = len(_ids(tokenizer, lead, special=False))
+            ids = _ids(tokenizer, lead + completion, special=False)[skip:]
+            if _text(tokenizer, self.ids + ids) == wanted:
+                return ids
+        raise ValueError("the tokenizer can't spell the completion after the prompt")
+
+    def template(self, tokenizer: Any, subject: str | None) -> list[int]:
+        """1 for each token outside ``subject``. Without a subject, nothing is marked."""
+        if not subject:
+            return []
+        start = self.text.rfind(subject) if isinstance(subject, str) else -1
+        if start < 0:
+            raise ValueError(f"the subject {subject!r} is not in its prompt")
+        options = {"add_special_tokens": not self.chat, "return_offsets_mapping": True}
+        spans = tokenizer(self.text, **options)["offset_mapping"]
+        return [int(end <= start or begin >= start + len(subject)) for begin, end in spans]
+
+    def end(self, tokenizer: Any) -> list[int]:
+        """The token that ends an answer: the chat template's, or else the tokenizer's."""
+        if self.chat:
+            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "<answer>"}]
+            tail = _rendered(tokenizer, turns).rpartition("<answer>")[2].strip()
+            if tail:
+                return _ids(tokenizer, tail, special=False)[:1]
+        if tokenizer.eos_token_id is None:
+            raise ValueError("end=True needs a tokenizer with an end-of-sequence token")
+        return [tokenizer.eos_token_id]
+
+
+def _rendered(tokenizer: Any, messages: Sequence[Mapping[str, str]], **options: Any) -> str:
+    if not getattr(tokenizer, "chat_template", None):
+        raise ValueError("the tokenizer has no chat template; give the prompt as plain text")
+    return tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+
+
+def _ids(tokenizer: Any, text: str, *, special: bool) -> list[int]:
+    return list(tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
+
+
+def _text(tokenizer: Any, ids: list[int]) -> str:
+    return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
