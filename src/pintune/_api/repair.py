@@ -1,0 +1,27 @@
+"""After training: check every pin on the real model, and mend those that broke."""
+
+import glob
+from collections.abc import Sequence
+
+from torch import nn
+
+from pintune._api.job import Job, Request
+from pintune._api.result import Result
+from pintune._model.calling import Forward
+from pintune._pins.base import PinSet
+
+
+def repair(
+    model: nn.Module,
+    pins: Sequence[PinSet],
+    choices: Sequence[Sequence[str]],
+    forward: Forward | None,
+    progress: bool | None,
+) -> Result:
+    """``tune`` with each choice of parameter names in turn, until one of them is enough."""
+    for names in dict.fromkeys(tuple(names) for names in choices if names):
+        request = Request(params=list(map(glob.escape, names)), forward=forward, progress=progress)
+        result = Job(model, list(pins), None, request).run(check=False)
+        if result.ok:
+            break
+    return result

@@ -1,0 +1,216 @@
+"""One protected run of training, from the first look at the pins to its ``Result``."""
+
+import math
+import numbers
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pintune._api.patch import Patch
+from pintune._api.repair import repair
+from pintune._api.result import Holdout, Result
+from pintune._errors import ConflictError
+from pintune._files import FilePath
+from pintune._guard import checkpoint
+from pintune._guard.drills import first_look
+from pintune._guard.keeper import Keeper
+from pintune._guard.snapshot import Snapshot
+from pintune._guard.watch import Diverged, Watch, as_served
+from pintune._model import parameters
+from pintune._model.budget import Budget
+from pintune._model.calling import Caller, Forward
+from pintune._model.feed import Runner
+from pintune._model.state import borrowed, finish
+from pintune._pins.base import Pins, PinSet, as_sets
+from pintune._pins.board import Board, named
+from pintune._pins.clashes import find_clashes
+from pintune._progress import Progress
+from pintune._solver.outcome import Status
+
+ROLLED_BACK = "The model is as it was; the trained weights are in result.candidate."
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of ``protect``."""
+
+    keep: Pins
+    params: str | Iterable[str] | None = None
+    forward: Forward | None = None
+    holdout: Pins = None
+    rehearse: int | None = None
+    resume: FilePath | None = None
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        as_sets(self.keep, "keep")
+        as_sets(self.holdout, "holdout")
+        count: Any = self.rehearse
+        whole = isinstance(count, numbers.Integral) and count is not True
+        if count is not None and not (whole and count >= 0):
+            raise ValueError(f"rehearse is a number of pins per step, 0 or more; got {count!r}")
+
+
+class Run:
+    """Only ``close`` and ``roll_back`` change the model. The other endings just describe it."""
+
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        self._began = time.perf_counter()
+        self._model, self._options = model, options
+        self._keep = as_sets(options.keep, "keep")
+        with borrowed(model):  # It refuses what isn't a model with weights.
+            parameters.require_finite(model)
+        self._chosen = parameters.choose(model, options.params)
+        self._snapshot = snapshot = Snapshot(model)
+        if options.resume is None:
+            self.keeper = self._first_look()
+            return
+        # Which pins count, and what rehearsal aims at, is a matter of the weights before training.
+        saved = checkpoint.load(options.resume, snapshot, self._keep)
+        present = {name: snapshot.values[name] for name in saved.original}
+        try:
+            snapshot.write(saved.original)
+            self.keeper = self._first_look()
+        finally:
+            finish(partial(snapshot.write, present))
+        snapshot.values |= saved.original
+        self.keeper.watch.slack = saved.slack
+        self.keeper.resume(saved.state)
+
+    def save(self, path: FilePath) -> None:
+        checkpoint.save(path, self._snapshot, self.keeper, self._keep)
+
+    def roll_back(self) -> None:
+        finish(self._snapshot.restore)
+
+    def close(self) -> Result:
+        """Check every pin, and repair those that are broken."""
+        model, watch, options = self._model, self.keeper.watch, self._options
+        self._snapshot.require_same_layout()
+        history, held = (), self._holding()
+        try:
+            self.keeper.require_finite({name for name, _ in model.named_parameters()})
+            if held:
+                with as_served(model):
+                    repaired = self._repair(held)
+                if not repaired.ok:
+                    return self._unrepaired(repaired)
+                history = repaired.history
+        except Diverged as cause:
+            return self.diverged(cause)
+        stored = model.state_dict().keys()
+        before = {name: old for name, old in self._snapshot.changed().items() if name in stored}
+        with as_served(model), Progress(options.progress) as bar:
+            holdout = self._score(bar)
+        message = (
+            f"{len(watch.held):,} kept through {self.keeper.steps:,} training steps, "
+            "all checked on the model"
+        )
+        return self._result(
+            Status.SOLVED,
+            message,
+            patch=Patch._between(before, model),
+            history=history,
+            holdout=holdout,
+            kept=len(watch.held),
+        )
+
+    def diverged(self, cause: Diverged) -> Result:
+        message = (
+            f"training diverged after {self.keeper.steps:,} steps: {cause}. Lower the learning "
+            f"rate, clip the gradients, or look for NaN in the data. {ROLLED_BACK}"
+        )
+        candidate = self.keeper.last_finite or self._snapshot.state_dict()
+        return self._result(Status.STALLED, message, candidate=candidate)
+
+    def interrupted(self, error: BaseException) -> Result:
+        message = f"{type(error).__name__} after {self.keeper.steps:,} steps. {ROLLED_BACK}"
+        return self._result(Status.INTERRUPTED, message, candidate=self._snapshot.state_dict())
+
+    def _first_look(self) -> Keeper:
+        model, options, budget = self._model, self._options, Budget()
+        with as_served(model), Progress(options.progress) as bar:
+            runner = Runner(Caller(model, options.forward), budget)
+            board = Board(runner, named("keep", self._keep), bar)
+            self._unseen = Board(runner, named("holdout", as_sets(options.holdout, "holdout")), bar)
+            self._refuse_clashes(board, runner.call.dtype)
+            bar.stage("reading the pins", len(board))
+            slack, drills = first_look(board)
+            if len(bad := (slack == -math.inf).nonzero()[:, 0]):
+                raise ValueError(f"the model's output is NaN or infinite for {board.describe(bad)}")
+            self._right_before = self._right(bar)
+        board.progress = Progress()
+        self._held = slack > 0
+        return Keeper(
+            self._snapshot,
+            Watch(board, slack),
+            drills,
+            named=None if options.params is None else self._chosen,
+            usual=self._chosen,
+            rehearse=options.rehearse,
+            budget=budget,
+        )
+
+    def _refuse_clashes(self, board: Board, dtype: torch.dtype) -> None:
+        if conflicts := find_clashes(board, 0, replace=False, dtype=dtype).conflicts:
+            pairs = torch.tensor(conflicts)
+            first, second = (board.describe(pin[None]) for pin in pairs[0])
+            message = f"{first} and {second} give one input two answers. Remove one of them."
+            at_fault = list(dict.fromkeys(board.refs(pairs.flatten())))
+            raise ConflictError(message, Result(Status.CONFLICT, message, (), conflicts=at_fault))
+
+    def _right(self, bar: Progress) -> Tensor:
+        self._unseen.progress = bar
+        bar.stage("scoring the held-out set", len(self._unseen))
+        return self._unseen.slack(torch.arange(len(self._unseen))) > 0
+
+    def _score(self, bar: Progress) -> Holdout | None:
+        if not len(self._unseen):
+            return None
+        before, after = self._right_before, self._right(bar)
+        flips = (self._unseen.refs(f.nonzero()[:, 0]) for f in (before & ~after, after & ~before))
+        shares = (float(right.double().mean()) for right in (before, after))
+        return Holdout(len(before), next(shares), next(shares), *flips)
+
+    def _holding(self) -> tuple[PinSet, ...]:
+        board = self.keeper.watch.board
+        parts = zip(board.sets, self._held.split(board.numbering.sizes), strict=True)
+        return tuple(pins if held.all() else pins[held] for pins, held in parts if held.any())
+
+    def _repair(self, held: tuple[PinSet, ...]) -> Result:
+        """With the usual few of the trained parameters if they can do it, and else with all."""
+        choices = [list(self._chosen)]
+        if self._options.params is None:
+            changed = self._snapshot.changed()
+            trained = [name for name, _ in self._model.named_parameters() if name in changed]
+            if trained:
+                choices = [[name for name in trained if name in self._chosen], trained]
+        try:
+            return repair(self._model, held, choices, self._options.forward, self._options.progress)
+        except ValueError:
+            # The pins were sound at the start. Unless their outputs are lost, the cause is another.
+            watch = self.keeper.watch
+            watch.note(watch.held, watch.board.slack(watch.held))
+            raise
+
+    def _unrepaired(self, failed: Result) -> Result:
+        watch = self.keeper.watch
+        starts = torch.tensor([0, *map(len, self._holding())]).cumsum(0)
+        pins = watch.held[[int(starts[ref.set]) + ref.row for ref in failed.conflicts]]
+        message = (
+            f"training broke pins, and no repair was found for {watch.board.describe(pins)}. "
+            "Train with a lower learning rate, call guard.step() after every step, or let the "
+            f"guard change more with params=. {ROLLED_BACK}"
+        )
+        result = self._result(failed.status, message, candidate=self._snapshot.state_dict())
+        return replace(result, history=failed.history, conflicts=watch.board.refs(pins))
+
+    def _result(self, status: Status, message: str, **more: Any) -> Result:
+        skipped = self.keeper.watch.board.refs((~self._held).nonzero()[:, 0])
+        seconds = time.perf_counter() - self._began
+        return Result(status, message, self._holding(), skipped=skipped, seconds=seconds, **more)

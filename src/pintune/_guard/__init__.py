@@ -1,0 +1,1 @@
+"""What holds pins up while someone else trains the model."""

@@ -1,0 +1,57 @@
+"""A guard's state in a file, so that a run can stop and go on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from pintune import _files
+from pintune._guard.keeper import Keeper
+from pintune._guard.snapshot import Snapshot, tensors_of
+from pintune._pins.base import PinSet
+
+KIND, VERSION = "guard", 1
+ORIGINAL = "original."
+
+
+@dataclass(frozen=True, eq=False)
+class Saved:
+    original: dict[str, Tensor]  # The tensors that training had changed, as they were before it.
+    slack: Tensor
+    state: dict[str, Any]
+
+
+def save(path: _files.FilePath, snapshot: Snapshot, keeper: Keeper, keep: Sequence[PinSet]) -> None:
+    changed = snapshot.changed()
+    body = {"pins": _fingerprint(keep), "model": _digest(snapshot.values), "state": keeper.state()}
+    tensors = {ORIGINAL + name: value for name, value in changed.items()}
+    _files.save(path, KIND, VERSION, body, tensors | {"slack": keeper.watch.slack})
+
+
+def load(path: _files.FilePath, snapshot: Snapshot, keep: Sequence[PinSet]) -> Saved:
+    """Refuses other pins, and a model that the file doesn't take back to where the run began."""
+    with _files.opened(path, KIND, VERSION) as (body, tensors):
+        slack = tensors.pop("slack")
+        original = {name.removeprefix(ORIGINAL): value for name, value in tensors.items()}
+        if body["pins"] != _fingerprint(keep):
+            raise ValueError("it was saved with other pins")
+        now = tensors_of(snapshot.model)
+        fits = all(
+            name in now and (now[name].shape, now[name].dtype) == (value.shape, value.dtype)
+            for name, value in original.items()
+        )
+        if not fits or body["model"] != _digest(snapshot.values | original):
+            raise ValueError("it was saved with another model; load that run's weights first")
+        return Saved(original, slack, body["state"])
+
+
+def _digest(tensors: Mapping[str, Tensor]) -> str:
+    return _files.digest({name: tensor.to_dense() for name, tensor in tensors.items()})
+
+
+def _fingerprint(keep: Sequence[PinSet]) -> list[str]:
+    return [
+        _files.digest({str(i): v for i, v in enumerate([pins.y, *pins._inputs.take(slice(None))])})
+        for pins in keep
+    ]

@@ -1,0 +1,97 @@
+"""What rehearsal asks of each kind of pin, as residuals in the units of the model's outputs."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from pintune._pins.base import PinSet
+from pintune._pins.board import Board
+from pintune._pins.labels import Labels
+from pintune._pins.outputs import Outputs
+
+# A pin that was barely right is rehearsed towards this share of its set's median slack.
+LIFT = 0.7
+MOST_MARGINS = 2**26  # Of one set. Beyond that, only each pin's narrowest is remembered.
+
+
+class Drill(Protocol):
+    def residuals(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        """What to bring to zero. ``outputs`` is ``(rows, outputs)`` in float64."""
+
+
+class Values:
+    """Outputs go back to their targets."""
+
+    def __init__(self, pins: Outputs) -> None:
+        self._pins = pins
+
+    def residuals(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        return outputs - self._pins._targets(rows)
+
+
+class Margins:
+    """The margins over all rivals go back to what they were, or to a larger multiple of that.
+
+    A label alone stops pulling once it holds, and the inputs around it are then forgotten. The
+    whole pattern of margins says much more about them. Allowing a multiple lets a model grow more
+    confident as it trains.
+    """
+
+    def __init__(self, pins: Labels, margins: Tensor, least: float) -> None:
+        self._pins = pins
+        self._margins = margins.clamp_(min=least)
+
+    def residuals(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        now, before = self._pins._margins(outputs, rows), self._margins[rows].double()
+        # A pin's own class, and classes that the model rules out, have infinite margins.
+        finite = now.isfinite() & before.isfinite()
+        now, before = now.where(finite, 0), before.where(finite, 0)
+        growth = (now.detach() * before).sum() / before.square().sum().clamp(min=1e-300)
+        growth = growth.clamp(min=1)
+        residuals = now - growth * before
+        # A model that has outgrown its past has less to learn from it: the target comes nearer.
+        residuals = residuals - (1 - growth**-3) * residuals.detach()
+        if self._pins.y[0].numel() == outputs.shape[1]:
+            return residuals
+        # Centred, these are the changes of the logits, and every class counts alike.
+        return residuals - residuals.mean(1, keepdim=True)
+
+
+class Slack:
+    """A pin wins back the slack that it had. This suits any kind."""
+
+    def __init__(self, pins: PinSet, slack: Tensor) -> None:
+        self._pins, self._slack = pins, slack
+
+    def residuals(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        return (self._slack[rows] - self._pins._slack(outputs, rows)).relu()
+
+
+def first_look(board: Board) -> tuple[Tensor, Sequence[Drill]]:
+    """One sweep: every pin's slack, and a drill for each set."""
+    slack = torch.empty(len(board), dtype=torch.float64)
+    shapes = [(len(p), math.prod(t.shape)) for p, t in zip(board.sets, board.traits, strict=True)]
+    margins = {
+        pins: torch.empty(shape)
+        for pins, shape in zip(board.sets, shapes, strict=True)
+        if isinstance(pins, Labels) and math.prod(shape) <= MOST_MARGINS
+    }
+    for part in board._sweep(torch.arange(len(board)), real=True, most=None):
+        slack[part.at] = part.slack()
+        if isinstance(part.pins, Labels) and part.pins in margins:
+            margins[part.pins][part.rows] = part.pins._margins(part.outputs, part.rows).float()
+        board.progress.advance(len(part.at))
+    drills: list[Drill] = []
+    for pins, own in zip(board.sets, slack.split(board.numbering.sizes), strict=True):
+        sound = own[(own > 0) & own.isfinite()]
+        least = LIFT * float(sound.median()) if len(sound) else 0.0
+        if isinstance(pins, Outputs):
+            drills.append(Values(pins))
+        elif isinstance(pins, Labels) and pins in margins:
+            drills.append(Margins(pins, margins[pins], least))
+        else:
+            drills.append(Slack(pins, own.clamp(min=least)))
+    return slack, drills

@@ -1,0 +1,59 @@
+"""The pins under guard, and what was last seen of each."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from pintune._model.state import borrowed
+from pintune._pins.board import Board
+from pintune._solver.goals import KEPT_HEADROOM, Goals
+
+# Work is counted in multiply-adds, and not in seconds, so that a run can be repeated exactly.
+# A byte of activations stands for about this many, in MLPs and transformers alike.
+WORK_PER_BYTE = 64
+
+
+class Diverged(Exception):
+    """Training has left numbers that aren't finite."""
+
+
+class Watch:
+    """``slack`` is as last measured, which for a pin far from its limit may be long ago."""
+
+    def __init__(self, board: Board, slack: Tensor) -> None:
+        self.board = board
+        self.held = (slack > 0).nonzero()[:, 0]
+        self.slack = slack.clone()
+        self.goals = Goals.of(board, slack, KEPT_HEADROOM)
+        self.banded = self.goals.limit.isfinite()  # Bounded on both sides, as outputs are.
+        self.widths = board.spread([math.prod(traits.shape) for traits in board.traits])
+        activations = [feed.lengths.double() * feed.traits.total for feed in board.feeds.feeds]
+        self.work = WORK_PER_BYTE * torch.cat([slack[:0], *activations])  # Of one forward pass.
+
+    def note(self, pins: Tensor, slack: Tensor) -> None:
+        if len(lost := pins[~(slack > -math.inf)]):
+            raise Diverged(f"the output is NaN or infinite for {self.board.describe(lost)}")
+        self.slack[pins] = slack
+
+    def tightest(self, pins: Tensor, count: int) -> Tensor:
+        if len(pins) <= count:
+            return pins
+        return pins[(self.slack[pins] / self.goals.usual[pins]).topk(count, largest=False).indices]
+
+
+@contextmanager
+def as_served(model: nn.Module, tuned: Sequence[nn.Parameter] = ()) -> Iterator[None]:
+    """``borrowed``, and without the autocast that accelerate wraps around ``forward``."""
+    with borrowed(model, tuned):
+        own = vars(model)
+        if "_original_forward" not in own or "forward" not in own:
+            yield
+            return
+        wrapped, own["forward"] = own["forward"], own["_original_forward"]
+        try:
+            yield
+        finally:
+            own["forward"] = wrapped
