@@ -29,6 +29,7 @@ from pintune._model.state import borrowed, finish
 from pintune._pins.base import Pins, PinSet, as_sets
 from pintune._pins.board import Board, named
 from pintune._pins.clashes import find_clashes
+from pintune._pins.completions import Completions
 from pintune._progress import Progress
 from pintune._solver.outcome import Status
 
@@ -65,7 +66,8 @@ class Run:
         self._keep = as_sets(options.keep, "keep")
         with borrowed(model):  # It refuses what isn't a model with weights.
             parameters.require_finite(model)
-        self._chosen = parameters.choose(model, options.params)
+        language = any(isinstance(pins, Completions) for pins in self._keep)
+        self._chosen = parameters.choose(model, options.params, language=language)
         self._snapshot = snapshot = Snapshot(model)
         if options.resume is None:
             self.keeper = self._first_look()
@@ -167,7 +169,7 @@ class Run:
     def _right(self, bar: Progress) -> Tensor:
         self._unseen.progress = bar
         bar.stage("scoring the held-out set", len(self._unseen))
-        return self._unseen.slack(torch.arange(len(self._unseen))) > 0
+        return self._unseen.slack(torch.arange(len(self._unseen)), real=True) > 0
 
     def _score(self, bar: Progress) -> Holdout | None:
         if not len(self._unseen):

@@ -84,6 +84,8 @@ def first_look(board: Board) -> tuple[Tensor, Sequence[Drill]]:
         if isinstance(part.pins, Labels) and part.pins in margins:
             margins[part.pins][part.rows] = part.pins._margins(part.outputs, part.rows).float()
         board.progress.advance(len(part.at))
+    if board.decodes:
+        slack = board.slack(torch.arange(len(board)), real=True)
     drills: list[Drill] = []
     for pins, own in zip(board.sets, slack.split(board.numbering.sizes), strict=True):
         sound = own[(own > 0) & own.isfinite()]

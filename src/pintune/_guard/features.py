@@ -47,7 +47,9 @@ class Features:
         """``(samples, features)``. Layers count alike; the outputs serve if no layer does."""
         whole = [n for n, filled in self._filled.items() if filled == self._count and n != OUTPUTS]
         parts = [self._kept[number] for number in whole or [OUTPUTS]]
-        return torch.cat([p / p.var(0, correction=0).sum().sqrt().clamp(min=1e-12) for p in parts], 1)
+        return torch.cat(
+            [p / p.var(0, correction=0).sum().sqrt().clamp(min=1e-12) for p in parts], 1
+        )
 
     def _see(self, number: int, _: nn.Module, args: tuple[Any, ...]) -> None:
         if args and isinstance(a := args[0], Tensor) and a.ndim > 1 and not a.is_nested:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pintune._model.state import borrowed
 from pintune._pins.board import Board
-from pintune._solver.goals import KEPT_HEADROOM, Goals
+from pintune._solver.goals import Goals
 
 # Work is counted in multiply-adds, and not in seconds, so that a run can be repeated exactly.
 # A byte of activations stands for about this many, in MLPs and transformers alike.
@@ -27,7 +27,7 @@ class Watch:
         self.board = board
         self.held = (slack > 0).nonzero()[:, 0]
         self.slack = slack.clone()
-        self.goals = Goals.of(board, slack, KEPT_HEADROOM)
+        self.goals = Goals.of(board, slack, None)
         self.banded = self.goals.limit.isfinite()  # Bounded on both sides, as outputs are.
         self.widths = board.spread([math.prod(traits.shape) for traits in board.traits])
         activations = [feed.lengths.double() * feed.traits.total for feed in board.feeds.feeds]

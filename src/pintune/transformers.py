@@ -1,0 +1,117 @@
+"""``protect`` for the transformers ``Trainer``."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+try:
+    from transformers import TrainerCallback
+except ModuleNotFoundError as error:
+    message = "pintune.transformers needs: pip install 'pintune[transformers]'"
+    raise ModuleNotFoundError(message, name=error.name) from error
+
+from pintune._api.protection import Guard
+from pintune._api.result import Result
+from pintune._api.run import Options
+from pintune._files import FilePath
+from pintune._model.calling import Forward
+from pintune._pins.base import Pins
+
+__all__ = ["PinCallback"]
+
+_STATE_FILE = "pintune-guard.safetensors"
+
+
+class PinCallback(TrainerCallback):
+    """Keeps pins through ``trainer.train()``, as ``protect`` does through a loop of your own::
+
+        with PinCallback(keep) as pins:
+            Trainer(model, args, train_dataset=data, callbacks=[pins]).train()
+        print(pins.result.summary())
+
+    The ``Trainer`` tells its callbacks of no exception, so it is the ``with`` that rolls the model
+    back after one, or after Ctrl-C. The arguments are those of ``protect``, but ``resume`` is a
+    checkpoint's folder, and is needed only if that lies outside ``output_dir``.
+    """
+
+    def __init__(
+        self,
+        keep: Pins,
+        *,
+        params: str | Iterable[str] | None = None,
+        forward: Forward | None = None,
+        holdout: Pins = None,
+        rehearse: int | None = None,
+        resume: FilePath | None = None,
+    ) -> None:
+        self._options = Options(keep, params, forward, holdout, rehearse)
+        self._resume = resume
+        self._guard: Guard | None = None
+
+    @property
+    def result(self) -> Result | None:
+        """How the last run ended."""
+        return None if self._guard is None else self._guard.result
+
+    def __enter__(self) -> "PinCallback":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._end(error or RuntimeError("training did not finish"))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.world_size > 1 or args.deepspeed:
+            raise ValueError("PinCallback works in one process, without DeepSpeed or FSDP")
+        resume = None
+        if state.global_step:
+            resume = Path(self._resume or _checkpoint(args, state)) / _STATE_FILE
+            if not resume.is_file():
+                raise ValueError(
+                    f"{resume} is missing. If the checkpoint lies elsewhere, name its folder in "
+                    "PinCallback(resume=...); it must have been written with this callback"
+                )
+        else:
+            self._end(RuntimeError("training started again"))
+        progress = False if args.disable_tqdm else None
+        options = replace(self._options, resume=resume, progress=progress)
+        self._guard = Guard(kwargs["model"], options)
+        self._guard._begin()
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        try:
+            self._running._before_step(kwargs["optimizer"])
+        except BaseException as error:
+            self._end(error)
+            raise
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        try:
+            self._running.step()
+        except BaseException as error:
+            self._end(error)
+            raise
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._running.save(_checkpoint(args, state) / _STATE_FILE)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._running.__exit__(None, None, None)
+
+    @property
+    def _running(self) -> Guard:
+        if self._guard is None:
+            raise ValueError("add PinCallback to the Trainer before training begins")
+        return self._guard
+
+    def _end(self, error: BaseException) -> None:
+        """Roll back a run that is still open."""
+        if self._guard is not None:
+            self._guard._end(error)
+
+
+def _checkpoint(args: Any, state: Any) -> Path:
+    return Path(args.output_dir) / f"checkpoint-{state.global_step}"
