@@ -14,10 +14,17 @@ from pintune._pins.outputs import Outputs
 
 # A pin that was barely right is rehearsed towards this share of its set's median slack.
 LIFT = 0.7
+TOLERANCE = 0.07  # Of the spread of a set's outputs.
+# A class without pins can't be learnt unless its logit rises, at the pins too. Where there is one,
+# the tolerance is twice as wide, and this many times wider again for about so many steps.
+GRACE, GRACE_STEPS = 10, 50
 MOST_MARGINS = 2**26  # Of one set. Beyond that, only each pin's narrowest is remembered.
 
 
 class Drill(Protocol):
+    def tolerance(self, step: int) -> float:
+        """The residual at which rehearsal pulls as hard as training does."""
+
     def residuals(self, outputs: Tensor, rows: Tensor) -> Tensor:
         """What to bring to zero. ``outputs`` is ``(rows, outputs)`` in float64."""
 
@@ -27,6 +34,11 @@ class Values:
 
     def __init__(self, pins: Outputs) -> None:
         self._pins = pins
+        spread = float(pins.y.double().std(correction=0)) or math.inf
+        self._tolerance = min(pins._atol / 2, TOLERANCE * spread)
+
+    def tolerance(self, step: int) -> float:
+        return self._tolerance
 
     def residuals(self, outputs: Tensor, rows: Tensor) -> Tensor:
         return outputs - self._pins._targets(rows)
@@ -40,9 +52,19 @@ class Margins:
     confident as it trains.
     """
 
-    def __init__(self, pins: Labels, margins: Tensor, least: float) -> None:
+    def __init__(self, pins: Labels, margins: Tensor, least: float, pinned_classes: int) -> None:
         self._pins = pins
         self._margins = margins.clamp_(min=least)
+        some = self._margins[:: 1 + len(margins) // 1024].nan_to_num(0, 0, 0)
+        self._classes = pins.y[0].numel() != margins.shape[1]
+        some = some - some.mean(1, keepdim=True) if self._classes else some
+        self._tolerance = TOLERANCE * float(some.square().mean().sqrt()) or 1.0
+        self._new_classes = self._classes and pinned_classes < margins.shape[1]
+
+    def tolerance(self, step: int) -> float:
+        if not self._new_classes:
+            return self._tolerance
+        return 2 * self._tolerance * (1 + GRACE / (1 + (step / GRACE_STEPS) ** 2))
 
     def residuals(self, outputs: Tensor, rows: Tensor) -> Tensor:
         now, before = self._pins._margins(outputs, rows), self._margins[rows].double()
@@ -54,7 +76,7 @@ class Margins:
         residuals = now - growth * before
         # A model that has outgrown its past has less to learn from it: the target comes nearer.
         residuals = residuals - (1 - growth**-3) * residuals.detach()
-        if self._pins.y[0].numel() == outputs.shape[1]:
+        if not self._classes:
             return residuals
         # Centred, these are the changes of the logits, and every class counts alike.
         return residuals - residuals.mean(1, keepdim=True)
@@ -65,6 +87,10 @@ class Slack:
 
     def __init__(self, pins: PinSet, slack: Tensor) -> None:
         self._pins, self._slack = pins, slack
+        self._tolerance = TOLERANCE * float(slack.nan_to_num(0, 0, 0).mean()) or 1.0
+
+    def tolerance(self, step: int) -> float:
+        return self._tolerance
 
     def residuals(self, outputs: Tensor, rows: Tensor) -> Tensor:
         return (self._slack[rows] - self._pins._slack(outputs, rows)).relu()
@@ -86,6 +112,12 @@ def first_look(board: Board) -> tuple[Tensor, Sequence[Drill]]:
         board.progress.advance(len(part.at))
     if board.decodes:
         slack = board.slack(torch.arange(len(board)), real=True)
+    classes = {
+        label
+        for pins, own in zip(board.sets, slack.split(board.numbering.sizes), strict=True)
+        if isinstance(pins, Labels)
+        for label in pins.y[own > 0].unique().tolist()
+    }
     drills: list[Drill] = []
     for pins, own in zip(board.sets, slack.split(board.numbering.sizes), strict=True):
         sound = own[(own > 0) & own.isfinite()]
@@ -93,7 +125,7 @@ def first_look(board: Board) -> tuple[Tensor, Sequence[Drill]]:
         if isinstance(pins, Outputs):
             drills.append(Values(pins))
         elif isinstance(pins, Labels) and pins in margins:
-            drills.append(Margins(pins, margins[pins], least))
+            drills.append(Margins(pins, margins[pins], least, len(classes)))
         else:
             drills.append(Slack(pins, own.clamp(min=least)))
     return slack, drills

@@ -1,9 +1,9 @@
 """Rehearsal: a gradient that leads a few pins at a time back to where they were.
 
 With residuals ``r`` and ``g = ∇½‖r‖²``, the step ``−(‖r‖²/‖g‖²) g`` is Polyak's: it would cancel
-``r`` along ``g``. Rehearsal asks for that step, but never outweighs the training gradient by more
-than a fixed factor. So it needs no weight that would depend on the scale of a loss,
-a learning rate or the outputs.
+``r`` along ``g``. Rehearsal asks for no more. Nor does it outweigh the training gradient
+by more than the residuals warrant, since holding every margin exactly would stall learning. So it
+needs no weight that would depend on the scale of a loss, a learning rate or the outputs.
 """
 
 from collections.abc import Iterable, Sequence
@@ -27,6 +27,7 @@ SMALLEST_BATCH = 8  # Fewer pins are saved up, since a backward pass has a cost 
 class Pace:
     """Where rehearsal stands."""
 
+    steps: int = 0
     drawn: int = 0  # Pins so far, in a fixed sequence of shuffles.
     due: float = 0.0
     alarm: float = 0.0  # The recent share of drawn pins that were broken.
@@ -39,10 +40,11 @@ class Pull:
     grads: Sequence[Tensor | None]
     polyak: float
     length: float
+    urgency: float  # The root mean square of the residuals, in tolerances.
 
     def weight(self, rate: float, training: float) -> float:
         """Beside a gradient of length ``training``, for steps ``rate`` times their gradient."""
-        most = MOST_PULL * training / self.length
+        most = min(MOST_PULL, self.urgency) * training / self.length
         return min(most, self.polyak / rate) if rate else most
 
 
@@ -57,6 +59,7 @@ class Rehearsal:
     def draw(self) -> tuple[Tensor, int]:
         """The pins for this step, if any, and how many of the first came by turn."""
         watch, pace = self._watch, self.pace
+        pace.steps += 1
         alarmed = ALARMED_PINS * min(1, 2 * pace.alarm)
         pace.due += max(self._usual, alarmed) if self._per_step is None else self._per_step
         count = min(int(pace.due), len(watch.held))
@@ -74,7 +77,7 @@ class Rehearsal:
         """Run ``pins`` on the borrowed model. ``None`` if there is nothing to gain."""
         board = self._watch.board
         total: list[Tensor | None] = [None] * len(parameters)
-        slack, squares = torch.empty(len(pins), dtype=torch.float64), 0.0
+        slack, squares, strain = torch.empty(len(pins), dtype=torch.float64), 0.0, 0.0
         for feed, positions, samples in board.feeds.split(pins):
             for batch in feed.batches(samples, feed.tokens):
                 at = positions[batch]
@@ -83,7 +86,11 @@ class Rehearsal:
                     loss = outputs.new_zeros(())
                     for number, own, rows in board.numbering.split(pins[at]):
                         slack[at[own]] = board.sets[number]._slack(outputs.detach()[own], rows)
-                        loss += self._drills[number].residuals(outputs[own], rows).square().sum()
+                        drill = self._drills[number]
+                        errors = drill.residuals(outputs[own], rows).square()
+                        loss += errors.sum()
+                        tolerance = drill.tolerance(self.pace.steps)
+                        strain += len(rows) * float(errors.detach().mean()) / tolerance**2
                     loss = loss / 2
                 squares += 2 * float(loss.detach())
                 if loss.requires_grad:
@@ -92,7 +99,9 @@ class Rehearsal:
         self._watch.note(pins, slack)
         self.pace.alarm += (float((slack[:by_turn] <= 0).double().mean()) - self.pace.alarm) / 8
         length = norm(grad for grad in total if grad is not None)
-        return Pull(total, squares / length**2, length) if 0 < length < torch.inf else None
+        if not 0 < length < torch.inf:
+            return None
+        return Pull(total, squares / length**2, length, (strain / len(pins)) ** 0.5)
 
     def _next(self, count: int) -> Tensor:
         held, parts = self._watch.held, []

@@ -40,7 +40,7 @@ class PinnedClassifier(ClassifierMixin, PinnedEstimator):
         return self._round(X, y, None, first=True)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> "PinnedClassifier":
-        """Learn more rows. ``classes`` may name classes ahead of their rows, and is never needed."""
+        """Learn more rows. ``classes`` may name classes ahead of their rows; it is optional."""
         return self._round(X, y, classes, first=not self.__sklearn_is_fitted__())
 
     def predict(self, X: Any) -> np.ndarray:

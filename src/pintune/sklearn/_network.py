@@ -32,7 +32,7 @@ class Network(nn.Module):
         return self.head(self.body(standard)) * self.unit + self.offset
 
     def scale_new_columns(self, x: Tensor) -> None:
-        """Earlier rows lie at the centre of such a column, so its scale can't move their answers."""
+        """Earlier rows lie at the centre of such a column, so its scale can't move them."""
         distance = (x - self.centre).abs()
         # The second term keeps a rare value, such as a one-hot column's, from becoming huge.
         spread = torch.maximum(distance.square().mean(0).sqrt(), distance.amax(0) / 4)
