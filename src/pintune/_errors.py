@@ -1,5 +1,7 @@
 """The exceptions that pintune raises. Malformed input is a plain ``ValueError``."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -16,3 +18,19 @@ class TuningError(RuntimeError):
 
 class ConflictError(TuningError, ValueError):
     """One input has two answers that cannot both hold. That is also malformed input."""
+
+
+class RowError(ValueError):
+    """Bad input in one row. A caller that knows the row by a better name can use that."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(f"row {row}: {cause}")
+        self.row, self.cause = row, cause
+
+    @classmethod
+    @contextmanager
+    def at(cls, row: int) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise cls(row, str(error)) from error

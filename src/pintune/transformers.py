@@ -74,12 +74,13 @@ class PinCallback(TrainerCallback):
                     f"{resume} is missing. If the checkpoint lies elsewhere, name its folder in "
                     "PinCallback(resume=...); it must have been written with this callback"
                 )
-        else:
-            self._end(RuntimeError("training started again"))
+        elif self._guard and self._guard.result is None and self._guard._model is kwargs["model"]:
+            return  # A run that was cut short goes on, with the pins that it began with.
         progress = False if args.disable_tqdm else None
         options = replace(self._options, resume=resume, progress=progress)
-        self._guard = Guard(kwargs["model"], options)
-        self._guard._begin()
+        guard = Guard(kwargs["model"], options)
+        guard._begin()
+        self._guard = guard
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         try:

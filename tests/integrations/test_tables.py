@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pintune._data.table import Table
-from pintune._integrations.checkpoint import Options
+from pintune._integrations.options import Options
 from pintune._integrations.tables.checkpoint import TableCheckpoint
 from pintune._integrations.tables.features import Numeric, TableEncoder
 from pintune._integrations.tables.inference import infer_encoder, infer_task

@@ -12,7 +12,9 @@ transformers = pytest.importorskip("transformers")
 def scene():
     """A tiny BERT, pins on what it says, and training data that all have the rarer answer."""
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
-    config = transformers.BertConfig(vocab_size=40, num_hidden_layers=1, initializer_range=0.2, **sizes)
+    config = transformers.BertConfig(
+        vocab_size=40, num_hidden_layers=1, initializer_range=0.2, **sizes
+    )
     model = transformers.BertForSequenceClassification(config)
     keep = pt.Labels.record(model, {"input_ids": torch.randint(1, 20, (24, 6))})
     label = int(keep.y.float().mean() < 0.5)

@@ -3,12 +3,12 @@ import pytest
 import torch
 from scipy.optimize import minimize, nnls
 
-from pintune._solver.dual import Dual
+from pintune._solver.dual import DirectDual
 
 
 def solved(jacobian, low, high, damping):
-    dual = Dual(jacobian @ jacobian.T, torch.zeros(len(low), dtype=torch.long))
-    return dual.solve(low, high, damping)
+    dual = DirectDual(jacobian @ jacobian.T, torch.zeros(len(low), dtype=torch.long))
+    return dual.solve(low, high, damping).weights
 
 
 @pytest.mark.parametrize("damping", [1e-1, 1e-5])

@@ -2,24 +2,25 @@
 
 import math
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pintune._api.memo import recall, remember
 from pintune._api.metrics import SampleMetric, TextMetric
 from pintune._api.patch import Patch
+from pintune._api.request import Request
 from pintune._api.result import Holdout, Result
 from pintune._errors import ConflictError, TuningError
 from pintune._jacobian.linearise import Lineariser
 from pintune._jacobian.metric import Metric
 from pintune._jacobian.tape import Tape
 from pintune._model import parameters
-from pintune._model.budget import DEFAULT_BYTES, Budget
-from pintune._model.calling import Caller, Forward
+from pintune._model.budget import Budget
+from pintune._model.calling import Caller
 from pintune._model.feed import Runner
 from pintune._model.precision import is_half, widened
 from pintune._model.state import borrowed, finish, read, write
@@ -33,31 +34,8 @@ from pintune._solver.goals import Goals
 from pintune._solver.outcome import Iteration, Status, Stuck
 from pintune._solver.solve import Solver
 from pintune._solver.working import WorkingSet
-
-METRICS = ("whitened", "euclidean")
-
-
-@dataclass(frozen=True)
-class Request:
-    """The options of ``tune``."""
-
-    params: str | Iterable[str] | None = None
-    metric: str = "whitened"
-    holdout: Pins = None
-    reference: Any = None
-    replace: bool = False
-    forward: Forward | None = None
-    progress: bool | None = None
-    headroom: float | None = None
-    shrink: bool = False
-    memory: int = DEFAULT_BYTES
-    confirm: bool = True
-
-    def __post_init__(self) -> None:
-        if self.metric not in METRICS:
-            raise ValueError(f"metric must be one of {METRICS}, not {self.metric!r}")
-        if self.headroom is not None and not 0 <= self.headroom < math.inf:
-            raise ValueError(f"headroom must be zero or a positive number, not {self.headroom}")
+from pintune._team.link import LinkLost
+from pintune._team.teams import Team, assembled
 
 
 class Job:
@@ -69,19 +47,23 @@ class Job:
         self.holdout = as_sets(request.holdout, "holdout")
         self.language = any(isinstance(pins, Completions) for pins in self.learn + self.keep)
         self.learned = sum(map(len, self.learn))
+        if (count := self.learned + sum(map(len, self.keep))) > self.budget.most_pins:
+            raise ValueError(
+                f"{count:,} pins are more than the {self.budget.most_pins:,} that fit in memory. "
+                "Raise memory=, or choose some with select_pins"
+            )
         self.tuned = parameters.choose(model, request.params, language=self.language)
         self.parameters = list(self.tuned.values())
         parameters.require_finite(model)
         self.original = read(self.parameters)
         self.history: list[Iteration] = []
-        self.skipped = self.replaced = torch.arange(0)
+        self.replaced = torch.arange(0)
+        self._skipped: list[PinRef] = []
 
     def run(self, *, check: bool) -> Result:
         roll_back = partial(write, self.parameters, self.original)
         try:
-            with borrowed(self.model, self.parameters), Progress(self.request.progress) as bar:
-                holdout = self._tune(bar)
-            return self._success(holdout)
+            return self._success(self._with_team())
         except TuningError as error:
             finish(roll_back)
             if check or error.result is None:
@@ -91,44 +73,71 @@ class Job:
             finish(roll_back)
             raise
 
-    def _tune(self, bar: Progress) -> Holdout | None:
+    def _with_team(self) -> Holdout | None:
+        request = self.request
+        try:
+            with (
+                assembled(request.distributed) as team,
+                borrowed(self.model, self.parameters),
+                Progress(request.progress if team.leads else False) as bar,
+            ):
+                options = list(self.tuned), request.replace, len(self.learn), len(self.keep)
+                team.require_same(self.model, self.learn + self.keep + self.holdout, options)
+                return self._tune(team, bar)
+        except LinkLost as lost:
+            result = self._failure(Status.INTERRUPTED, str(lost), [], ())
+            raise TuningError(result.message, result) from None
+
+    def _tune(self, team: Team, bar: Progress) -> Holdout | None:
         request = self.request
         runner = Runner(Caller(self.model, request.forward), self.budget)
-        board = self.board = Board(
-            runner, named("learn", self.learn) | named("keep", self.keep), bar
-        )
-        unseen = Board(runner, named("holdout", self.holdout), bar)
+        sets = named("learn", self.learn) | named("keep", self.keep)
+        board = self.board = team.board(runner, sets, bar)
+        unseen = team.board(runner, named("holdout", self.holdout), bar)
         try:
-            source = (TextMetric if self.language else SampleMetric)(
-                runner, board, request.reference
-            )
+            kind = TextMetric if self.language else SampleMetric
+            source = kind(runner, board, request.reference)
         except ValueError as error:
             raise ValueError(f"reference: {error}") from error
         self._refuse_clashes(runner.call.dtype)
         half = is_half(self.model)
         with widened(self.model):
-            for feed in board.feeds.feeds + unseen.feeds.feeds * (not half):
-                runner.add_cache(feed)
-        slack = self._first_look(board, "reading the pins", real=half)
-        before = self._first_look(unseen, "reading the held-out set", real=half) > 0
-        pins = torch.arange(len(board))
-        staying = ~torch.isin(pins, self.replaced)
-        self.skipped = pins[staying & (slack <= 0) & (pins >= self.learned)]
-        wanted = pins[staying & ((slack > 0) | (pins < self.learned))]
-        goals = Goals.of(board, slack, request.headroom)
-        working = WorkingSet(board, wanted, slack, goals, self.budget.rows)
-        working.start()
-        if len(working.pins) or (request.shrink and len(wanted)):
-            self._solve(working, source)
-        if not len(unseen):
-            return None
+            board.feeds.add_caches(runner)
+            if not half:
+                unseen.feeds.add_caches(runner)
+        slack, everyone = self._first_look(real=half), torch.arange(len(unseen))
+        before = _sound_slack(unseen, everyone, "reading the held-out set", real=half) > 0
+        working = self._working_set(slack)
+        try:
+            team.solve(partial(self._solve, working, source), self.parameters, self.history)
+        except Stuck as stuck:
+            raise self._no_solution(stuck) from None
+        self.slack = working.slack
         bar.stage("scoring the held-out set", len(unseen))
-        everyone = torch.arange(len(unseen))
         after = unseen.slack(everyone, real=unseen.decodes or not board.feeds.cached) > 0
-        flips = unseen.refs(everyone[before & ~after]), unseen.refs(everyone[after & ~before])
-        return Holdout(
-            len(unseen), before.double().mean().item(), after.double().mean().item(), *flips
-        )
+        return Holdout._of(unseen, before, after)
+
+    def _first_look(self, *, real: bool) -> Tensor:
+        board, stage = self.board, "reading the pins"
+        pins = torch.arange(len(board))
+        if self.request.distributed or not any(own._memo for own in self.keep):
+            return _sound_slack(board, pins, stage, real=real)
+        fixes = _sound_slack(board, pins[: self.learned], stage, real=real)
+        # With nothing to fix, this look is also the last, and has to be a real one.
+        slack = recall(self.model, board, self.keep if (fixes <= 0).any() else [])
+        slack[: self.learned] = fixes
+        unknown = pins[slack.isnan()]
+        slack[unknown] = _sound_slack(board, unknown, stage, real=real)
+        return slack
+
+    def _working_set(self, slack: Tensor) -> WorkingSet:
+        pins = torch.arange(len(slack))
+        staying = ~torch.isin(pins, self.replaced)
+        left_out = pins[staying & (slack <= 0) & (pins >= self.learned)]
+        self._skipped = self._in_keep(left_out)
+        self.wanted = staying & ((slack > 0) | (pins < self.learned))
+        goals = Goals.of(self.board, slack, self.request.headroom)
+        return WorkingSet(self.board, pins[self.wanted], slack, goals, self.budget.most_rows)
 
     def _refuse_clashes(self, dtype: torch.dtype) -> None:
         board = self.board
@@ -143,49 +152,41 @@ class Job:
         if pairs[0, 0] < self.learned <= pairs[0, 1]:
             advice += ", or pass replace=True to let the new answer win"
         message = f"{first} and {second} give one input two answers{more}. {advice}."
-        result = self._failure(Status.CONFLICT, message, pairs.flatten(), ())
+        result = self._failure(Status.CONFLICT, message, board.refs(pairs.flatten()), ())
         raise ConflictError(result.message, result)
 
-    def _first_look(self, board: Board, stage: str, *, real: bool) -> Tensor:
-        pins = torch.arange(len(board))
-        board.progress.stage(stage, len(board))
-        slack = board.slack(pins, real=real or board.decodes)
-        if len(bad := pins[slack == -math.inf]):
-            raise ValueError(f"the model's output is NaN or infinite for {board.describe(bad)}")
-        return slack
-
     def _solve(self, working: WorkingSet, source: SampleMetric | TextMetric) -> None:
+        working.start()
+        if not (len(working.pins) or (self.request.shrink and len(working.wanted))):
+            return
         with widened(self.model):
             # Close tolerances need all the rank that the Gram matrix has.
             wide = working.goals.limit.isfinite().any() or self.parameters[0].dtype == torch.float64
             wide = wide and self.parameters[0].device.type != "mps"
             tape = Tape(self.parameters, torch.float64 if wide else torch.float32)
-            plain = self.request.metric == "euclidean"
-            metric = Metric() if plain else source.measure(self.parameters, working)
+            measure = partial(source.measure, self.parameters, working)
+            metric = self.budget.fitting(measure) if self.request.metric == "whitened" else Metric()
             linearise = Lineariser(self.board.feeds, tape, metric, self.budget)
         solver = Solver(working, linearise, self.began, self.history)
-        try:
-            solve_and_confirm(
-                solver, self.model, shrink=self.request.shrink, confirm=self.request.confirm
-            )
-        except Stuck as stuck:
-            message = f"no solution for {self.board.describe(stuck.pins)}: {stuck}"
-            if (pair := equal_targets(self.board, stuck.pins)) is not None:
-                message += (
-                    f" Two have equal targets ({self.board.describe(pair)}), which an invertible "
-                    "model, such as a flow with fixed end-points, can't give to different inputs."
-                )
-            result = self._failure(stuck.status, message, stuck.pins, self._holding(self.keep))
-            raise TuningError(result.message, result) from None
+        shrink, confirm = self.request.shrink, self.request.confirm
+        solve_and_confirm(solver, self.model, shrink=shrink, confirm=confirm)
 
-    def _holding(self, sets: list[PinSet]) -> tuple[PinSet, ...]:
-        """The last ``sets`` of the board, less the pins that were left out."""
-        gone = torch.cat([self.skipped, self.replaced])
-        stays = ~torch.isin(torch.arange(len(self.board)), gone)
-        parts = zip(self.board.sets, stays.split(self.board.numbering.sizes), strict=True)
-        holding = [(pins if mask.all() else pins[mask]) for pins, mask in parts]
-        first = len(holding) - sum(len(pins) > 0 for pins in sets)
-        return tuple(pins for pins in holding[first:] if len(pins))
+    def _no_solution(self, stuck: Stuck) -> TuningError:
+        message = f"no solution for {self.board.describe(stuck.pins)}: {stuck}"
+        if (pair := equal_targets(self.board, stuck.pins)) is not None:
+            message += (
+                f" Two have equal targets ({self.board.describe(pair)}), which an invertible "
+                "model, such as a flow with fixed end-points, can't give to different inputs."
+            )
+        kept = tuple(pins for pins, numbers in self._holding() if numbers[0] >= self.learned)
+        result = self._failure(stuck.status, message, self.board.refs(stuck.pins), kept)
+        return TuningError(result.message, result)
+
+    def _holding(self) -> Iterator[tuple[PinSet, Tensor]]:
+        """Each set less the pins that were left out, and their numbers on the board."""
+        numbers = self.wanted.nonzero()[:, 0]
+        for number, at, rows in self.board.numbering.split(numbers):
+            yield self.board.sets[number][rows], numbers[at]
 
     def _in_keep(self, pins: Tensor) -> list[PinRef]:
         return [PinRef(ref.set - len(self.learn), ref.row) for ref in self.board.refs(pins)]
@@ -198,19 +199,22 @@ class Job:
             message,
             pins,
             history=tuple(self.history),
-            skipped=self._in_keep(self.skipped),
+            skipped=self._skipped,
             seconds=time.perf_counter() - self.began,
             **more,
         )
 
     def _success(self, holdout: Holdout | None) -> Result:
-        pins = self._holding(self.learn + self.keep)
-        kept = sum(map(len, pins)) - self.learned
+        patch = Patch._between(dict(zip(self.tuned, self.original, strict=True)), self.model)
+        holding = list(self._holding())
+        for pins, numbers in () if self.request.distributed else holding:
+            remember(pins, numbers, self.board, self.slack, patch)
+        kept = int(self.wanted.sum()) - self.learned
         return self._result(
             Status.SOLVED,
             f"{self.learned:,} learned and {kept:,} kept, all checked on the model",
-            pins,
-            patch=Patch._between(dict(zip(self.tuned, self.original, strict=True)), self.model),
+            tuple(pins for pins, _ in holding),
+            patch=patch,
             holdout=holdout,
             learned=self.learned,
             kept=kept,
@@ -218,7 +222,7 @@ class Job:
         )
 
     def _failure(
-        self, status: Status, message: str, at_fault: Tensor, pins: tuple[PinSet, ...]
+        self, status: Status, message: str, at_fault: list[PinRef], pins: tuple[PinSet, ...]
     ) -> Result:
         tuned = set(self.parameters)
         candidate = {
@@ -226,6 +230,14 @@ class Job:
             for name, value in self.model.state_dict(keep_vars=True).items()
             if isinstance(value, Tensor)
         }
-        conflicts = list(dict.fromkeys(self.board.refs(at_fault)))
+        conflicts = list(dict.fromkeys(at_fault))
         message += " The model is unchanged."
         return self._result(status, message, pins, candidate=candidate, conflicts=conflicts)
+
+
+def _sound_slack(board: Board, pins: Tensor, stage: str, *, real: bool) -> Tensor:
+    board.progress.stage(stage, len(pins))
+    slack = board.slack(pins, real=real or board.decodes)
+    if len(bad := pins[slack == -math.inf]):
+        raise ValueError(f"the model's output is NaN or infinite for {board.describe(bad)}")
+    return slack

@@ -10,8 +10,9 @@ from torch import Tensor
 from pintune._jacobian.metric import Metric, whitened
 from pintune._jacobian.text_metric import Weighted, whitened_by_tokens
 from pintune._model import corpus
+from pintune._model.arrays import MASK
 from pintune._model.feed import Runner
-from pintune._model.inputs import MASK, Inputs
+from pintune._model.inputs import Inputs
 from pintune._pins.board import Board
 from pintune._pins.completions import Completions
 from pintune._solver.working import WorkingSet
@@ -22,6 +23,8 @@ TEXT_TOKENS = 6144
 # The tokens of an edit's prompt outside its subject count this many times, so that the change lands
 # on the subject, and not on wording that other prompts share.
 TEMPLATE_WEIGHT = 100.0
+# Likewise for the subject before its last token: a first name or a syllable is shared with others.
+OPENING_WEIGHT = 30.0
 
 
 class SampleMetric:
@@ -68,9 +71,14 @@ class TextMetric:
         weighted: list[Weighted] = [(ids, [1.0] * len(ids)) for ids in plain]
         for ids, length, template in edits:
             marks = template[:length] if any(template) else _common(ids[:length], counts)
-            weighted.append((ids[:length], [TEMPLATE_WEIGHT * mark for mark in marks]))
+            weighted.append((ids[:length], _weights(marks)))
         board.progress.stage("measuring the metric", len(weighted))
         return whitened_by_tokens(call, parameters, weighted, self._runner.budget, board.progress)
+
+
+def _weights(template: list[int]) -> list[float]:
+    pairs = zip(template, [*template[1:], 1], strict=True)
+    return [TEMPLATE_WEIGHT if own else 0.0 if after else OPENING_WEIGHT for own, after in pairs]
 
 
 def _common(prompt: list[int], counts: Counter[int]) -> list[int]:

@@ -61,6 +61,12 @@ class Patch:
         with _files.opened(path, "patch", VERSION) as (body, tensors):
             return cls(tensors, body["before"], body["after"], body["rest"])
 
+    def _has_made(self, model: nn.Module) -> bool:
+        """Are these the weights that the patch leads to?"""
+        rest = _state(model)
+        own = {name: rest.pop(name) for name in self._flips if name in rest}
+        return _files.digest(own) == self._after and _files.digest(rest) == self._rest
+
     def _flip(self, model: nn.Module, source: str, target: str, if_target: str) -> None:
         rest = _state(model)
         refusal = "the patch doesn't fit these weights"

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from pintune._api.job import Job, Request
+from pintune._api.job import Job
+from pintune._api.request import Request
 from pintune._api.result import Result
 from pintune._model.calling import Forward
 from pintune._pins.base import PinSet

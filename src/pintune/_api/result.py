@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pintune._api.patch import Patch
 from pintune._pins.base import PinRef, PinSet
+from pintune._pins.board import Board
 from pintune._solver.outcome import Iteration, Status
 
 
@@ -19,6 +20,14 @@ class Holdout:
     after: float
     negative: list[PinRef] = field(repr=False)  # Right before, wrong after.
     positive: list[PinRef] = field(repr=False)
+
+    @classmethod
+    def _of(cls, board: Board, before: Tensor, after: Tensor) -> "Holdout | None":
+        """From whether each pin of ``board`` held."""
+        if not len(board):
+            return None
+        flips = (board.refs(f.nonzero()[:, 0]) for f in (before & ~after, after & ~before))
+        return cls(len(board), float(before.double().mean()), float(after.double().mean()), *flips)
 
     @property
     def negative_flips(self) -> int:

@@ -31,7 +31,7 @@ from pintune._pins.board import Board, named
 from pintune._pins.clashes import find_clashes
 from pintune._pins.completions import Completions
 from pintune._progress import Progress
-from pintune._solver.outcome import Status
+from pintune._solver.outcome import Iteration, Status
 
 ROLLED_BACK = "The model is as it was; the trained weights are in result.candidate."
 
@@ -94,7 +94,8 @@ class Run:
         """Check every pin, and repair those that are broken."""
         model, watch, options = self._model, self.keeper.watch, self._options
         self._snapshot.require_same_layout()
-        history, held = (), self._holding()
+        history: tuple[Iteration, ...] = ()
+        held = self._holding()
         try:
             self.keeper.require_finite({name for name, _ in model.named_parameters()})
             if held:
@@ -108,7 +109,7 @@ class Run:
         stored = model.state_dict().keys()
         before = {name: old for name, old in self._snapshot.changed().items() if name in stored}
         with as_served(model), Progress(options.progress) as bar:
-            holdout = self._score(bar)
+            holdout = Holdout._of(self._unseen, self._right_before, self._right(bar))
         message = (
             f"{len(watch.held):,} kept through {self.keeper.steps:,} training steps, "
             "all checked on the model"
@@ -170,14 +171,6 @@ class Run:
         self._unseen.progress = bar
         bar.stage("scoring the held-out set", len(self._unseen))
         return self._unseen.slack(torch.arange(len(self._unseen)), real=True) > 0
-
-    def _score(self, bar: Progress) -> Holdout | None:
-        if not len(self._unseen):
-            return None
-        before, after = self._right_before, self._right(bar)
-        flips = (self._unseen.refs(f.nonzero()[:, 0]) for f in (before & ~after, after & ~before))
-        shares = (float(right.double().mean()) for right in (before, after))
-        return Holdout(len(before), next(shares), next(shares), *flips)
 
     def _holding(self) -> tuple[PinSet, ...]:
         board = self.keeper.watch.board

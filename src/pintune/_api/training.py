@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from pintune._api.job import Job, Request
+from pintune._api.job import Job
 from pintune._api.patch import Patch
 from pintune._api.protection import protect
+from pintune._api.request import Request
 from pintune._api.result import Holdout, Result
 from pintune._errors import TuningError
 from pintune._guard.snapshot import Snapshot
@@ -67,9 +68,8 @@ def train(
         unseen = Board(runner, named("holdout", as_sets(request.holdout, "holdout")), bar)
         clashes = find_clashes(board, learned, replace=request.replace, dtype=runner.call.dtype)
         if clashes.conflicts:
-            return Job(model, learn, keep, request).run(
-                check=True
-            )  # It refuses them, and says why.
+            # It refuses them, and says why.
+            return Job(model, learn, keep, request).run(check=True)
         kept, replaced = torch.arange(learned, len(board)), torch.tensor(clashes.replaced).long()
         kept = kept[~torch.isin(kept, replaced)]
         holds, before = _holding(board, kept), _holding(unseen, torch.arange(len(unseen)))
@@ -88,8 +88,6 @@ def train(
     except BaseException:
         finish(snapshot.restore)
         raise
-    flips = [unseen.refs(flip.nonzero()[:, 0]) for flip in (before & ~after, after & ~before)]
-    shares = [float(right.double().mean()) for right in (before, after)]
     skipped, gone = (
         [ref._replace(set=ref.set - len(learn)) for ref in board.refs(pins)]
         for pins in (kept[~holds], replaced)
@@ -97,7 +95,7 @@ def train(
     return replace(
         result,
         patch=patch,
-        holdout=Holdout(len(after), shares[0], shares[1], *flips) if len(after) else None,
+        holdout=Holdout._of(unseen, before, after),
         learned=learned,
         kept=int(holds.sum()),
         skipped=skipped,

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from pintune._api.job import Job, Request
+from pintune._api.job import Job
+from pintune._api.request import Request
 from pintune._api.result import Result
 from pintune._model.budget import DEFAULT_BYTES
 from pintune._model.calling import Forward
@@ -28,6 +29,7 @@ def tune(
     headroom: float | None = None,
     shrink: bool = False,
     memory: int = DEFAULT_BYTES,
+    distributed: bool = False,
 ) -> Result:
     """Change ``model`` in place so that ``learn`` holds, and ``keep`` goes on holding.
 
@@ -52,15 +54,16 @@ def tune(
         headroom: The logits by which a fix aims to clear its margin: 0.5 for labels, and 2 for
             completions. More carries the fix further to similar inputs, and flips more others.
         shrink: Go on to the smallest parameters that keep the pins. That forgets what isn't pinned.
-        memory: Bytes of working memory for caches, Jacobians and the Gram matrix.
+        memory: Bytes of working memory for batches, caches, Jacobians and the Gram matrix.
+        distributed: Share the sweeps among the ranks of ``torch.distributed``. Each must make the
+            same call, and all end with the same weights.
 
     Raises:
         TuningError: No solution was found. Its ``result`` names the pins at fault.
         ValueError: The input is malformed.
     """
-    request = Request(
-        params, metric, holdout, reference, replace, forward, progress, headroom, shrink, memory
-    )
+    options = params, metric, holdout, reference, replace, forward, progress
+    request = Request(*options, headroom, shrink, memory, distributed)
     return Job(model, learn, keep, request).run(check=check)
 
 

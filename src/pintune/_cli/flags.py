@@ -58,6 +58,19 @@ def add_columns(parser: argparse.ArgumentParser, *, labels: bool = False) -> Non
     add_truncate(group)
 
 
+def add_language(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
+    group = parser.add_argument_group("language models (columns: prompt, completion, subject)")
+    group.add_argument(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="send each prompt as a user's message, through the chat template",
+    )
+    group.add_argument(
+        "--tokens", type=whole, metavar="N", help="how many to record or show (default: 8)"
+    )
+    return group
+
+
 def add_dialect(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading files")
     group.add_argument("--encoding", metavar="NAME", help="of CSV and JSON files (default: utf-8)")
@@ -78,7 +91,7 @@ def settings(args: argparse.Namespace) -> "Settings":
     from dataclasses import fields
 
     from pintune._data.table import Dialect
-    from pintune._integrations.checkpoint import Options
+    from pintune._integrations.options import Options
     from pintune._jobs.subject import Settings
 
     given = vars(args)

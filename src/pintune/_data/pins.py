@@ -4,7 +4,7 @@ That is what lets a model with another tokenizer, scaling or order of labels be 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pintune._data.cells import printable, text_of
@@ -37,6 +37,8 @@ class Sample:
         """The input for a person to read: one entry, or two for a pair of texts."""
         if self.name is not None:
             return (self.name,)
+        if self.inputs.keys() in ({"prompt"}, {"message"}):
+            return tuple(map(text_of, self.inputs.values()))
         if "text" in self.inputs and self.inputs.keys() <= {"text", "text_pair"}:
             return tuple(map(text_of, self.inputs.values()))
         return (", ".join(f"{k}={text_of(v) or 'NA'}" for k, v in self.inputs.items()),)
@@ -75,7 +77,22 @@ class Value:
         return f"{self.value:.7g} ± {self.tolerance:g}"
 
 
-Answer = Label | Tags | Value
+@dataclass(frozen=True)
+class Completion:
+    """What a language model must go on with."""
+
+    completion: str
+    end: bool = False
+    """Whether it must stop there."""
+    subject: str | None = field(default=None, compare=False)
+    tokens: tuple[int, ...] | None = field(default=None, compare=False)
+    """How the model spelt it, if it was recorded."""
+
+    def __str__(self) -> str:
+        return self.completion
+
+
+Answer = Label | Tags | Value | Completion
 
 
 @dataclass(frozen=True)
@@ -87,6 +104,11 @@ class Prediction:
     def satisfies(self, wanted: Answer) -> bool:
         if isinstance(wanted, Value) and isinstance(self.answer, Value):
             return abs(self.answer.value - wanted.value) <= wanted.tolerance
+        if isinstance(wanted, Completion) and isinstance(self.answer, Completion):
+            # A prediction has a fixed number of tokens, so it may stop short of what is wanted.
+            said = self.answer.completion[: len(wanted.completion)]
+            stopped = self.text == wanted.completion or len(said) < len(wanted.completion)
+            return wanted.completion.startswith(said) and (stopped or not wanted.end)
         return self.answer == wanted
 
 

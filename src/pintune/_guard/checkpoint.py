@@ -24,7 +24,11 @@ class Saved:
 
 def save(path: _files.FilePath, snapshot: Snapshot, keeper: Keeper, keep: Sequence[PinSet]) -> None:
     changed = snapshot.changed()
-    body = {"pins": _fingerprint(keep), "model": _digest(snapshot.values), "state": keeper.state()}
+    body = {
+        "pins": [pins._fingerprint() for pins in keep],
+        "model": _digest(snapshot.values),
+        "state": keeper.state(),
+    }
     tensors = {ORIGINAL + name: value for name, value in changed.items()}
     _files.save(path, KIND, VERSION, body, tensors | {"slack": keeper.watch.slack})
 
@@ -34,7 +38,7 @@ def load(path: _files.FilePath, snapshot: Snapshot, keep: Sequence[PinSet]) -> S
     with _files.opened(path, KIND, VERSION) as (body, tensors):
         slack = tensors.pop("slack")
         original = {name.removeprefix(ORIGINAL): value for name, value in tensors.items()}
-        if body["pins"] != _fingerprint(keep):
+        if body["pins"] != [pins._fingerprint() for pins in keep]:
             raise ValueError("it was saved with other pins")
         now = tensors_of(snapshot.model)
         fits = all(
@@ -48,10 +52,3 @@ def load(path: _files.FilePath, snapshot: Snapshot, keep: Sequence[PinSet]) -> S
 
 def _digest(tensors: Mapping[str, Tensor]) -> str:
     return _files.digest({name: tensor.to_dense() for name, tensor in tensors.items()})
-
-
-def _fingerprint(keep: Sequence[PinSet]) -> list[str]:
-    return [
-        _files.digest({str(i): v for i, v in enumerate([pins.y, *pins._inputs.take(slice(None))])})
-        for pins in keep
-    ]

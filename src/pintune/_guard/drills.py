@@ -107,8 +107,9 @@ def first_look(board: Board) -> tuple[Tensor, Sequence[Drill]]:
     }
     for part in board._sweep(torch.arange(len(board)), real=True, most=None):
         slack[part.at] = part.slack()
-        if isinstance(part.pins, Labels) and part.pins in margins:
-            margins[part.pins][part.rows] = part.pins._margins(part.outputs, part.rows).float()
+        for number, at, rows in board.numbering.split(part.at):
+            if isinstance(labels := board.sets[number], Labels) and labels in margins:
+                margins[labels][rows] = labels._margins(part.outputs[at], rows).float()
         board.progress.advance(len(part.at))
     if board.decodes:
         slack = board.slack(torch.arange(len(board)), real=True)

@@ -83,8 +83,7 @@ class Keeper:
             self._rehearse_into(own, length if len(own) == len(trained) else norm(_grads(own)))
         self._served = weakref.ref(first), first._version
 
-    def after_step(self) -> int:
-        """Gives the number of rows that were projected."""
+    def after_step(self) -> None:
         self._rates.after()
         self.steps += 1
         if not self._heard:
@@ -93,13 +92,12 @@ class Keeper:
         self.last_finite = None
         if not self._heard:
             self._rehearse_directly()
-        rows, tuned = 0, list(self._tuned().values())
+        tuned = list(self._tuned().values())
         if self._projects and tuned and len(pins := self._projection.due()):
             with as_served(self._model, tuned):
-                rows = self._projection.project(pins, tuned)
+                self._projection.project(pins, tuned)
         if not self._heard:
             self.remember_weights()
-        return rows
 
     def require_finite(self, names: set[str]) -> None:
         values = {k: p.detach() for k, p in self._parameters.items() if k in names}

@@ -18,7 +18,7 @@ from pintune._jacobian.tape import Tape
 from pintune._model.budget import Budget
 from pintune._model.rows import Rows
 from pintune._pins.board import Reading
-from pintune._solver.dual import Dual
+from pintune._solver.dual import DirectDual
 from pintune._solver.step import FIRST_DAMPING, Step
 
 # Each training step earns this much work, or that of two forward passes. What costs more waits.
@@ -66,13 +66,12 @@ class Projection:
         account.credit, account.needed = account.credit - work, 0.0
         return pins
 
-    def project(self, pins: Tensor, parameters: Sequence[nn.Parameter]) -> int:
-        """Look at ``pins`` on the borrowed model, and mend them. Gives the rows that it took."""
+    def project(self, pins: Tensor, parameters: Sequence[nn.Parameter]) -> None:
+        """Look at ``pins`` on the borrowed model, and mend them."""
         watch, account, goals = self._watch, self.account, self._watch.goals
         reading = watch.board.read(pins)
         watch.note(pins, reading.slack)
         taken = torch.zeros(len(pins), dtype=torch.bool)
-        work, count = 0.0, 0
         for attempt in range(STEPS):
             if (reading.slack >= goals.floor[pins]).all():
                 break
@@ -81,7 +80,7 @@ class Projection:
             work = self._work(pins[taken], len(rows)) + 2 * float(watch.work[pins].sum())
             if not attempt and (work > account.credit or len(rows) > self._budget.rows):
                 account.needed = work
-                return 0
+                return
             if attempt and (work > account.credit + self._allowance * STEPS):
                 break
             account.credit = max(0.0, account.credit - work)
@@ -91,12 +90,11 @@ class Projection:
             account.damping = FIRST_DAMPING if trial is None else damping
             if trial is None:
                 break
-            reading, count = trial.reading, len(rows)
+            reading = trial.reading
             watch.note(pins, reading.slack)
         binding = pins[(taken | (reading.slack < 1.05 * goals.aim[pins])) & watch.banded[pins]]
         if self._work(binding, int(watch.widths[binding].sum())) <= self._allowance:
             account.binding = binding.tolist()
-        return count
 
     def deflect(self, parameters: Sequence[nn.Parameter], grads: Sequence[Tensor]) -> None:
         """Take from ``grads`` what would move the binding pins: ``g ← Π g``.
@@ -107,12 +105,12 @@ class Projection:
         reading = self._watch.board.read(torch.tensor(self.account.binding))
         rows = self._rows(reading, torch.ones(len(reading.pins), dtype=torch.bool))
         jacobian = self._lineariser(parameters)(rows.on(reading.pins[rows.sample]))
-        gram, moves = jacobian.gram().cpu().double(), jacobian.apply(grads).cpu().double()
+        gram, moves = jacobian.gram(), jacobian.apply(grads).cpu().double()
         unit = float(gram.diagonal().mean())
-        if not (0 < unit < math.inf and moves.isfinite().all()):
+        if not (isinstance(gram, Tensor) and 0 < unit < math.inf and moves.isfinite().all()):
             return
-        dual = Dual(gram, torch.ones(len(rows), dtype=torch.long))
-        weights = dual.solve(moves, moves, DEFLECTION_DAMPING * unit)
+        dual = DirectDual(gram, torch.ones(len(rows), dtype=torch.long))
+        weights = dual.solve(moves, moves, DEFLECTION_DAMPING * unit).weights
         for grad, part in zip(grads, jacobian.apply_transpose(weights), strict=True):
             grad.sub_(part.to(grad))
 

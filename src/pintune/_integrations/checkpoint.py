@@ -1,7 +1,6 @@
 """What the commands need of a model: its weights, its inputs, and what its outputs mean."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,20 +8,8 @@ from torch import nn
 
 from pintune._data.pins import Sample
 from pintune._data.table import Names, Table
+from pintune._integrations.options import Options
 from pintune._integrations.tasks import Task
-
-
-@dataclass(frozen=True)
-class Options:
-    """How to read a user's files for one model. A folder remembers these."""
-
-    label_column: str | None = None
-    text_column: str | None = None
-    pair_column: str | None = None
-    image_column: str | None = None
-    truncate: bool | None = None
-    header: bool | None = None
-    tolerance: float | None = None
 
 
 class Encoder(Protocol):

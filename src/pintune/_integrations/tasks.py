@@ -7,13 +7,15 @@ from functools import cached_property
 from typing import Any, Protocol, cast
 
 import torch
-from torch import Tensor
+from torch import nn
 
 from pintune._data.cells import Cell, is_blank, is_missing, text_of
 from pintune._data.numbers import Numbers
 from pintune._data.pins import Answer, Label, Prediction, Tags, Value
 from pintune._data.table import Table
 from pintune._integrations.label_names import LabelNames
+from pintune._integrations.options import Options
+from pintune._model.answers import answers as raw_outputs
 from pintune._pins.base import PinSet
 from pintune._pins.labels import Labels
 from pintune._pins.outputs import Outputs
@@ -28,7 +30,7 @@ class Task(Protocol):
     def scale(self) -> float:
         """One unit of the model's output, in ``unit``."""
 
-    def read(self, table: Table, position: int, tolerance: float | None) -> list[Answer | None]:
+    def read(self, table: Table, position: int, options: Options) -> list[Answer | None]:
         """The answers in a column; ``None`` where a row gives none."""
 
     def translate(self, answer: Answer) -> Answer | None:
@@ -37,8 +39,8 @@ class Task(Protocol):
     def pin_set(self, x: Any, answers: Sequence[Answer], recorded: bool) -> PinSet:
         """The library's set of pins. The answers are this model's, and share any tolerance."""
 
-    def decode(self, outputs: Tensor, tolerance: float | None) -> list[Prediction]:
-        """From raw outputs ``(samples, outputs)``."""
+    def predict(self, module: nn.Module, x: Any, options: Options) -> list[Prediction]:
+        """What ``module`` answers for each sample of ``x``."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Classes(_Named):
 
     single_logit: bool = False
 
-    def read(self, table: Table, position: int, tolerance: float | None) -> list[Answer | None]:
+    def read(self, table: Table, position: int, options: Options) -> list[Answer | None]:
         def answer(cell: Cell, number: int) -> Label | None:
             if is_missing(cell) and not self.labels.matches(cell):
                 return None
@@ -74,8 +76,8 @@ class Classes(_Named):
         y = torch.tensor([cast(Label, answer).index for answer in answers])
         return Labels(x, y, recorded=recorded)
 
-    def decode(self, outputs: Tensor, tolerance: float | None) -> list[Prediction]:
-        logits = outputs.double()
+    def predict(self, module: nn.Module, x: Any, options: Options) -> list[Prediction]:
+        logits = raw_outputs(module, x).double()
         if self.single_logit:
             logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
         best = zip(logits.argmax(1).tolist(), logits.softmax(1).amax(1).tolist(), strict=True)
@@ -86,7 +88,7 @@ class Classes(_Named):
 class MultiLabel(_Named):
     """Every class with a positive logit. A cell lists them, as ``a|b`` or a JSON array."""
 
-    def read(self, table: Table, position: int, tolerance: float | None) -> list[Answer | None]:
+    def read(self, table: Table, position: int, options: Options) -> list[Answer | None]:
         def answer(cell: Cell, number: int) -> Tags | None:
             if is_blank(cell):
                 return None
@@ -111,8 +113,8 @@ class MultiLabel(_Named):
             y[row, [self.names.index(name) for name in cast(Tags, answer).labels]] = 1
         return Labels(x, y, recorded=recorded)
 
-    def decode(self, outputs: Tensor, tolerance: float | None) -> list[Prediction]:
-        rows = (outputs > 0).tolist()
+    def predict(self, module: nn.Module, x: Any, options: Options) -> list[Prediction]:
+        rows = (raw_outputs(module, x) > 0).tolist()
         found = [tuple(n for n, on in zip(self.names, row, strict=True) if on) for row in rows]
         return [Prediction(Tags(names), "|".join(names) or "[]") for names in found]
 
@@ -126,9 +128,11 @@ class Regression:
     tolerance: float = 0.1
     unit = "units of the target"
 
-    def read(self, table: Table, position: int, tolerance: float | None) -> list[Answer | None]:
+    def read(self, table: Table, position: int, options: Options) -> list[Answer | None]:
         values = Numbers(table).column(position)
-        return [None if v is None else Value(v, tolerance or self.tolerance) for v in values]
+        return [
+            None if v is None else Value(v, options.tolerance or self.tolerance) for v in values
+        ]
 
     def translate(self, answer: Answer) -> Answer | None:
         return answer if isinstance(answer, Value) else None
@@ -138,9 +142,9 @@ class Regression:
         y = torch.tensor([[(answer.value - self.mean) / self.scale] for answer in values])
         return Outputs(x, y, atol=values[0].tolerance / self.scale, recorded=recorded)
 
-    def decode(self, outputs: Tensor, tolerance: float | None) -> list[Prediction]:
-        values = (self.mean + self.scale * outputs.double()[:, 0]).tolist()
+    def predict(self, module: nn.Module, x: Any, options: Options) -> list[Prediction]:
+        values = (self.mean + self.scale * raw_outputs(module, x).double()[:, 0]).tolist()
         # Five digits of the spread: the rest is rounding noise, and varies with the batch.
         digits = 5 - int(f"{self.scale:e}".partition("e")[2])
-        tolerance = tolerance or self.tolerance
+        tolerance = options.tolerance or self.tolerance
         return [Prediction(Value(v, tolerance), text_of(round(v, digits))) for v in values]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -22,6 +23,9 @@ class Dense:
 
     def dense(self) -> "Dense":
         return self
+
+    def part(self, rows: slice) -> "Dense":
+        return Dense(self.matrix[rows])
 
     def apply(self, step: Tensor) -> Tensor:
         return self.matrix.reshape(len(self.matrix), -1) @ step.flatten()
@@ -73,10 +77,15 @@ class Factored:
     def apply(self, step: Tensor) -> Tensor:
         matrix = step if self.flipped else step.flatten(1).T
         moved = matrix[self.a[..., 0]] if self.lookup else self.a @ matrix
+        if self._by_sample is not None:
+            return (moved.reshape(len(moved), 1, -1) @ self._by_sample.mT).flatten()
         return (self.g * moved[self.sample]).sum((1, 2))
 
     def apply_transpose(self, weights: Tensor) -> Tensor:
-        g = self.g * weights[:, None, None]
+        if self._by_sample is not None:
+            g = (weights.view(len(self.a), 1, -1) @ self._by_sample).view(-1, *self.g.shape[1:])
+        else:
+            g = self.g * weights[:, None, None]
         if len(g) > len(self.a):
             g = g.new_zeros(len(self.a), *g.shape[1:]).index_add_(0, self.sample, g)
         g, a = g.flatten(0, 1), self.a.flatten(0, 1)
@@ -88,14 +97,22 @@ class Factored:
         step = max(1, TILE_TOKENS // self.g.shape[1])
         if step >= len(self.g):
             return [(slice(None), self)]
-        tiles = []
-        for start in range(0, len(self.g), step):
-            rows = slice(start, start + step)
-            sample = self.sample[rows]
-            first, last = int(sample[0]), int(sample[-1])
-            tile = replace(self, g=self.g[rows], a=self.a[first : last + 1], sample=sample - first)
-            tiles.append((rows, tile))
-        return tiles
+        spans = [slice(start, start + step) for start in range(0, len(self.g), step)]
+        return [(rows, self.part(rows)) for rows in spans]
+
+    def part(self, rows: slice) -> "Factored":
+        sample = self.sample[rows]
+        first, last = sample[[0, -1]].tolist()
+        return replace(self, g=self.g[rows], a=self.a[first : last + 1], sample=sample - first)
+
+    @cached_property
+    def _by_sample(self) -> Tensor | None:
+        """``g`` as ``(samples, rows of one, the rest)``, if all samples have equally many rows."""
+        if len(self.g) == len(self.a):
+            return None
+        counts = self.sample.bincount()
+        even = bool((counts == counts[0]).all())
+        return self.g.reshape(len(self.a), int(counts[0]), -1) if even else None
 
 
 Block = Dense | Factored

@@ -3,10 +3,10 @@
 A metric ``M`` is held as a factor ``W`` with ``W Wᵀ = M⁻¹``. The solver works with ``J W`` and with
 steps ``z``, where ``δ = W z``, so that every metric looks Euclidean to it.
 
-The whitened metric weighs a layer's change as ``‖δ‖² = tr(δᵀ G δ C)``. ``C`` is the second moment of
-the layer's inputs on the old data, so that with ``G = I`` this is the mean squared change of the
-layer's output. For a classifier, ``G`` is the second moment of the margin's gradient at that output,
-and the whole approximates the mean squared change of old margins, as K-FAC does the Fisher matrix.
+The whitened metric weighs a layer's change as ``‖δ‖² = tr(δᵀ G δ C)``. ``C`` is the second moment
+of the layer's inputs on the old data, so that with ``G = I`` this is the mean squared change of the
+layer's output. For a classifier, ``G`` is the second moment of the margin's gradient at that
+output, and the whole approximates the mean squared change of old margins, as in K-FAC.
 """
 
 import math

@@ -1,5 +1,6 @@
 """Differentiate one batch of rows: factored where that proves right, row by row elsewhere."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +43,12 @@ class Tape:
         self.custom: set[str] = set()
         self.checked: dict[int, bool] = {}  # True where samples vary fastest along positions.
         self._generator = torch.Generator().manual_seed(0)
+
+    def narrowed(self) -> "Tape":
+        """The same tape, in the precision of the parameters."""
+        tape = copy.copy(self)
+        tape.dtype = torch.promote_types(self.parameters[0].dtype, torch.float32)
+        return tape
 
     def factor(self, batch: Batch) -> dict[int, Block]:
         """The blocks of the parameters that have a fast path. The others end up in ``slow``."""

@@ -1,7 +1,7 @@
 """The whitened metric for a language model, from weighted tokens.
 
-The solver uses whatever the metric leaves cheap, so every kind of token must be in it. That includes
-first tokens, whose activations are huge: without them pins hold while perplexity doubles.
+The solver uses whatever the metric leaves cheap, so every kind of token must be in it. That
+includes first tokens, whose activations are huge: without them pins hold while perplexity doubles.
 """
 
 import math
@@ -17,9 +17,10 @@ from pintune._jacobian.metric import Metric, Whitener, input_ridge
 from pintune._jacobian.moments import Moments
 from pintune._jacobian.uses import Product
 from pintune._model import language
+from pintune._model.arrays import MASK
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
-from pintune._model.inputs import MASK, Inputs
+from pintune._model.inputs import Inputs
 from pintune._progress import Progress
 
 BATCH_TOKENS = 512

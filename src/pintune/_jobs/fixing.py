@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import cast
 
 from pintune._data.cells import counted
-from pintune._data.pins import Pin, Prediction, Value
+from pintune._data.pins import Completion, Pin, Prediction, Value
 from pintune._integrations.tasks import Classes
+from pintune._jobs.fluency import Fluency, run_together, worry
 from pintune._jobs.lessons import Lessons, read_keep, read_lessons
 from pintune._jobs.publishing import Output
 from pintune._jobs.running import groups, predictions
@@ -26,6 +27,7 @@ class FixRequest:
     out: Path
     keep: str | None = None
     holdout: str | None = None
+    reference: str | None = None
     new_labels: Sequence[str] = ()
     dials: Dials = field(default_factory=Dials)
     bare: bool = False
@@ -41,6 +43,7 @@ class Fixed:
     step: Round
     skipped: Sequence[Pin]
     replaced: Sequence[Pin]
+    perplexity: dict[str, float] | None
 
 
 def fix(request: FixRequest, settings: Settings) -> Fixed:
@@ -56,10 +59,23 @@ def fix(request: FixRequest, settings: Settings) -> Fixed:
         notes = _overlap(holdout, [*lessons.learn, *subject.ledger.pins, *keep])
         if not (keep or subject.ledger.pins or has_ledger(request.learn)):
             notes.append("only the fixes are pinned; name what must not change with --keep")
+        notes += run_together(lessons.learn)
         for note in notes:
             settings.tell(note)
+        fluency, dials = None, request.dials
+        if subject.ledger.kind == "prompt":
+            groups(subject, lessons.learn)  # Refuses bad rows before the slow part.
+            fluency = Fluency.of(subject, lessons.learn, request.reference)
+            dials = replace(dials, reference=fluency.reference)
+        elif request.reference is not None:
+            raise ValueError("--reference is for language models")
 
-        solution = solve(lessons, keep, groups(subject, holdout), request.dials)
+        solution = solve(lessons, keep, groups(subject, holdout), dials)
+
+        perplexity = fluency.change() if fluency else None
+        for note in worry(perplexity) if perplexity else ():
+            notes.append(note)
+            settings.tell(note)
 
         step = _round(request, lessons, solution, len(holdout))
         if not request.bare:
@@ -72,8 +88,9 @@ def fix(request: FixRequest, settings: Settings) -> Fixed:
         ledger = subject.remembering(lessons.learn).after(step, added, solution.replaced)
         verdict = output.save(subject, ledger)
         if not request.bare:
-            output.report(verdict, _findings(lessons, solution, verdict.subject, notes))
-    return Fixed(ledger.rounds[-1], solution.skipped, solution.replaced)
+            findings = _findings(lessons, solution, verdict.subject, notes)
+            output.report(verdict, replace(findings, perplexity=perplexity))
+    return Fixed(ledger.rounds[-1], solution.skipped, solution.replaced, perplexity)
 
 
 def _overlap(holdout: Sequence[Pin], pins: Sequence[Pin]) -> list[str]:
@@ -112,7 +129,11 @@ def _findings(lessons: Lessons, solution: Solution, saved: Subject, notes: list[
         :MOST_FIXES
     ]
     after = {id(pin): Prediction(pin.answer, str(pin.answer)) for pin in fixes}
-    pins = [*(pin for pin in fixes if isinstance(pin.answer, Value)), *negative, *positive]
+    pins = [
+        *(pin for pin in fixes if isinstance(pin.answer, Value | Completion)),
+        *negative,
+        *positive,
+    ]
     after.update(zip(map(id, pins), predictions(saved, [pin.sample for pin in pins]), strict=True))
 
     def changes(rows: Sequence[Pin]) -> list[Change]:

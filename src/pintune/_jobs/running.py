@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from pintune._api.answers import answers
 from pintune._api.verification import verify
 from pintune._data.pins import Pin, Prediction, Sample
 from pintune._jobs.subject import Subject
@@ -46,7 +45,7 @@ def predictions(subject: Subject, samples: Sequence[Sample]) -> list[Prediction]
     shapes = checkpoint.encoder.shapes(samples, subject.options)
     for part in _parts(shapes, checkpoint.encoder.chunk):
         x = checkpoint.encoder.encode([samples[i] for i in part], subject.options)
-        decoded = checkpoint.task.decode(answers(checkpoint.module, x), subject.options.tolerance)
+        decoded = checkpoint.task.predict(checkpoint.module, x, subject.options)
         found.update(zip(part, decoded, strict=True))
     return [found[i] for i in range(len(samples))]
 

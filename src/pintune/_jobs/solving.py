@@ -3,10 +3,12 @@
 import glob
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 from pintune._api.patch import Patch
+from pintune._api.request import Request
 from pintune._api.result import Result
+from pintune._api.training import Schedule, train
 from pintune._api.tuning import tune_unconfirmed
 from pintune._data.cells import counted
 from pintune._data.pins import Pin
@@ -21,7 +23,9 @@ from pintune._model.parameters import choose
 class Dials:
     replace: bool = False
     params: Sequence[str] = ()
-    headroom: float = 0.5
+    headroom: float | None = None
+    reference: Sequence[Sequence[int]] | None = None
+    schedule: Schedule | None = None  # Given for a round that trains.
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ def solve(
     A pin in ``keep`` may be skipped for not holding now. One in the ledger never is.
     """
     subject = lessons.subject
+    if dials.schedule is not None and subject.ledger.kind == "prompt":
+        raise ValueError("--train is not for language models; use pintune.protect for those")
     pinned = subject.ledger.pins
     # The library refuses two kept pins that disagree. Where one is the ledger's, that one stands.
     inputs, equal = {p.sample.key for p in pinned if not p.recorded}, {p.key for p in pinned}
@@ -71,16 +77,21 @@ def _attempt(
     dials: Dials,
 ) -> Solution:
     learning, keeping = groups(lessons.subject, learn), groups(lessons.subject, keep)
+    module, patterns = lessons.subject.checkpoint.module, _patterns(lessons, dials)
+    to_learn, to_keep = ([group.pin_set for group in part] for part in (learning, keeping))
+    options: dict[str, Any] = {
+        "params": patterns,
+        "holdout": [group.pin_set for group in holdout],
+        "replace": dials.replace,
+        "headroom": dials.headroom,
+        "reference": dials.reference,
+    }
     try:
-        result = tune_unconfirmed(
-            lessons.subject.checkpoint.module,
-            [group.pin_set for group in learning],
-            [group.pin_set for group in keeping],
-            params=_patterns(lessons, dials),
-            holdout=[group.pin_set for group in holdout],
-            replace=dials.replace,
-            headroom=dials.headroom,
-        )
+        if dials.schedule is None:
+            result = tune_unconfirmed(module, to_learn, to_keep, **options)
+        else:
+            schedule = replace(dials.schedule, params=patterns if dials.params else ())
+            result = train(module, to_learn, to_keep, Request(**options, confirm=False), schedule)
     except TuningError as error:
         if error.result is None:
             raise
@@ -97,7 +108,8 @@ def _attempt(
 
 def _patterns(lessons: Lessons, dials: Dials) -> list[str]:
     """The chosen or default parameters, and a head that has grown."""
-    chosen = choose(lessons.subject.checkpoint.module, list(dials.params) or None)
+    module, language = lessons.subject.checkpoint.module, lessons.subject.ledger.kind == "prompt"
+    chosen = choose(module, list(dials.params) or None, language=language)
     if frozen := [name for name, parameter in chosen.items() if not parameter.requires_grad]:
         raise ValueError(f"--params matches {frozen[0]}, which is frozen and would not be saved")
     return [glob.escape(name) for name in (*chosen, *lessons.head)]

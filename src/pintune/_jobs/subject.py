@@ -10,14 +10,16 @@ from pintune._data.pictures import list_pictures
 from pintune._data.pins import Answer, Pin, Sample
 from pintune._data.reading import read_table
 from pintune._data.table import Dialect, Names, Table, Wanted, preferring
-from pintune._integrations.checkpoint import Checkpoint, Options
+from pintune._integrations.checkpoint import Checkpoint
 from pintune._integrations.loading import load_checkpoint
+from pintune._integrations.options import Options
 from pintune._store.folder import has_ledger, read_ledger
 from pintune._store.ledger import Ledger
 
 _ADVICE = {
     "text": "Name the columns with --text-column, --pair-column and --label-column.",
     "image": "Name the columns with --image-column and --label-column.",
+    "prompt": "Name the columns with --text-column and --label-column.",
     "table": "If it has no header row, pass --no-header.",
 }
 
@@ -63,6 +65,7 @@ class Subject:
     def remembering(self, pins: Sequence[Pin]) -> Ledger:
         """The ledger with today's options, for a round that adds ``pins``."""
         options = {key: value for key, value in asdict(self.options).items() if value is not None}
+        options.pop("end", None)  # It is about one file of fixes, and stays with their pins.
         if self.ledger.kind == "text" and all("text_pair" in pin.sample.inputs for pin in pins):
             options.setdefault("pair_column", "text_pair")
         return replace(self.ledger, options=options)
@@ -103,7 +106,7 @@ class Subject:
         position = table.find(self.label_names)
         if position is None:
             return [None] * len(table.rows)
-        return self.checkpoint.task.read(unguarded(table), position, self.options.tolerance)
+        return self.checkpoint.task.read(unguarded(table), position, self.options)
 
     def stated_pins(self, table: Table) -> list[Pin]:
         """One for each row, which must have an answer."""

@@ -5,16 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from pintune._model import language
-from pintune._model.inputs import MASK
+from pintune._model.arrays import MASK
+from pintune._model.state import borrowed, device_of
 
 WINDOW = 32
 SAMPLING_ROWS = 128
 
 
 def windows(reference: Any, tokenizer: Any, tokens: int) -> list[list[int]]:
-    """Up to ``tokens`` tokens, spread over ``reference``: texts, token ids or a tokenizer's batch."""
+    """About ``tokens`` tokens drawn from texts, token ids or a tokenizer's batch."""
     if isinstance(reference, Mapping):
         ids = [torch.as_tensor(row) for row in reference["input_ids"]]
         masks = reference.get(MASK, [torch.ones_like(row) for row in ids])
@@ -53,3 +55,15 @@ def sampled(model: Any, openings: Sequence[int], tokens: int, seed: int = 0) -> 
             more = language.generate(model, batch, length - 1, min_new_tokens=length - 1, **options)
             texts.append(torch.cat([batch, more], 1))
     return torch.cat(texts).tolist()
+
+
+def perplexity(model: Any, texts: Sequence[list[int]]) -> float:
+    """Of each window's tokens after its first."""
+    total, count = torch.zeros((), dtype=torch.float64), 0
+    with borrowed(model):
+        for rows in language.alike(texts, 8):
+            ids = torch.tensor([texts[row] for row in rows], device=device_of(model))
+            logits = model(input_ids=ids, use_cache=False).logits[:, :-1].flatten(0, 1).float()
+            total += cross_entropy(logits, ids[:, 1:].flatten(), reduction="sum").cpu()
+            count += len(logits)
+    return float((total / max(count, 1)).exp())

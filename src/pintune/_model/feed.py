@@ -1,5 +1,6 @@
 """Feed a model its samples in batches of a good size."""
 
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pintune._errors import RowError
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.inputs import Inputs
@@ -15,21 +17,10 @@ from pintune._model.numbering import Numbering
 from pintune._model.prefix import Prefix, PrefixCache, find_prefix
 from pintune._model.probe import Traits, probe
 
-# The largest activation of a batch. A CPU is quickest while that stays in its cache.
-CPU_BATCH_BYTES = 8 * 2**20
-DEVICE_BATCH_BYTES = 256 * 2**20
 # A batch ends before a sequence shorter than this share of its longest, once it has enough tokens.
 EVEN_LENGTHS = 0.85
 ENOUGH_TOKENS = 256
 JOIN_BELOW_BYTES = 8 * 2**20
-
-
-class UnfitRow(ValueError):
-    """The model refuses one sample, as for a token id outside its vocabulary."""
-
-    def __init__(self, row: int, cause: str) -> None:
-        super().__init__(f"the model can't run on row {row}: {cause}")
-        self.row, self.cause = row, cause
 
 
 class Feed:
@@ -42,10 +33,13 @@ class Feed:
         self.cache: PrefixCache | None = None
         lengths = inputs.lengths if traits.trim else None
         self.lengths = torch.ones(len(inputs), dtype=torch.long) if lengths is None else lengths
-        best = CPU_BATCH_BYTES if call.device.type == "cpu" else DEVICE_BATCH_BYTES
-        self.tokens = int(min(best, budget.total / 16) / traits.peak)
-        if traits.trim:
-            self.tokens = max(self.tokens, ENOUGH_TOKENS)
+        self._budget = budget
+
+    @property
+    def tokens(self) -> int:
+        """Of a batch that runs forward only."""
+        least = ENOUGH_TOKENS * self._budget.share if self.traits.trim else 1
+        return int(max(self._budget.batch(self.call.device) / self.traits.peak, least))
 
     def batches(self, rows: Tensor, tokens: int, most: int | None = None) -> Iterator[Tensor]:
         """Positions in ``rows``, longest first, in batches of up to ``tokens`` and ``most`` rows.
@@ -85,12 +79,22 @@ class Feed:
         """Positions in ``rows`` and their outputs on the CPU, batch by batch."""
         # A cache too small for a whole sweep is saved for the few rows that run at every step.
         store = self.cache is not None and self.cache.fits(rows)
-        for at in self.batches(rows, self.tokens, most):
+        pending = deque(self.batches(rows, self.tokens, most))
+        while pending:
+            at = pending.popleft()
             try:
                 outputs = self.run(rows[at], real=real, store=store).cpu()
             except IndexError:
                 self._blame(rows[at])
                 raise
+            except RuntimeError as error:
+                if (len(at) == 1 and self.cache is None) or not self._budget.gives_way(error):
+                    raise
+                if self.cache is not None and self.cache.store.nbytes > 4 * self._budget.cache:
+                    self.cache = None
+                rest = torch.cat([at, *pending])
+                pending = deque(rest[own] for own in self.batches(rows[rest], self.tokens, most))
+                continue
             yield at, outputs
 
     def _blame(self, rows: Tensor) -> None:
@@ -98,7 +102,7 @@ class Feed:
             try:
                 self.run(row[None], real=True)
             except IndexError as error:
-                raise UnfitRow(int(row), str(error)) from error
+                raise RowError(int(row), f"the model can't run on it: {error}") from error
 
 
 class Runner:
@@ -109,7 +113,7 @@ class Runner:
         self.budget = budget
         self._traits: dict[Any, Traits] = {}
         self._prefixes: dict[Any, Prefix | None] = {}
-        self._room = budget.cache
+        self._cached_bytes = 0
 
     def feed(self, inputs: Inputs) -> Feed:
         return Feed(self.call, inputs, self.traits(inputs), self.budget)
@@ -144,8 +148,13 @@ class Runner:
                 prefix = None
             self._prefixes[key] = prefix
         if prefix := self._prefixes[key]:
-            feed.cache = PrefixCache(prefix, feed.lengths, feed.traits.trim, self._room)
-            self._room -= feed.cache.store.nbytes
+            feed.cache = self.budget.fitting(partial(self._cache, prefix, feed))
+
+    def _cache(self, prefix: Prefix, feed: Feed) -> PrefixCache:
+        room = max(0, self.budget.cache - self._cached_bytes)
+        cache = PrefixCache(prefix, feed.lengths, feed.traits.trim, room)
+        self._cached_bytes += cache.store.nbytes
+        return cache
 
 
 class Feeds:
@@ -154,14 +163,17 @@ class Feeds:
     def __init__(self, feeds: list[Feed]) -> None:
         self.feeds = feeds
         self.numbering = Numbering([len(feed.inputs) for feed in feeds])
+        self.cached = False  # Whether some outputs may not be from the whole model.
 
-    @property
-    def cached(self) -> bool:
-        return any(feed.cache is not None for feed in self.feeds)
+    def add_caches(self, runner: Runner) -> None:
+        for feed in self.feeds:
+            runner.add_cache(feed)
+        self.cached = any(feed.cache is not None for feed in self.feeds)
 
     def drop_caches(self) -> None:
         for feed in self.feeds:
             feed.cache = None
+        self.cached = False
 
     def split(self, samples: Tensor) -> Iterator[tuple[Feed, Tensor, Tensor]]:
         """Each feed, the positions of its samples in ``samples``, and their rows."""

@@ -1,65 +1,26 @@
 """Model inputs in any accepted structure, samples first."""
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-MASK = "attention_mask"
-# Small arrays are copied, so that a caller may reuse them. Large ones are shared to save memory.
-COPY_BELOW_BYTES = 32 * 2**20
+from pintune._model.arrays import (
+    MASK,
+    as_samples,
+    padded,
+    parts_of,
+    require_equal_rows,
+    require_finite,
+)
+from pintune._model.checksums import row_sums
+from pintune._model.readers import Reader, reader_of
 
-
-def as_samples(value: Any, name: str) -> Tensor:
-    """``value`` as a tensor of finite numbers with samples along the first axis."""
-    if isinstance(value, Tensor):
-        tensor = value.detach()
-        if tensor.layout != torch.strided:
-            raise ValueError(f"{name} is sparse; pass {name}.to_dense()")
-    else:
-        tensor = _from_array(value, name)
-    if tensor.ndim == 0:
-        raise ValueError(f"{name} is a single number; it needs one entry per sample")
-    if tensor.is_complex():
-        raise ValueError(f"{name} is complex; pass torch.view_as_real({name})")
-    # A sum is the quickest test. It can also overflow, so it only tells when to look closer.
-    if tensor.is_floating_point() and not tensor.sum().isfinite():
-        bad = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero()
-        if len(bad):
-            raise ValueError(f"{name} has NaN or infinity in row {int(bad[0])}")
-    return tensor.clone() if tensor.nbytes < COPY_BELOW_BYTES else tensor
-
-
-def _from_array(value: Any, name: str) -> Tensor:
-    if isinstance(value, list) and any(isinstance(v, Tensor) and v.ndim for v in value):
-        raise ValueError(
-            f"{name} is a list of tensors; use torch.stack for samples, "
-            "or a tuple for several arguments of the model"
-        )
-    try:
-        array = np.asarray(value, order="C")
-    except ValueError as error:
-        raise ValueError(f"the rows of {name} differ in length; pad them") from error
-    if array.dtype.kind not in "biufc":
-        raise ValueError(
-            f"{name} must hold numbers, not {array.dtype} values; "
-            "tokenize texts and turn class names into indices first"
-        )
-    with warnings.catch_warnings():
-        # torch warns of read-only arrays such as memory maps. Nothing writes to these.
-        warnings.simplefilter("ignore", UserWarning)
-        return torch.from_numpy(array)
-
-
-def _padded(sequences: Tensor, width: int) -> Tensor:
-    return torch.nn.functional.pad(
-        sequences, [0, 0] * (sequences.ndim - 2) + [0, width - sequences.shape[1]]
-    )
+CHECKSUM_BYTES = 4 * 2**20
+SCAN_BYTES, SCAN_ROWS = 8 * 2**20, 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,21 +39,12 @@ class Inputs:
     def of(cls, x: Any) -> "Inputs":
         if isinstance(x, Inputs):
             return x
-        if isinstance(x, Mapping):
-            if not all(isinstance(key, str) for key in x):
-                raise ValueError("the keys of x must be strings: they name the model's arguments")
-            structure, keys = "mapping", tuple(sorted(x))
-            named = {f"x[{key!r}]": x[key] for key in keys}
-        elif isinstance(x, tuple):
-            structure, keys, named = "tuple", (), {f"x[{i}]": v for i, v in enumerate(x)}
-        else:
-            structure, keys, named = "tensor", (), {"x": x}
-        if not named:
-            raise ValueError("x holds no tensors")
-        leaves = tuple(as_samples(value, name) for name, value in named.items())
-        if len({len(leaf) for leaf in leaves}) > 1:
-            counts = ", ".join(f"{n} has {len(v)}" for n, v in zip(named, leaves, strict=True))
-            raise ValueError(f"the parts of x differ in their number of rows: {counts}")
+        if (reader := reader_of(x)) is not None:
+            return Streamed.scan(reader)[0]
+        structure, keys, named = parts_of(x)
+        named = {name: as_samples(value, name) for name, value in named.items()}
+        require_equal_rows(named)
+        leaves = tuple(named.values())
         return cls(leaves, structure, keys, torch.arange(len(leaves[0])))
 
     def __len__(self) -> int:
@@ -109,7 +61,7 @@ class Inputs:
         ):
             if first.is_sequence(like):
                 width = max(piece.shape[1] for piece in pieces)
-                pieces = tuple(_padded(piece, width) for piece in pieces)
+                pieces = tuple(padded(piece, width) for piece in pieces)
             leaves.append(torch.cat([piece.to(like.device) for piece in pieces]))
         return cls(tuple(leaves), first.structure, first.keys, torch.arange(len(leaves[0])))
 
@@ -153,6 +105,19 @@ class Inputs:
         padding = (self.mask != 0).flip(1).byte().argmax(1).cpu()
         return (self.mask.shape[1] - padding)[self.index]
 
+    def checksums(self, *, ordered: bool = True) -> Tensor:
+        """Equal for equal rows, however they are padded. It is quicker to ignore the order."""
+        step = max(1, CHECKSUM_BYTES // max(1, sum(leaf[:1].nbytes for leaf in self.leaves)))
+        whole = len(self) * 2 > len(self.leaves[0])  # Then summing all rows beats gathering some.
+        sums = torch.empty(len(self.leaves[0]) if whole else len(self), dtype=torch.int32)
+        sequences = [self.is_sequence(leaf) for leaf in self.leaves]
+        for start in range(0, len(sums), step):
+            rows = slice(start, start + step)
+            chunk = [leaf[rows] for leaf in self.leaves] if whole else self.take(rows)
+            mask = None if self.mask is None else chunk[self.keys.index(MASK)]
+            sums[rows] = row_sums(chunk, sequences, mask, ordered)
+        return sums[self.index] if whole else sums
+
     def signature(self, *, any_width: bool = False) -> tuple[Any, ...]:
         """Equal for inputs that the model treats alike."""
         shapes = (v.shape[1 + (any_width and self.is_sequence(v)) :] for v in self.leaves)
@@ -163,3 +128,72 @@ class Inputs:
         if self.keys:
             parts = [f"{key}: {part}" for key, part in zip(self.keys, parts, strict=True)]
         return ", ".join(parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Streamed(Inputs):
+    """Inputs that are read when they are needed. ``leaves`` have their shapes, and no memory."""
+
+    reader: Reader
+    sums: Tensor  # By row of the reader, like `widths`.
+    widths: Tensor | None
+
+    @classmethod
+    def scan(cls, reader: Reader) -> tuple["Streamed", Tensor | None]:
+        """Check every row, in one pass. Also gives the answers, if the rows bring any."""
+        count = len(reader)
+        if not count:
+            raise ValueError("the dataset has no rows")
+        first, again = (Inputs.of(reader.read(torch.arange(min(count, 2)))[0]) for _ in range(2))
+        if not all(map(torch.equal, first.leaves, again.leaves)):
+            raise ValueError("the dataset gives other inputs each time; turn off its augmentation")
+        step = min(SCAN_ROWS, max(1, SCAN_BYTES * len(first) // max(1, first.nbytes)))
+        sums, widths = torch.empty(count, dtype=torch.int32), torch.zeros(count, dtype=torch.long)
+        answers, widest = None, 0
+        for rows in torch.arange(count).split(step):
+            x, y = reader.read(rows)
+            chunk = _checked(x, first, int(rows[0]))
+            sums[rows] = chunk.checksums()
+            if chunk.mask is not None and chunk.lengths is not None:
+                widths[rows], widest = chunk.lengths, max(widest, chunk.mask.shape[1])
+            if y is not None:
+                answers = y.new_empty(count, *y.shape[1:]) if answers is None else answers
+                if y.shape[1:] != answers.shape[1:]:
+                    raise ValueError(f"y changes its shape in row {int(rows[0])}")
+                answers = answers.to(torch.promote_types(answers.dtype, y.dtype))
+                answers[rows] = y.to(answers)
+        rows_of = [padded(v[:1], widest) if first.is_sequence(v) else v[:1] for v in first.leaves]
+        leaves = tuple(row.expand(count, *row.shape[1:]) for row in rows_of)
+        layout = leaves, first.structure, first.keys, torch.arange(count)
+        return cls(*layout, reader, sums, widths if widest else None), answers
+
+    def take(self, rows: Tensor | slice, width: int | None = None) -> list[Tensor]:
+        if not len(index := self.index[rows]):
+            return [leaf[:0].clone() for leaf in self.leaves]
+        read = parts_of(self.reader.read(index)[0])[2].values()
+        return [
+            padded(leaf, width or like.shape[1]) if self.is_sequence(like) else leaf
+            for leaf, like in zip(read, self.leaves, strict=True)
+        ]
+
+    @cached_property
+    def lengths(self) -> Tensor | None:
+        return None if self.widths is None else self.widths[self.index]
+
+    def checksums(self, *, ordered: bool = True) -> Tensor:
+        assert ordered, "the scan made only this kind"
+        return self.sums[self.index]
+
+
+def _checked(x: Any, like: Inputs, first_row: int) -> Inputs:
+    structure, keys, named = parts_of(x)
+    for name, leaf in named.items():
+        require_finite(leaf, name, first_row)
+    leaves = tuple(named.values())
+    chunk = Inputs(leaves, structure, keys, torch.arange(len(leaves[0])))
+    if chunk.signature(any_width=True) != like.signature(any_width=True):
+        raise ValueError(
+            f"from row {first_row} the inputs are {chunk.describe()}, "
+            f"but the first are {like.describe()}"
+        )
+    return chunk

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pintune._model.inputs import MASK, Inputs
+from pintune._model.arrays import MASK
+from pintune._model.inputs import Inputs
 from pintune._model.state import device_of
 
 CONTINUATION = "continuation"
@@ -50,8 +51,9 @@ def margins(
 ) -> Tensor:
     """``(samples, tokens, COLUMNS)``: by how much each wanted token beats its best rivals.
 
-    Then come its margin over a soft maximum of many, and its own logit, which shows the scale
-    of the rounding. A shorter completion repeats its last token. The output layer sees only the positions that count.
+    Then come its margin over a soft maximum of many rivals, and its own logit, which shows the
+    scale of the rounding. A shorter completion repeats its last token. The output layer sees only
+    the positions that count.
     """
     wanted = batch["answer"] > 0
     counts, first = wanted.sum(1, keepdim=True), wanted.byte().argmax(1, keepdim=True)

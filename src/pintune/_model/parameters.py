@@ -63,7 +63,7 @@ def _default(model: nn.Module, language: bool) -> set[nn.Parameter]:
     if not trainable:
         raise ValueError("no parameter has requires_grad=True; name those to tune with params=")
     blocks = _repeated_blocks(model)
-    if language and blocks:
+    if language and blocks and _size(trainable) > _size(model.parameters()) / 2:
         first = max(0, len(blocks) // 4 - 1)
         chosen = {_feed_forward(block)[-1] for block in blocks[first : first + 3]}
         return (chosen & trainable) or trainable

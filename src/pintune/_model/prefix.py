@@ -12,6 +12,7 @@ from torch import Tensor, nn
 # Below this many parameters, running a prefix is as quick as looking it up.
 WORTH_SKIPPING = 200_000
 TRIES = 4
+ADOPTED_TOKENS = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +108,15 @@ class PrefixCache:
         self.store[self._used : self._used + len(tokens)] = tokens
         self._start[rows[new]] = (self._used + lengths.cumsum(0) - lengths)[new]
         self._used += len(tokens)
+
+    def adopt(self, rows: Tensor, other: "PrefixCache", theirs: Tensor) -> None:
+        """Take over what ``other`` holds of the same samples, under its own numbers."""
+        alike = (other.prefix.blocks, other._ragged) == (self.prefix.blocks, self._ragged)
+        held = (other._start[theirs] >= 0).nonzero()[:, 0]
+        if alike and other.store.device == self.store.device and len(held):
+            for part in held.split(max(1, ADOPTED_TOKENS // int(self._lengths.max()))):
+                if self.fits(rows[part]):
+                    self.put(rows[part], other.get(theirs[part]))
 
     def get(self, rows: Tensor) -> Tensor:
         """Padded positions repeat the last token. They are masked, so any finite value serves."""

@@ -14,6 +14,7 @@ from pintune._model.precision import HALVES, rounding_noise
 
 # Batching may move outputs by this share of their size. Beyond it, no input has one answer.
 MOST_BATCH_EFFECT = 0.05
+TF32_NOISE = 2**-10
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ def probe(call: Caller, inputs: Inputs) -> Traits:
             )
     # Half precision seldom moves by all that it may, and the last sweep is there for when it does.
     noise = max(noise / 4 if together.dtype in HALVES else noise, 2 * effect)
+    if call.device.type == "cuda" and together.dtype == torch.float32:
+        noise = max(noise, TF32_NOISE * max(size, 1.0))  # The model may be served with TF32.
     units = len(rows) * (inputs.mask.shape[1] if trim and inputs.mask is not None else 1)
     peak = max(meter.peak, together.nbytes)
     shape = (-1, *together.shape[2:]) if ragged else tuple(together.shape[1:])

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +42,7 @@ def borrowed(model: nn.Module, tuned: Sequence[nn.Parameter] = ()) -> Iterator[N
         stack.enter_context(torch.random.fork_rng(accelerators, device_type=device.type))
         if torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
+        _full_float32(stack, device)
         if "torch._dynamo" in sys.modules:
             # A compiled model would be compiled again for every batch size, and hides its graph.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -51,6 +53,18 @@ def borrowed(model: nn.Module, tuned: Sequence[nn.Parameter] = ()) -> Iterator[N
             if parameter.requires_grad != (parameter in chosen):
                 parameter.requires_grad_(parameter in chosen)
         yield
+
+
+def _full_float32(stack: ExitStack, device: torch.device) -> None:
+    """TF32 keeps 10 bits of a product's inputs: too few for Jacobians, or for close tolerances."""
+    backends: Any = torch.backends
+    switches = backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn
+    if device.type == "cuda":
+        switches = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    for switch in switches:
+        if (before := switch.fp32_precision) in ("tf32", "bf16"):
+            stack.callback(setattr, switch, "fp32_precision", before)
+            switch.fp32_precision = "ieee"
 
 
 def _restorer(model: nn.Module) -> Callable[[], None]:

@@ -10,8 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pintune._model.inputs import Inputs, as_samples
+from pintune._files import digest
+from pintune._model.arrays import as_samples
+from pintune._model.inputs import Inputs, Streamed
 from pintune._model.probe import Traits
+from pintune._model.readers import Items, reader_of
 from pintune._model.rows import Rows
 
 Set = TypeVar("Set", bound="PinSet")
@@ -37,12 +40,17 @@ class PinSet(ABC):
     """Inputs ``x`` with the answers ``y`` that a model must give them.
 
     ``recorded`` tells answers read from a model from answers that someone stated.
-    ``pins[rows]`` is the set of those rows.
+    ``pins[rows]`` is the set of those rows. ``x`` may be a memory map or a ``Dataset``, which is
+    read as needed; a dataset of ``(x, y)`` pairs needs no ``y``.
     """
 
     _headroom = 0.5  # What a fix aims for by default.
+    _kept_headroom = 0.5  # The most that a pin which holds aims to keep.
+    _memo: Any = None  # What the call that returned this set knew of it.
 
     def __init__(self, x: Any, y: Any, recorded: bool) -> None:
+        if y is None:
+            x, y = _with_answers(x)
         self._inputs = Inputs.of(x)
         self.y = as_samples(y, "y").cpu()
         self.recorded = bool(recorded)
@@ -63,6 +71,9 @@ class PinSet(ABC):
         subset._inputs, subset.y = self._inputs.subset(picked), self.y[picked]
         return subset
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_memo"}
+
     def __repr__(self) -> str:
         settings = "".join(f", {key}={value}" for key, value in self._settings().items())
         return f"{type(self).__name__}({len(self)} pins{settings})"
@@ -71,6 +82,10 @@ class PinSet(ABC):
     def _restore(cls, inputs: Inputs, y: Tensor, **settings: Any) -> "PinSet":
         """The set that had these ``_settings``."""
         return cls(inputs, y, **settings)
+
+    def _fingerprint(self) -> str:
+        """Differs between sets with other inputs or answers."""
+        return digest({"x": self._inputs.checksums(), "y": self.y})
 
     def _check(self, model: nn.Module) -> None:
         """Refuse what the model can't be run on."""
@@ -105,6 +120,14 @@ class PinSet(ABC):
     @abstractmethod
     def _agrees(self, row: int, other: "PinSet", other_row: int, *, strict: bool) -> bool:
         """Can one output satisfy both pins? With ``strict``, not counting on any tolerance."""
+
+
+def _with_answers(x: Any) -> tuple[Inputs, Tensor]:
+    if isinstance(reader := reader_of(x, labelled=True), Items):
+        inputs, y = Streamed.scan(reader)
+        assert y is not None
+        return inputs, y
+    raise ValueError("y is missing; it may be left out only for a Dataset of (x, y) pairs")
 
 
 Pins = PinSet | Iterable[PinSet] | None

@@ -1,14 +1,19 @@
 """Sets of pins bound to a model, numbered straight through."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pintune._model.feed import Runner, UnfitRow
-from pintune._model.language import CONTINUATION
+from pintune._errors import RowError
+from pintune._model.feed import Runner
+from pintune._model.language import CONTINUATION, DECODING_ROWS
 from pintune._model.numbering import Numbering
 from pintune._model.probe import Traits
 from pintune._model.rows import Rows
@@ -40,8 +45,11 @@ class Board:
                 except ValueError as error:
                     raise ValueError(f"{name}: {error}") from error
         self.numbering = Numbering([len(pins) for pins in self.sets])
+        # After many rounds there are many small sets. Neighbours of one form are scored as one.
+        self._scorers = [_as_one(list(alike)) for _, alike in groupby(self.sets, _form)]
+        self._scoring = Numbering([len(pins) for pins in self._scorers])
         self.feeds = runner.feeds([pins._inputs for pins in self.sets])
-        self._model = runner.call.model
+        self._model, self._budget = runner.call.model, runner.budget
         # Whether the last word on some pins is the model's generate().
         self.decodes = (
             runner.call.forward is None
@@ -71,7 +79,8 @@ class Board:
         slack = torch.empty(len(pins), dtype=torch.float64)
         rest = torch.ones(len(pins), dtype=torch.bool)
         for number, at, rows in self.numbering.split(pins) if real and self.decodes else ():
-            if (decoded := self.sets[number]._decoded_slack(self._model, rows, most)) is not None:
+            decode = partial(self._decoded, self.sets[number], rows, most)
+            if (decoded := self._budget.fitting(decode)) is not None:
                 slack[at], rest[at] = decoded, False
                 self.progress.advance(len(at))
         positions = rest.nonzero()[:, 0]
@@ -79,6 +88,10 @@ class Board:
             slack[positions[part.at]] = part.slack()
             self.progress.advance(len(part.at))
         return slack
+
+    def _decoded(self, pins: PinSet, rows: Tensor, most: int | None) -> Tensor | None:
+        most = most or max(1, int(DECODING_ROWS * self._budget.share))
+        return pins._decoded_slack(self._model, rows, most)
 
     def read(self, pins: Tensor) -> "Reading":
         """Run a few pins, and keep their outputs."""
@@ -93,11 +106,24 @@ class Board:
             try:
                 for batch, outputs in feed.sweep(samples, real=real, most=most):
                     at, flat = positions[batch], outputs.reshape(len(batch), -1)
-                    for number, own, rows in self.numbering.split(pins[at]):
-                        yield _Batch(self.sets[number], at[own], rows, flat[own].double())
-            except UnfitRow as error:
+                    for number, own, rows in self._scoring.split(pins[at]):
+                        yield _Batch(self._scorers[number], at[own], rows, flat[own].double())
+            except RowError as error:
                 pin = self.describe(pins[positions[samples == error.row]])
-                raise ValueError(f"the model can't run on {pin}: {error.cause}") from error
+                raise ValueError(f"{pin}: {error.cause}") from error
+
+
+def _form(pins: PinSet) -> tuple[Any, ...]:
+    own = "_inputs", "y", "recorded", "_memo", "_tokenizer"
+    settings = {name: value for name, value in vars(pins).items() if name not in own}
+    return type(pins), pins.y.shape[1:], pins.y.dtype, settings
+
+
+def _as_one(sets: list[PinSet]) -> PinSet:
+    """A set with the answers of all ``sets``. Only its answers may be used."""
+    joined = copy.copy(sets[0])
+    joined.y = torch.cat([pins.y for pins in sets])
+    return joined
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,13 +8,11 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from pintune._model.inputs import Inputs
+from pintune._model.arrays import MASK
+from pintune._model.inputs import Inputs, Streamed
 from pintune._pins.board import Board
 from pintune._pins.completions import Completions
 from pintune._pins.outputs import Outputs
-
-CHUNK_ELEMENTS = 2**20
-PRIME = 1_000_003
 
 
 @dataclass(frozen=True)
@@ -63,11 +61,12 @@ def _same_inputs(board: Board, dtype: torch.dtype) -> Iterator[list[tuple[int, i
     """Groups of ``(pin, set, row)`` with equal inputs, as a model of ``dtype`` sees them."""
     # Two checksums, the quicker first, leave few rows that need a real hash.
     suspects = torch.arange(len(board))
-    for ordered in (False, True):
+    streamed = any(isinstance(pins._inputs, Streamed) for pins in board.sets)
+    for ordered in (True,) if streamed else (False, True):
         parts = [(board.sets[n]._inputs, rows) for n, _, rows in board.numbering.split(suspects)]
         if not parts:
             return
-        sums = torch.cat([_checksums(inputs.subset(rows), ordered) for inputs, rows in parts])
+        sums = torch.cat([inputs.subset(rows).checksums(ordered=ordered) for inputs, rows in parts])
         _, kind, counts = sums.unique(return_inverse=True, return_counts=True)
         suspects = suspects[counts[kind] > 1]
     groups: dict[bytes, list[tuple[int, int, int]]] = {}
@@ -96,37 +95,12 @@ def _same_contexts(board: Board) -> Iterator[list[tuple[int, int, int]]]:
             yield [place for _, place in made]
 
 
-def _checksums(inputs: Inputs, ordered: bool) -> Tensor:
-    """Integer sums of each row's bits: exact, and blind to padding and to the sign of zero."""
-    total = torch.zeros(len(inputs), dtype=torch.int32)
-    for leaf in inputs.leaves:
-        width = leaf[0].numel()
-        step = max(1, CHUNK_ELEMENTS // max(1, width))
-        whole = len(inputs) * 2 > len(leaf)  # Then summing all rows beats gathering some.
-        parts = []
-        for start in range(0, len(leaf) if whole else len(inputs), step):
-            rows = slice(start, start + step) if whole else inputs.index[start : start + step]
-            chunk = leaf[rows].float()
-            place: Tensor = torch.arange(width, device=leaf.device)
-            if inputs.mask is not None and inputs.is_sequence(leaf):
-                real = (inputs.mask[rows] != 0).to(leaf.device)
-                chunk = chunk.reshape(*real.shape, -1) * real[..., None]
-                place = real.cumsum(1).repeat_interleave(chunk.shape[2], 1)
-            bits = chunk.reshape(len(chunk), -1).contiguous().view(torch.int32)
-            if ordered:
-                bits = (bits & 0x7FFFFFFF) % PRIME * (place**2 * PRIME % 2**30 + 1).int()
-            parts.append(bits.sum(1, dtype=torch.int32).cpu())
-        total += torch.cat(parts)[inputs.index] if whole else torch.cat(parts)
-    return total & 0x7FFFFFFF
-
-
 def _digest(inputs: Inputs, row: int, dtype: torch.dtype) -> bytes:
-    index = int(inputs.index[row])
+    leaves = [leaf[0].cpu() for leaf in inputs.take(slice(row, row + 1))]
     digest = hashlib.sha256(repr(inputs.keys).encode())
-    for leaf in inputs.leaves:
-        values = leaf[index].cpu()
-        if inputs.mask is not None and inputs.is_sequence(leaf):
-            values = values[inputs.mask[index].cpu() != 0]
+    for values, like in zip(leaves, inputs.leaves, strict=True):
+        if inputs.is_sequence(like):
+            values = values[leaves[inputs.keys.index(MASK)] != 0]
         if values.dtype == torch.float64 and dtype != torch.float64:
             values = values.float()
         digest.update(repr(tuple(values.shape)).encode())

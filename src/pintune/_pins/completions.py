@@ -1,13 +1,13 @@
 """Pins on what a causal language model says."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pintune._errors import RowError
 from pintune._model import language
 from pintune._model.inputs import Inputs
 from pintune._model.probe import Traits
@@ -17,9 +17,7 @@ from pintune._pins.base import PinSet, Room
 from pintune._pins.prompts import Encoded, Prompt
 
 NO_TOKEN = -1
-# Until a token is within this many logits of winning, one soft row stands for all its rivals.
-CLOSE = 0.5
-TIED = 0.5  # After that, it has a row for each rival this near the best.
+TIED = 0.5  # Logits between rivals.
 
 
 class Completions(PinSet):
@@ -28,6 +26,7 @@ class Completions(PinSet):
     Args:
         prompts: Texts, or lists of chat messages, which go through the tokenizer's template.
         completions: Texts, verbatim: after ``"... is"`` the next word starts with a space.
+            Or lists of token ids.
         subjects: The part of each prompt that an edit is about, or ``None``. The change then
             lands on that part, and spares other prompts with the same wording.
         chat: Treat each text prompt as a user's message.
@@ -37,12 +36,13 @@ class Completions(PinSet):
     """
 
     _headroom = 2.0
+    _kept_headroom = 0.1  # Most tokens of free text win by less than a label does.
 
     def __init__(
         self,
         tokenizer: Any,
         prompts: Sequence[Prompt],
-        completions: Sequence[str],
+        completions: Sequence[str | Sequence[int]],
         subjects: Sequence[str | None] | None = None,
         *,
         chat: bool = False,
@@ -54,8 +54,8 @@ class Completions(PinSet):
         subjects = _one_each("subjects", subjects, len(encoded))
         answers, templates = [], []
         for row, prompt in enumerate(encoded):
-            with _in_row(row):
-                if completions[row] == "":
+            with RowError.at(row):
+                if completions[row] in ("", []):
                     raise ValueError("the completion is empty")
                 ending = prompt.end(tokenizer) if end else []
                 answers.append(prompt.continued(tokenizer, completions[row]) + ending)
@@ -122,7 +122,7 @@ class Completions(PinSet):
         _require_fit(model, (self._inputs.lengths + 1).tolist())
         size = getattr(getattr(model, "config", None), "vocab_size", math.inf)
         if len(bad := (self.y >= size).nonzero()):
-            raise ValueError(f"row {int(bad[0, 0])} has a token that the model lacks")
+            raise RowError(int(bad[0, 0]), "the completion has a token that the model lacks")
 
     def _bind(self, traits: Traits) -> "Completions":
         return self
@@ -142,12 +142,17 @@ class Completions(PinSet):
         return slack
 
     def _rows(self, outputs: Tensor, rows: Tensor, below: Tensor, rivals: Tensor) -> Rows:
-        """Rivals count by rank, so that a row stays the same while the tokens behind it change."""
+        """One soft row stands for all the rivals of a token, which keeps steps few and cheap.
+
+        Where that keeps missing, tied rivals get a row each. They count by rank, so that a row
+        stays the same while the tokens behind it change.
+        """
         margins = self._margins(outputs)
         tokens = torch.arange(margins.shape[1]) < (self.y[rows] != NO_TOKEN).sum(1, keepdim=True)
-        best = margins[..., :1]
-        wanted = (margins < below[:, None, None]) & (margins < best + TIED) & (best > -CLOSE)
-        wanted[..., language.SOFT] = best[..., 0] <= -CLOSE
+        best, stubborn = margins[..., :1], rivals[:, None, None] > 4 * language.RIVALS
+        wanted = stubborn & (margins < best + TIED)
+        wanted[..., language.SOFT] = ~stubborn[..., 0]
+        wanted &= best < below[:, None, None]
         sample, token, rival = (wanted & tokens[..., None]).nonzero(as_tuple=True)
         # The soft margin lies below the true one, and so does its bound.
         low = (margins - best).clamp(max=0)[sample, token, rival]
@@ -172,7 +177,7 @@ def _encoded(tokenizer: Any, prompts: Sequence[Prompt], chat: bool) -> list[Enco
         raise ValueError("prompts must be a list, even of one prompt")
     encoded = []
     for row, prompt in enumerate(prompts):
-        with _in_row(row):
+        with RowError.at(row):
             encoded.append(Encoded.of(tokenizer, prompt, chat))
     return encoded
 
@@ -187,15 +192,8 @@ def _require_fit(model: nn.Module, lengths: list[int]) -> None:
     limit = language.context_length(model) or math.inf
     for row, length in enumerate(lengths):
         if length > limit:
-            raise ValueError(
-                f"row {row}: the prompt and its completion have {length:,} tokens, "
-                f"past the model's context length of {limit:,}"
+            raise RowError(
+                row,
+                f"the prompt and its completion have {length:,} tokens, "
+                f"past the model's context length of {limit:,}",
             )
-
-
-@contextmanager
-def _in_row(row: int) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"row {row}: {error}") from error

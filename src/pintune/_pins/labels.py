@@ -22,7 +22,9 @@ class Labels(PinSet):
     like the logits (multi-label), each logit must lie more than ``margin`` to its side of zero.
     """
 
-    def __init__(self, x: Any, y: Any, margin: float = 0.0, *, recorded: bool = False) -> None:
+    def __init__(
+        self, x: Any, y: Any = None, margin: float = 0.0, *, recorded: bool = False
+    ) -> None:
         super().__init__(x, y, recorded)
         if not 0 <= margin < math.inf:
             raise ValueError(f"margin must be zero or a positive number, not {margin}")

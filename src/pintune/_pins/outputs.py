@@ -25,7 +25,7 @@ class Outputs(PinSet):
     """
 
     def __init__(
-        self, x: Any, y: Any, atol: float | None = None, *, recorded: bool = False
+        self, x: Any, y: Any = None, atol: float | None = None, *, recorded: bool = False
     ) -> None:
         super().__init__(x, y, recorded)
         if atol is not None and not 0 < atol < math.inf:

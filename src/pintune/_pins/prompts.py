@@ -30,14 +30,16 @@ class Encoded:
             raise ValueError("the prompt is empty")
         return cls(text, ids, chat)
 
-    def continued(self, tokenizer: Any, completion: str) -> list[int]:
+    def continued(self, tokenizer: Any, completion: str | Sequence[int]) -> list[int]:
         """Tokens that spell ``completion`` after this prompt's own tokens.
 
         The joint text may merge across the boundary, as a trailing space does with the next word.
         The prompt reaches the model alone, so then the completion is spelt on its own.
         """
+        if isinstance(completion, list) and all(type(t) is int and t >= 0 for t in completion):
+            return list(completion)
         if not isinstance(completion, str):
-            raise ValueError("the completion must be a text")
+            raise ValueError("the completion must be a text, or a list of token ids")
         joint = _ids(tokenizer, self.text + completion, special=not self.chat)
         if joint[: len(self.ids)] == self.ids:
             return joint[len(self.ids) :]

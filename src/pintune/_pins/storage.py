@@ -3,13 +3,14 @@
 import torch
 
 from pintune import _files
-from pintune._model.inputs import Inputs
+from pintune._model.inputs import Inputs, Streamed
 from pintune._pins.base import Pins, PinSet, as_sets
 from pintune._pins.completions import Completions
 from pintune._pins.labels import Labels
 from pintune._pins.outputs import Outputs
 
 VERSION = 1
+MOST_STREAMED_BYTES = 2**30  # A file is put together in memory.
 KINDS: dict[str, type[PinSet]] = {"labels": Labels, "outputs": Outputs, "completions": Completions}
 
 
@@ -18,6 +19,11 @@ def save_pins(pins: Pins, path: _files.FilePath) -> None:
     sets, tensors = [], {}
     for i, item in enumerate(as_sets(pins, "pins")):
         inputs = item._inputs
+        if isinstance(inputs, Streamed) and inputs.nbytes > MOST_STREAMED_BYTES:
+            raise ValueError(
+                f"set {i} is streamed, and its inputs have {inputs.nbytes:,} bytes: more than the "
+                f"{MOST_STREAMED_BYTES:,} that can be saved. Keep its source, and pin that again"
+            )
         sets.append(
             {
                 "kind": next(name for name, kind in KINDS.items() if isinstance(item, kind)),

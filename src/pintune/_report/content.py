@@ -1,6 +1,6 @@
 """What a report shows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pintune._data.pins import Pin, Prediction
@@ -41,6 +41,8 @@ class Findings:
     steps: Sequence[Step] = ()
     seconds: float = 0.0
     notes: Sequence[str] = ()
+    perplexity: Mapping[str, float] | None = None
+    """A language model's, ``before`` and ``after``."""
     undone: bool = False
     """Whether the ledger's last round is older than this report."""
 

@@ -44,7 +44,7 @@ def solve_and_confirm(solver: Solver, model: nn.Module, *, shrink: bool, confirm
         real = _also_alone(working, real)
         short = real <= least / 4
         if not short.any():
-            return
+            break
         deficit = (seen - real)[short]
         if not (half or solver.board.decodes) and deficit.max() > 10 * least.max():
             feeds.drop_caches()  # They don't tell the whole story of this model.
@@ -57,6 +57,7 @@ def solve_and_confirm(solver: Solver, model: nn.Module, *, shrink: bool, confirm
             f"they hold in the solver's precision, but not once rounded to {parameters[0].dtype} "
             "or run in other batches. Widen atol, raise headroom, or tune in float32.",
         )
+    working.slack[pins] = real
 
 
 def _also_alone(working: WorkingSet, slack: Tensor) -> Tensor:

@@ -11,70 +11,75 @@ which an active-set method solves: rows join when they are out of bounds, and le
 reaches zero. Many join and leave at once, and the cost falls at every step, so it can't cycle.
 """
 
+from typing import NamedTuple, Protocol
+
 import torch
 from torch import Tensor
+
+from pintune._solver.cholesky import Cholesky
 
 MOST_SOLVES = 1000
 # Large problems stop after about this many operations; the real model judges the step anyway.
 WORK = 1e12
 
 
-class Dual:
-    """Solves for several bounds with one ``K``, starting from the last solution and its factor."""
+class Solution(NamedTuple):
+    """On the CPU."""
+
+    weights: Tensor  # λ: positive where a row rests on its low bound, negative on its high one.
+    moves: Tensor  # K λ
+
+
+class Dual(Protocol):
+    """Solves for several bounds with one ``K``, each time from the last solution."""
+
+    def solve(self, low: Tensor, high: Tensor, damping: float) -> Solution: ...
+
+
+class DirectDual:
+    """For a ``K`` that is held whole. ``binding`` is a guess at each row's side."""
 
     def __init__(self, gram: Tensor, binding: Tensor) -> None:
-        self.gram = gram
-        self._side = binding  # +1 on the low bound, −1 on the high one, 0 free.
-        self._factored: tuple[float, Tensor, Tensor] | None = None
+        # Apple's GPUs have no float64.
+        self._gram = (gram.cpu() if gram.device.type == "mps" else gram).double()
+        # +1 on the low bound, −1 on the high one, 0 free.
+        self._side = binding.to(self._gram.device)
+        self._factor = Cholesky(self._gram)
 
-    def solve(self, low: Tensor, high: Tensor, damping: float) -> Tensor:
-        """``λ``: positive where a row rests on ``low``, negative on ``high``, else zero."""
+    def solve(self, low: Tensor, high: Tensor, damping: float) -> Solution:
+        low, high, factor = low.to(self._gram), high.to(self._gram), self._factor
         equal = low >= high
         side = self._side.where(torch.where(self._side > 0, low, high).isfinite(), 0)
         side = torch.where((low > 0) | equal, 1, torch.where(high < 0, -1, side))
         tolerance = 1e-7 * float(torch.maximum(low, -high).max().clamp(min=0))
-        weights, work = torch.zeros_like(low), 0.0
+        weights, most_work = torch.zeros_like(low), factor.work + WORK
         for _ in range(MOST_SOLVES):
             active = side.nonzero()[:, 0]
             bounds = torch.where(side > 0, low, high)[active]
-            lower = self._factor(active, damping)
-            half = torch.linalg.solve_triangular(lower, bounds[:, None], upper=False)
-            target = torch.linalg.solve_triangular(lower.mT, half, upper=True)[:, 0]
+            factor.follow(active, damping)
+            target = factor.solve(bounds)
             signs = side[active] * ~equal[active]
-            work += len(active) ** 3 / 3
             if (target * signs < 0).any():
-                weights[active] = moved = _towards(weights[active], target, signs, lower, bounds)
+                weights[active] = moved = _towards(weights[active], target, signs, factor, bounds)
                 side[active[(moved == 0) & (target * signs < 0)]] = 0
             else:
                 weights[active] = target
-                values = self.gram @ weights
+                values = self._gram @ weights
                 excess = (values - values.clamp(low, high)) * (side == 0)
                 count = min(int((excess.abs() > tolerance).sum()), 8 + len(active))
                 if not count:
                     break
                 joining = excess.abs().topk(count).indices
                 side[joining] = -excess[joining].sign().long()
-            if work > WORK:
+            if factor.work > most_work:
                 break
         self._side = side
-        return weights
-
-    def _factor(self, active: Tensor, damping: float) -> Tensor:
-        known = self._factored
-        if known is not None and known[0] == damping and torch.equal(known[1], active):
-            return known[2]
-        self._factored = known = None
-        matrix, ridge = self.gram[active[:, None], active], damping
-        while True:
-            matrix.diagonal().add_(ridge)
-            lower, failed = torch.linalg.cholesky_ex(matrix.mT)
-            if not failed:
-                self._factored = damping, active, lower
-                return lower
-            ridge *= 10  # Rounding left K slightly indefinite.
+        return Solution(weights.cpu(), (self._gram @ weights).cpu())
 
 
-def _towards(start: Tensor, target: Tensor, signs: Tensor, lower: Tensor, bounds: Tensor) -> Tensor:
+def _towards(
+    start: Tensor, target: Tensor, signs: Tensor, factor: Cholesky, bounds: Tensor
+) -> Tensor:
     """The cheapest of some points on the way to ``target``, with wrong signs cut to zero.
 
     One of them is where the first weight reaches zero, which never costs more than ``start``.
@@ -83,5 +88,5 @@ def _towards(start: Tensor, target: Tensor, signs: Tensor, lower: Tensor, bounds
     shares = 0.5 ** torch.arange(8, dtype=start.dtype, device=start.device)
     shares = torch.cat([shares, reach.min()[None]]).clamp(min=reach.min())[:, None]
     points = start.lerp(target, shares) * (shares < reach)
-    costs = (points @ lower).square().sum(1) / 2 - points @ bounds
+    costs = factor.squares(points) / 2 - points @ bounds
     return points[costs.argmin()]

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from pintune._pins.board import Board
 
-KEPT_HEADROOM = 0.5
-
 
 @dataclass
 class Goals:
@@ -29,7 +27,7 @@ class Goals:
         """A pin that holds keeps what slack it has, up to a point. A fix gets the full headroom."""
         asked = [pins._headroom if headroom is None else headroom for pins in board.sets]
         sets = list(zip(board.sets, board.traits, asked, strict=True))
-        rooms = [pins._room(traits, min(own, KEPT_HEADROOM)) for pins, traits, own in sets]
+        rooms = [pins._room(traits, min(own, pins._kept_headroom)) for pins, traits, own in sets]
         full = board.spread([pins._room(traits, own).aim for pins, traits, own in sets])
         usual = board.spread([room.aim for room in rooms])
         least = board.spread([room.noise for room in rooms])

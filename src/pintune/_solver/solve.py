@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -61,8 +62,7 @@ class Solver:
             self.board.progress.stage(
                 f"step {len(self.history) + 1}", len(short), int((~short).sum())
             )
-            step = self.linearised(reading)
-            trial, self.damping = step.take(self.damping, self.goals.floor[working.pins])
+            step, trial = self.linearise.budget.fitting(partial(self._advance, reading))
             if trial is None:
                 raise self._stuck(step)
             reading = trial.reading
@@ -71,6 +71,11 @@ class Solver:
             if self._exhausted() or _stalled(shortfalls):
                 raise self._stuck(step)
             del step, trial  # Their memory is needed for the next.
+
+    def _advance(self, reading: Reading) -> tuple[Step, Trial | None]:
+        step = self.linearised(reading)
+        trial, self.damping = step.take(self.damping, self.goals.floor[reading.pins])
+        return step, trial
 
     def linearised(self, reading: Reading) -> Step:
         rows = self.working.rows(reading)

@@ -11,7 +11,8 @@ from pintune._jacobian.linearise import Lineariser
 from pintune._model.rows import Rows
 from pintune._model.state import read, write
 from pintune._pins.board import Board, Reading
-from pintune._solver.dual import Dual
+from pintune._solver.dual import DirectDual, Dual, Solution
+from pintune._solver.iterative import IterativeDual
 
 # Dampings are relative to the mean diagonal entry of the Gram matrix.
 FIRST_DAMPING = 1e-4
@@ -46,22 +47,30 @@ class Step:
         self.reading, self.rows, self._aim = reading, rows, aim
         self.jacobian = linearise(rows.on(reading.pins[rows.sample]))
         gram = self.jacobian.gram()
-        self.finite = bool(gram.sum().isfinite())
-        self.dead = gram.diagonal().cpu() == 0
-        self.least_damping = LEAST_DAMPING[gram.dtype]
-        self._unit = float(gram.diagonal().mean()) or 1.0
+        diagonal = gram.diagonal().cpu()
+        self.finite = bool(diagonal.sum().isfinite())
+        self.dead = diagonal == 0
+        self.least_damping = LEAST_DAMPING[diagonal.dtype]
+        self._unit = float(diagonal.mean()) or 1.0
         self._values = reading.values(rows)
         self._low, self._high = rows.low + aim, torch.maximum(rows.high - aim, rows.low + aim)
         self.merit = self._merit(self._values)
-        # Apple's GPUs have no float64.
-        gram = (gram.cpu() if gram.device.type == "mps" else gram).double()
         near = rows.slack(self._values) < 1.05 * aim
         side = torch.where(self._values - rows.low < rows.high - self._values, 1, -1)
-        self._dual = Dual(gram, (side * near).to(gram.device))
+        self._dual: Dual = (
+            DirectDual(gram, side * near) if isinstance(gram, Tensor) else IterativeDual(gram)
+        )
 
     def take(self, damping: float, floor: Tensor) -> tuple[Trial | None, float]:
         """Move to the first trial that the real model confirms. Also gives the next damping."""
-        damping, growth = max(damping, self.least_damping), 4.0
+        try:
+            return self._take(max(damping, self.least_damping), floor)
+        except RuntimeError:
+            write(self._parameters, self._start)
+            raise
+
+    def _take(self, damping: float, floor: Tensor) -> tuple[Trial | None, float]:
+        growth = 4.0
         while self.finite and damping < MOST_DAMPING:
             trial = self.corrected(damping, floor)
             promise = self.merit - trial.promised
@@ -85,9 +94,9 @@ class Step:
         offset = torch.zeros_like(self._values)
         if drift is not None:
             offset = self.jacobian.apply(drift).double().cpu()
-        weights, predicted = self._solve(damping, offset)
-        first = best = trial = self._try(weights, predicted, offset, drift)
-        longest = LONGEST_CORRECTION * self._length(weights) if drift is None else math.inf
+        plain = self._solve(damping, offset)
+        first = best = trial = self._try(plain, offset, drift)
+        longest = LONGEST_CORRECTION * _length(*plain) if drift is None else math.inf
         for _ in range(CORRECTIONS):
             done = best.merit < math.inf and bool((best.reading.slack >= floor).all())
             lost = best.merit - first.promised
@@ -96,10 +105,10 @@ class Step:
             if not trial.error.isfinite().all():
                 break
             offset, error = offset + trial.error, trial.error.norm()
-            weights, predicted = self._solve(damping, offset)
-            if self._length(weights - first.weights) > longest:
+            again = self._solve(damping, offset)
+            if _length(again.weights - plain.weights, again.moves - plain.moves) > longest:
                 break
-            trial = self._try(weights, predicted, offset, drift)
+            trial = self._try(again, offset, drift)
             best = min(best, trial, key=lambda candidate: candidate.merit)
             if not trial.error.norm() < 0.6 * error:
                 break
@@ -108,26 +117,24 @@ class Step:
     def blame(self) -> tuple[Tensor, bool]:
         """How much each row is at fault, and whether even the linearised rows contradict."""
         if self.finite:
-            weights, predicted = self._solve(100 * self.least_damping, 0 * self._values)
-            if self._merit(predicted) > self.merit / 4:
+            weights, moves = self._solve(100 * self.least_damping, 0 * self._values)
+            if self._merit(self._values + moves) > self.merit / 4:
                 return weights.abs(), True
         return self._shortfall(self._values), False
 
-    def _solve(self, damping: float, offset: Tensor) -> tuple[Tensor, Tensor]:
-        """``λ``, and the values that it predicts, for rows that start ``offset`` further on."""
-        values, gram = self._values + offset, self._dual.gram
+    def _solve(self, damping: float, offset: Tensor) -> Solution:
+        """For rows that start ``offset`` further on."""
+        values = self._values + offset
         low, high = self._low - values, self._high - values
         # A band that is narrow beside the distance to go, or the values, acts as an equality. That
         # saves the search for the side on which each such row ends.
         narrow = high - low < max(0.02 * torch.maximum(low, -high).max(), 1e-7 * values.abs().max())
         middle = (low + high) / 2
         low, high = middle.where(narrow, low), middle.where(narrow, high)
-        weights = self._dual.solve(low.to(gram.device), high.to(gram.device), damping * self._unit)
-        return weights.cpu(), values + (gram @ weights).cpu()
+        return self._dual.solve(low, high, damping * self._unit)
 
-    def _try(
-        self, weights: Tensor, predicted: Tensor, offset: Tensor, drift: Sequence[Tensor] | None
-    ) -> Trial:
+    def _try(self, solution: Solution, offset: Tensor, drift: Sequence[Tensor] | None) -> Trial:
+        weights, predicted = solution.weights, self._values + offset + solution.moves
         steps = self.jacobian.apply_transpose(weights)
         if drift is not None:
             steps = [step + extra for step, extra in zip(steps, drift, strict=True)]
@@ -146,12 +153,12 @@ class Step:
         merit = self._merit(values) if sound else math.inf
         return Trial(point, reading, weights, merit, self._merit(predicted), error)
 
-    def _length(self, weights: Tensor) -> float:
-        weights = weights.to(self._dual.gram.device)
-        return float((weights @ self._dual.gram @ weights).abs().sqrt())
-
     def _shortfall(self, values: Tensor) -> Tensor:
         return (values - values.clamp(self._low, self._high)).abs()
 
     def _merit(self, values: Tensor) -> float:
         return float(self._shortfall(values).square().sum())
+
+
+def _length(weights: Tensor, moves: Tensor) -> float:
+    return float((weights @ moves).abs().sqrt())

@@ -8,6 +8,7 @@ from torch import Tensor
 from pintune._model.rows import Rows
 from pintune._pins.board import Board, Reading
 from pintune._solver.goals import Goals
+from pintune._solver.outcome import Status, Stuck
 
 RIVALS = 3  # Rows that a label pin starts with.
 REACH = 1.0  # Rows this many headrooms beyond their aim are linearised too.
@@ -38,6 +39,15 @@ class WorkingSet:
     def start(self) -> None:
         """Admit the broken pins, and those that mending them is sure to break."""
         short = self.wanted[self.short(self.wanted)]
+        broken = short[self.slack[short] <= 0]
+        # A pin with one bound needs at least one row. One with two needs a row for each output.
+        needed = int(self._cost[broken].where(self.goals.limit[broken].isfinite(), 1).sum())
+        if needed > self.most_rows:
+            reason = (
+                f"they need {needed:,} rows at once, more than the {self.most_rows:,} that fit in "
+                "memory. Raise memory=, or learn them in several rounds."
+            )
+            raise Stuck(Status.STALLED, broken, reason)
         if len(short):
             self.admit(short, self.most_rows)
             move = (self.goals.aim[short] - self.slack[short]).max()

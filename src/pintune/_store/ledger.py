@@ -37,7 +37,7 @@ class Round:
 @dataclass(frozen=True)
 class Ledger:
     kind: str
-    """What the inputs are: ``text``, ``image`` or ``table``."""
+    """What the inputs are: ``text``, ``prompt``, ``image`` or ``table``."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """The column names and other reading options that later commands default to."""
     pins: Sequence[Pin] = ()

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pintune._data.pins import Answer, Label, Pin, Sample, Tags, Value
+from pintune._data.pins import Answer, Completion, Label, Pin, Sample, Tags, Value
 
 
 def pin_record(pin: Pin) -> dict[str, Any]:
@@ -41,6 +41,9 @@ def parse_pins(content: bytes, images: dict[str, Path] | None) -> list[Pin]:
 
 
 def _answer(record: dict[str, Any]) -> Answer:
+    if "completion" in record:
+        tokens = record["tokens"] and tuple(record["tokens"])
+        return Completion(record["completion"], record["end"], record["subject"], tokens)
     if "value" in record:
         return Value(record["value"], record["tolerance"])
     if "labels" in record:

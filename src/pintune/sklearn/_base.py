@@ -29,6 +29,8 @@ Rows = tuple[Tensor, Tensor]
 
 
 class PinnedEstimator(BaseEstimator, ABC):
+    n_rows_seen_: int
+
     def __init__(
         self,
         hidden_layer_sizes: Sequence[int] = (128, 128),

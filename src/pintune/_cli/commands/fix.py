@@ -41,9 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--headroom",
         type=flags.positive,
-        default=0.5,
         metavar="LOGITS",
-        help="the margin to aim for; more reaches further beyond the fixes (default: 0.5)",
+        help="the margin to aim for; more reaches further beyond the fixes "
+        "(default: 0.5, or 2 for a language model)",
     )
     parser.add_argument(
         "--tolerance",
@@ -55,26 +55,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="write the checkpoint alone, without the pins and the report, which hold your data",
     )
+    training = parser.add_argument_group("training, for a new domain or many new rows")
+    training.add_argument(
+        "--train",
+        action="store_true",
+        help="fine-tune on --learn under the pins, then fix the rest",
+    )
+    training.add_argument(
+        "--epochs",
+        type=flags.whole,
+        metavar="N",
+        help="passes over --learn (default: suits the model)",
+    )
+    training.add_argument(
+        "--learning-rate", type=flags.positive, metavar="RATE", help="the peak rate (likewise)"
+    )
     flags.add_device(parser)
     flags.add_json(parser, pins=0, broken=[], learned=0, skipped=0, holdout=None, seconds=None)
     flags.add_columns(parser, labels=True)
     flags.add_dialect(parser)
+    language = flags.add_language(parser)
+    language.add_argument(
+        "--end", action="store_true", default=None, help="the answer must stop after a completion"
+    )
+    language.add_argument(
+        "--reference",
+        metavar="FILE",
+        help="ordinary text to spare, and to measure perplexity on (default: the model's own)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     start = time.perf_counter()
+    if not args.train and (args.epochs or args.learning_rate):
+        raise ValueError("--epochs and --learning-rate need --train")
+    from pintune._api.training import Schedule
     from pintune._jobs.fixing import FixRequest, fix
     from pintune._jobs.solving import Dials
     from pintune._store.pin_lines import pin_record
 
+    schedule = Schedule(args.epochs, args.learning_rate) if args.train else None
     request = FixRequest(
         args.model,
         args.learn,
         args.out,
         keep=args.keep,
         holdout=args.holdout,
+        reference=args.reference,
         new_labels=args.new_label,
-        dials=Dials(args.replace, args.params, args.headroom),
+        dials=Dials(args.replace, args.params, args.headroom, schedule=schedule),
         bare=args.no_pins,
     )
     fixed = fix(request, flags.settings(args))
@@ -93,6 +122,7 @@ def run(args: argparse.Namespace) -> int:
                 "replaced": len(fixed.replaced),
                 "new_labels": step.new_labels,
                 "skipped_rows": [pin_record(pin) for pin in fixed.skipped],
+                "perplexity": fixed.perplexity,
                 "out": args.out,
             }
         )
@@ -110,6 +140,8 @@ def _summarise(fixed: "Fixed") -> None:
         say(f"Skipped {counted(step.skipped, 'row')} of --keep that the model already got wrong.")
     if fixed.replaced:
         say(f"Replaced {counted(len(fixed.replaced), 'pin')} that a fix contradicts.")
+    if change := fixed.perplexity:
+        say(f"Perplexity on ordinary text: {change['before']:.2f} -> {change['after']:.2f}.")
     if step.holdout:
         say(f"{held_out(step.holdout)}.")
     else:

@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_device(parser)
     flags.add_columns(parser)
     flags.add_dialect(parser)
+    flags.add_language(parser)
 
 
 def run(args: argparse.Namespace) -> int:

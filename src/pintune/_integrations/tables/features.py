@@ -11,7 +11,7 @@ from pintune._data.cells import Cell, folded, is_missing, listed, loose, quoted
 from pintune._data.numbers import Numbers, readings
 from pintune._data.pins import Sample
 from pintune._data.table import Names, Table
-from pintune._integrations.checkpoint import Options
+from pintune._integrations.options import Options
 
 _FARTHEST = 1e6  # standard deviations; far beyond it float32 overflows inside the network
 

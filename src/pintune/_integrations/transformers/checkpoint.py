@@ -1,4 +1,4 @@
-"""Load and save a Hugging Face classifier. No pickle is opened, and no code from a model is run."""
+"""Load and save a Hugging Face model. No pickle is opened, and no code from a model is run."""
 
 import json
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from pintune._integrations.tasks import Classes, MultiLabel, Regression, Task
 from pintune._integrations.transformers import adapters, heads
 from pintune._integrations.transformers.hub import check_name, optional_file
 from pintune._integrations.transformers.images import ImageEncoder
+from pintune._integrations.transformers.prompts import LanguageCheckpoint
 from pintune._integrations.transformers.texts import TextEncoder, ignores_padding, token_limit
 
 _NO_CODE: dict[str, Any] = {"trust_remote_code": False}
@@ -49,7 +50,7 @@ class PretrainedCheckpoint:
         self.encoder.processor.save_pretrained(str(folder))
 
 
-def load_pretrained(name: str) -> PretrainedCheckpoint:
+def load_pretrained(name: str) -> PretrainedCheckpoint | LanguageCheckpoint:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     check_name(name, ["config.json", adapters.CONFIG])
@@ -61,7 +62,8 @@ def load_pretrained(name: str) -> PretrainedCheckpoint:
         described = name if not adapter or optional_file(name, "config.json") else base
         version = None if described == name else revision
         config = transformers.AutoConfig.from_pretrained(described, revision=version, **_NO_CODE)
-        architecture = _architecture(config)
+        causal = _is_causal(config, settings.get("task_type"))
+        architecture: Any = transformers.AutoModelForCausalLM if causal else _architecture(config)
         head = heads.head_names(architecture, config) if adapter else set()
         supplied = _fit_to_adapter(config, head, name) if adapter else set()
         model, info = architecture.from_pretrained(
@@ -75,13 +77,22 @@ def load_pretrained(name: str) -> PretrainedCheckpoint:
         )
         untrained = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
         if lacking := sorted(untrained - supplied):
-            raise ValueError(f"it is not a trained classifier: its files lack {listed(lacking, 3)}")
+            what = "language model" if causal else "classifier"
+            raise ValueError(f"it is not a trained {what}: its files lack {listed(lacking, 3)}")
         if config.problem_type == "regression" and config.num_labels > 1:
             raise ValueError("it predicts several numbers, which needs pintune.Outputs in Python")
         if adapter:
             model = adapters.attach(model, name, head | untrained)
+        if causal:
+            return LanguageCheckpoint(model, _tokenizer([name, base]))
         encoder = _encoder(model.eval(), architecture, [name, base])
     return PretrainedCheckpoint(model, encoder, architecture)
+
+
+def _is_causal(config: Any, adapter_task: str | None) -> bool:
+    declared = "".join(config.architectures or ())
+    causal = "ForCausalLM" in declared or "LMHeadModel" in declared
+    return adapter_task == "CAUSAL_LM" if adapter_task else causal
 
 
 def _architecture(config: Any) -> Any:
@@ -92,7 +103,7 @@ def _architecture(config: Any) -> Any:
     image = config.model_type in auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
     if "TokenClassification" in declared or "MultipleChoice" in declared or not (text or image):
         what = declared or config.model_type
-        raise ValueError(f"it is a {what}, not a classifier of whole texts or images")
+        raise ValueError(f"it is a {what}, not a classifier of whole texts or images, nor causal")
     if text and "ImageClassification" not in declared:
         return transformers.AutoModelForSequenceClassification
     return transformers.AutoModelForImageClassification
@@ -117,16 +128,21 @@ def _encoder(model: Any, architecture: Any, sources: list[str]) -> TextEncoder |
         source = next(having, sources[-1])
         processor = transformers.AutoImageProcessor.from_pretrained(source, **_NO_CODE)
         return ImageEncoder(processor, getattr(config, "num_channels", 3), model.dtype)
-    having = (s for s in sources[:1] if optional_file(s, "tokenizer_config.json"))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(next(having, sources[-1]), **_NO_CODE)
-    # Without its files, transformers builds a tokenizer that maps every word to "unknown".
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError("it has no tokenizer; save one there with tokenizer.save_pretrained()")
+    tokenizer = _tokenizer(sources)
     if tokenizer.pad_token is None:
         if getattr(config, "pad_token_id", None) is None:
             raise ValueError("it has no padding token; set pad_token_id in its config.json")
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(config.pad_token_id)
     return TextEncoder(tokenizer, token_limit(model, tokenizer), ignores_padding(model, tokenizer))
+
+
+def _tokenizer(sources: list[str]) -> Any:
+    having = (s for s in sources[:1] if optional_file(s, "tokenizer_config.json"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(next(having, sources[-1]), **_NO_CODE)
+    # Without its files, transformers builds a tokenizer that maps every word to "unknown".
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError("it has no tokenizer; save one there with tokenizer.save_pretrained()")
+    return tokenizer
 
 
 def _class_names(config: Any) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from pintune._data.foreign import explained
 from pintune._data.pictures import content_name, load_picture
 from pintune._data.pins import Sample
 from pintune._data.table import Names, Table, preferring
-from pintune._integrations.checkpoint import Options
+from pintune._integrations.options import Options
 
 _USUAL_COLUMNS = ("image", "file", "path", "file_name", "image_path", "file_path")
 

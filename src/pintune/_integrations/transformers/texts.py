@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pintune._data.cells import is_blank, quoted, text_of
+from pintune._data.cells import Cell, is_blank, quoted, text_of
 from pintune._data.pins import Sample
 from pintune._data.table import Names, Table, preferring
-from pintune._integrations.checkpoint import Options
+from pintune._integrations.options import Options
 
 MOST_CHARACTERS = 1_000_000
 _TEXT, _PAIR = "text", "text_pair"
@@ -36,13 +36,7 @@ class TextEncoder:
             positions[_PAIR] = pair
         samples, source = [], Path(table.name).name
         for number, cells in table.rows:
-            for position in positions.values():
-                blank = is_blank(cells[position])
-                if blank or len(text_of(cells[position])) > MOST_CHARACTERS:
-                    problem = "is empty" if blank else f"has over {MOST_CHARACTERS:,} characters"
-                    column = quoted(table.columns[position])
-                    raise ValueError(f"{table.where(number)}: column {column} {problem}")
-            inputs = {key: text_of(cells[position]) for key, position in positions.items()}
+            inputs = {key: require_text(table, number, cells, at) for key, at in positions.items()}
             samples.append(Sample(inputs, source, number))
         return samples
 
@@ -77,6 +71,15 @@ class TextEncoder:
 
     def remarks(self, samples: Sequence[Sample]) -> list[str]:
         return []
+
+
+def require_text(table: Table, number: int, cells: Sequence[Cell], position: int) -> str:
+    text, blank = text_of(cells[position]), is_blank(cells[position])
+    if blank or len(text) > MOST_CHARACTERS:
+        problem = "is empty" if blank else f"has over {MOST_CHARACTERS:,} characters"
+        column = quoted(table.columns[position])
+        raise ValueError(f"{table.where(number)}: column {column} {problem}")
+    return text
 
 
 def _tokenize(tokenizer: Any, *texts: object, **options: object) -> Any:

@@ -1,5 +1,0 @@
-"""Batched raw outputs, for the layers above."""
-
-from pintune._model.answers import answers
-
-__all__ = ["answers"]

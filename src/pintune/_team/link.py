@@ -1,0 +1,72 @@
+"""Messages between the processes of one call."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+LEADER = 0
+
+
+class LinkLost(ConnectionError):
+    """Another process failed or died."""
+
+
+class Link:
+    """A gloo group of all ranks, for this call alone.
+
+    Closing it breaks the others' waits, so a process that fails needn't be able to tell them.
+    """
+
+    def __init__(self) -> None:
+        if not dist.is_initialized():
+            if "RANK" not in os.environ:
+                raise ValueError(
+                    "distributed=True needs torchrun, or torch.distributed.init_process_group()"
+                )
+            dist.init_process_group("gloo")
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._group: Any = None
+        self._attempt(lambda: setattr(self, "_group", dist.new_group(backend="gloo")))
+
+    def close(self) -> None:
+        if self._group is not None:
+            dist.destroy_process_group(self._group)
+        self._group = None
+
+    def add(self, tensor: Tensor) -> Tensor:
+        """The sum of all ranks' tensors."""
+        self._attempt(lambda: dist.all_reduce(tensor, group=self._group))
+        return tensor
+
+    def spread(self, tensor: Tensor) -> Tensor:
+        """The leader's tensor, in the place of one of its shape."""
+        self._attempt(lambda: dist.broadcast(tensor, LEADER, group=self._group))
+        return tensor
+
+    def spread_weights(self, parameters: Sequence[Tensor]) -> None:
+        for parameter in parameters:
+            values = parameter.detach().cpu().contiguous()
+            self.spread(values.view(-1).view(torch.uint8))
+            if self.rank != LEADER:
+                parameter.data.copy_(values)
+
+    def spread_json(self, value: Any = None) -> Any:
+        text = bytearray(json.dumps(value).encode())
+        size = int(self.spread(torch.tensor([len(text)])))
+        text = text if self.rank == LEADER else bytearray(size)
+        self.spread(torch.frombuffer(text, dtype=torch.uint8))
+        return json.loads(text)
+
+    def _attempt(self, collective: Callable[[], object]) -> None:
+        try:
+            collective()
+            return
+        except RuntimeError as error:
+            cause = str(error)
+        # Outside the handler: that traceback holds the group, and would keep its sockets open.
+        raise LinkLost(f"another process failed or died ({cause}).")
