@@ -2,9 +2,12 @@
 
 import argparse
 import json
+import multiprocessing
+import re
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 
@@ -24,6 +27,21 @@ def timed(function, *args, **kwargs):
     return result, time.perf_counter() - start
 
 
+def isolated(function, *args):
+    """Call ``function`` in a new process: its result, and that process's peak gigabytes."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_with_peak, function, *args).result()
+
+
+def _with_peak(function, *args):
+    return function(*args), peak()
+
+
+def peak():
+    """Linux only. getrusage would count the parent's memory too, which a child has before exec."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
+
+
 def command(*words):
     """Run ``pintune``: its JSON, its seconds from start to exit, and its peak gigabytes."""
     start = time.perf_counter()
@@ -31,16 +49,17 @@ def command(*words):
     run = subprocess.run(argv, capture_output=True, text=True)
     seconds = time.perf_counter() - start
     assert run.returncode == 0, run.stderr
-    answer, kilobytes = run.stdout.rsplit(maxsplit=1)
-    return json.loads(answer), seconds, int(kilobytes) * 1024 / 1e9
+    answer, gigabytes = run.stdout.rsplit(maxsplit=1)
+    return json.loads(answer), seconds, float(gigabytes)
 
 
-# Linux only. getrusage would count this process's memory too, which a child has before exec.
-_MEASURED = """
-import re, sys
+_MEASURED = f"""
+import sys
 from pintune._cli.main import main
 status = main()
-print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+sys.path.append({str(Path(__file__).parent)!r})
+from common import peak
+print(peak())
 sys.exit(status)
 """
 

@@ -31,6 +31,8 @@ METHODS = {
     "protect, random pins": (methods.Protected, {}),
 }
 WITHOUT_MEMORY = ("fine-tuning", "EWC")
+# These two tell the guard's part from that of the choice of pins. The shorter stream does for that.
+SPLIT_ONLY = ("DER++, select_pins", "protect, random pins")
 SEARCH_SEED = 100
 
 
@@ -101,7 +103,9 @@ def main():
     runs = Runs(digits.load(args.data), args.results, args.seconds)
     for stream in args.stream or BATCH:
         table = Table(stream, *(f"{n} stored" for n in MEMORIES), "broken", "settings")
-        for method in args.method or METHODS:
+        for method in args.method or [
+            m for m in METHODS if stream == "split" or m not in SPLIT_ONLY
+        ]:
             settings, cells, broken = runs.best(stream, method), [], 0
             for memory in MEMORIES:
                 memory = MEMORIES[0] if method in WITHOUT_MEMORY else memory

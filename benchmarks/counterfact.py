@@ -1,19 +1,20 @@
-"""Edit facts in GPT-2: 50 from CounterFact with 100 prompts pinned, beside three peers."""
+"""Edit CounterFact's facts in GPT-2, with 100 other prompts pinned, beside three peers."""
 
-import copy
 import json
+import sys
 import tempfile
 from functools import partial
 
 import editors
 import texts
 import torch
-from common import Table, arguments, timed
+from common import Table, arguments, isolated, timed
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pintune as pt
 
-MODEL, EDITS, PINS = "openai-community/gpt2", 50, 100
+MODEL, PINS = "openai-community/gpt2", 100
+SCORED = 200  # Paraphrases and neighbours of at most this many edits.
 
 
 class Judge:
@@ -63,55 +64,67 @@ class Judge:
         wanted = [" " + case["target_new"] for case in cases]
         longest = max(map(len, self.tokenizer(wanted)["input_ids"]))
         said = self.says(model, [case["prompt"] for case in cases], longest)
+        some = cases[:: max(1, len(cases) // SCORED)]
         return (
             sum(map(str.startswith, said, wanted)),
             sum(map(str.__ne__, self.says(model, pinned, 1), old)),
-            f"{self.prefers(model, cases, 'paraphrase_prompt', 'target_new', 'target_true'):.2f}",
-            f"{self.prefers(model, cases, 'neighborhood_prompt', 'target_true', 'target_new'):.2f}",
+            f"{self.prefers(model, some, 'paraphrase_prompt', 'target_new', 'target_true'):.2f}",
+            f"{self.prefers(model, some, 'neighborhood_prompt', 'target_true', 'target_new'):.2f}",
             f"{self.perplexity(model):.2f}",
         )
 
 
-def main():
-    args = arguments(__doc__, seeds=0).parse_args()
+class Pinned:
+    def __init__(self, model, judge, pinned, subjects=True):
+        self.model, self.judge, self.subjects = model.requires_grad_(), judge, subjects
+        self.pins = pt.Completions.record(model, judge.tokenizer, pinned, max_new_tokens=1)
+
+    def __call__(self, prompts, completions, subjects):
+        subjects = subjects if self.subjects else None
+        learn = pt.Completions(self.judge.tokenizer, prompts, completions, subjects)
+        result = pt.tune(self.model, learn, self.pins, reference=self.judge.reference)
+        self.pins = result.pins
+        print(result.summary().partition("\n")[0], file=sys.stderr)
+
+
+METHODS = {
+    "unedited": lambda *_: lambda *_: None,
+    "pintune": Pinned,
+    "pintune, without subjects": partial(Pinned, subjects=False),
+    "fine-tuning, rate 3e-4": partial(editors.FineTuning, rate=3e-4),
+    "fine-tuning, rate 1e-3": partial(editors.FineTuning, rate=1e-3),
+    "fine-tuning, rate 3e-3": partial(editors.FineTuning, rate=3e-3),
+    "LoRA, rank 8": partial(editors.Lora, rate=1e-2),
+    "null-space editor, our version": editors.NullSpace,
+}
+
+
+def run(name, data, rounds, each):
     torch.manual_seed(0)
-    lines = (args.data / "text" / "counterfact.jsonl").read_text("utf-8").splitlines()
-    cases = [json.loads(line) for line in lines[:EDITS]]
+    lines = (data / "text" / "counterfact.jsonl").read_text("utf-8").splitlines()
+    cases = [json.loads(line) for line in lines[: rounds * each]]
     pinned = [json.loads(line)["prompt"] for line in lines[-PINS:]]
-    base, judge = AutoModelForCausalLM.from_pretrained(MODEL).eval(), Judge(args.data)
-    tokenizer, old = judge.tokenizer, judge.says(base, pinned, 1)
-    prompts, subjects = ([case[key] for case in cases] for key in ("prompt", "subject"))
-    completions = [" " + case["target_new"] for case in cases]
-    keep = pt.Completions.record(base, tokenizer, pinned, max_new_tokens=1)
-    learn = pt.Completions(tokenizer, prompts, completions, subjects)
-    batch = editors.Batch(tokenizer, prompts, completions)
-    ends = [
-        batch.tokens.char_to_token(i, prompt.rfind(subject) + len(subject) - 1)
-        for i, (prompt, subject) in enumerate(zip(prompts, subjects, strict=True))
-    ]
-    methods = {
-        "unedited": lambda model: None,
-        "pintune": lambda model: pt.tune(
-            model.requires_grad_(), learn, keep, reference=judge.reference
-        ),
-        "fine-tuning": partial(editors.fine_tune, batch=batch, rate=1e-3),
-        "LoRA, rank 8": partial(editors.lora, batch=batch, rate=1e-2),
-        "null-space editor, our version": partial(
-            editors.null_space,
-            batch=batch,
-            subject_ends=torch.tensor(ends),
-            reference=judge.windows(judge.reference, 32, 192),
-        ),
-    }
+    model, judge = AutoModelForCausalLM.from_pretrained(MODEL).requires_grad_(False), Judge(data)
+    old, edit, seconds = judge.says(model, pinned, 1), METHODS[name](model, judge, pinned), 0.0
+    for start in range(0, len(cases), each):
+        own = [(c["prompt"], " " + c["target_new"], c["subject"]) for c in cases[start:][:each]]
+        seconds += timed(edit, *map(list, zip(*own, strict=True)))[1]
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return seconds, judge(AutoModelForCausalLM.from_pretrained(folder), cases, pinned, old)
+
+
+def main():
+    parser = arguments(__doc__, seeds=0)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--edits", type=int, default=50, help="in each round")
+    parser.add_argument("--method", choices=METHODS, action="append")
+    args = parser.parse_args()
     columns = "edits that hold", "pins broken", "paraphrase", "neighbours", "perplexity"
-    table = Table("method", "time", *columns)
-    for name, method in methods.items():
-        model = copy.deepcopy(base).requires_grad_(False)
-        _, seconds = timed(method, model)
-        with tempfile.TemporaryDirectory() as folder:
-            model.save_pretrained(folder)
-            scores = judge(AutoModelForCausalLM.from_pretrained(folder), cases, pinned, old)
-        table.row(name, f"{seconds:.0f} s", *scores)
+    table = Table("method", *columns, "peak memory", *["time"] * (args.rounds == 1))
+    for name in args.method or METHODS:
+        (seconds, scores), peak = isolated(run, name, args.data, args.rounds, args.edits)
+        table.row(name, *scores, f"{peak:.1f} GB", *[f"{seconds:.0f} s"] * (args.rounds == 1))
 
 
 if __name__ == "__main__":

@@ -43,6 +43,14 @@ def rotated(x, degrees=35):
     return F.grid_sample(images, grid, align_corners=False).flatten(1)
 
 
+def misread(model, x, y, count):
+    """Rotated digits that the model gets wrong, and their labels."""
+    pool = torch.randperm(len(x))[: max(2000, 20 * count)]
+    x, y = rotated(x[pool]), y[pool]
+    wrong = ~right(model, x, y)
+    return x[wrong][:count], y[wrong][:count]
+
+
 def right(model, x, y):
     with torch.no_grad():
         return torch.cat([model(part).argmax(1) for part in x.split(2048)]) == y

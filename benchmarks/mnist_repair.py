@@ -47,15 +47,13 @@ METHODS = {
 def main():
     args = arguments(__doc__).parse_args()
     x, y, x_test, y_test = digits.load(args.data)
-    x_rotated, runs = digits.rotated(x_test), {name: [] for name in METHODS}
+    x_rotated, runs = digits.rotated(x_test), {name: [] for name in ("before", *METHODS)}
     for seed in range(args.seeds):
         base = digits.trained(x, y, seed)
-        pool = torch.randperm(len(x))[:2000]
-        misread = pool[~digits.right(base, digits.rotated(x[pool]), y[pool])][:FIXES]
-        both = torch.cat([digits.rotated(x[misread]), x]), torch.cat([y[misread], y])
+        both = list(map(torch.cat, zip(digits.misread(base, x, y, FIXES), (x, y), strict=True)))
         held, before = digits.right(base, x, y), digits.right(base, x_test, y_test)
-        was = digits.right(base, x_rotated, y_test).float().mean()
-        print(f"seed {seed}: {int(held.sum()):,} pins; rotated test digits {was:.1%}")
+        was = digits.right(base, x_rotated, y_test).float().mean().item()
+        runs["before"].append((0, 0, 0, was))
         for name, method in METHODS.items():
             model = copy.deepcopy(base)
             _, seconds = timed(method, model, *both)

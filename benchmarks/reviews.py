@@ -1,5 +1,6 @@
 """``pintune fix`` on DistilBERT: 32 customer reviews that it gets wrong, and 1,000 pinned."""
 
+import copy
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,8 @@ import texts
 import torch
 from common import Table, arguments, command, timed
 from peft import LoraConfig, inject_adapter_in_model
+
+import pintune as pt
 
 FIXES, PINS, MIXED = 32, 1000, 32
 RATES = (1e-5, 3e-5, 1e-4)
@@ -59,6 +62,10 @@ class Reviews:
     def pick(self, rows):
         return [self.texts[row] for row in rows]
 
+    def pins(self, rows):
+        batch = self.tokenizer(self.pick(rows), padding=True, return_tensors="pt")
+        return pt.Labels(batch, self.y[rows])
+
     def file(self, path, rows):
         return texts.write(path, self.pick(rows), self.y[rows].tolist())
 
@@ -75,7 +82,8 @@ class Reviews:
 
 def one_round(reviews, seeds, folder):
     runs = {name: [] for name in ("before", *PEERS, "pintune fix")}
-    costs = Table("seed", "one sweep of the pins", "whole command", "in sweeps", "peak memory")
+    calls = "`tune`", "in sweeps", "`pintune fix`", "in sweeps", "its peak memory"
+    costs = Table("seed", "one sweep of the pins", *calls)
     for seed in range(seeds):
         pool, held = reviews.halves(seed)
         fixes, pins = pool[~reviews.before[pool]][:FIXES], pool[reviews.before[pool]][:PINS]
@@ -99,9 +107,9 @@ def one_round(reviews, seeds, folder):
         _, seconds, peak = command(
             "fix", texts.SST2, "--learn", learn, "--keep", keep, "--out", out
         )
-        costs.row(
-            seed, f"{sweep:.1f} s", f"{seconds:.1f} s", f"{seconds / sweep:.2f}", f"{peak:.1f} GB"
-        )
+        _, call = timed(pt.tune, copy.deepcopy(reviews.model), *map(reviews.pins, (fixes, pins)))
+        cells = [cell for t in (call, seconds) for cell in (f"{t:.1f} s", f"{t / sweep:.2f}")]
+        costs.row(seed, f"{sweep:.1f} s", *cells, f"{peak:.1f} GB")
         tuned, tokenizer = texts.load(out)
         rows = torch.cat([fixes, pins])
         broken = texts.wrong_alone(tuned, tokenizer, reviews.pick(rows), reviews.y[rows])
@@ -136,11 +144,15 @@ def ten_rounds(reviews, folder, each=10, kept=200):
 
 
 def main():
-    args = arguments(__doc__).parse_args()
+    parser = arguments(__doc__)
+    parser.add_argument("--rounds", action="store_true", help="ten rounds of ten fixes instead")
+    args = parser.parse_args()
     reviews = Reviews(args.data)
     with tempfile.TemporaryDirectory() as folder:
-        one_round(reviews, args.seeds, Path(folder))
-        ten_rounds(reviews, Path(folder))
+        if args.rounds:
+            ten_rounds(reviews, Path(folder))
+        else:
+            one_round(reviews, args.seeds, Path(folder))
 
 
 if __name__ == "__main__":

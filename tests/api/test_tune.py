@@ -258,3 +258,11 @@ def test_the_work_stays_on_the_models_device(name):
     result = pt.tune(model, pt.Labels(take(x, [0]), (keep.y[:1] + 1) % 3), keep)
     assert pt.verify(model, result.pins).ok
     assert all(p.is_cuda for p in model.parameters())
+
+
+def test_a_fix_on_features_that_no_pin_uses_is_no_conflict():
+    model, x = torch.nn.Linear(4096, 3), torch.zeros(4000, 4096)
+    x[:, :4] = torch.randn(4000, 4)
+    fix, keep = torch.ones(1, 4096), pt.Labels.record(model, x)
+    pt.tune(model, pt.Labels(fix, y := model(fix).argmin(1)), keep)
+    assert torch.equal(model(torch.cat([fix, x])).argmax(1), torch.cat([y, keep.y]))

@@ -1,4 +1,4 @@
-"""Published models, on a few rows. Each test is skipped where its model can't be downloaded."""
+"""Published models, on a few rows."""
 
 from itertools import pairwise
 from pathlib import Path
@@ -6,20 +6,11 @@ from pathlib import Path
 import pytest
 
 from tests.cli.kit import picture, plain_image_labels, plain_labels, right, run, write
+from tests.hub import download
 
 pytestmark = pytest.mark.usefixtures("here")
 
 KEPT = ["A fine film.", "Dull and slow.", "I loved it.", "What a waste.", "Great value."]
-
-
-def download(name):
-    from huggingface_hub import snapshot_download
-
-    files = ["config.json", "model.safetensors", "preprocessor_config.json", "tokenizer*.json"]
-    try:
-        return snapshot_download(name, allow_patterns=[*files, "vocab.*", "merges.txt"])
-    except Exception as error:
-        pytest.skip(f"cannot download {name}: {error}")
 
 
 def test_distilbert_by_name():

@@ -3,7 +3,10 @@ import pytest
 import torch
 from scipy.optimize import minimize, nnls
 
+from pintune._jacobian.operator import GramOperator
+from pintune._solver.cholesky import Cholesky
 from pintune._solver.dual import DirectDual
+from pintune._solver.iterative import IterativeDual
 
 
 def solved(jacobian, low, high, damping):
@@ -45,3 +48,30 @@ def test_bands_and_equalities_give_the_least_norm_step():
 def test_rows_that_hold_need_no_step():
     low = -torch.ones(4, dtype=torch.float64)
     assert not solved(torch.randn(4, 6, dtype=torch.float64), low, -low, 1e-6).any()
+
+
+def test_an_updated_factor_solves_as_a_new_one_does():
+    jacobian = torch.randn(500, 600, dtype=torch.float64)
+    gram, inside = jacobian @ jacobian.T, torch.rand(500) < 0.8
+    factor = Cholesky(gram)
+    for _ in range(5):
+        inside[torch.randint(500, (6,))] ^= True
+        active = inside.nonzero()[:, 0]
+        factor.follow(active, 0.1)
+        matrix = gram[active][:, active] + 0.1 * torch.eye(len(active), dtype=torch.float64)
+        right = torch.randn(len(active), dtype=torch.float64)
+        torch.testing.assert_close(factor.solve(right), torch.linalg.solve(matrix, right))
+        torch.testing.assert_close(factor.squares(right[None])[0], right @ matrix @ right)
+    assert factor.work < 3 * len(active) ** 3 / 3
+
+
+@pytest.mark.parametrize("width", [0.0, 1.0, torch.inf])
+def test_conjugate_gradients_reach_the_direct_solution(width):
+    jacobian = torch.randn(120, 200, dtype=torch.float64)
+    gram, low = jacobian @ jacobian.T, torch.randn(120, dtype=torch.float64)
+    rows = torch.randperm(120).view(6, 20)
+    dual = IterativeDual(GramOperator(gram.mv, gram[rows[:, :, None], rows[:, None]], rows))
+    for _ in range(8):  # Each gains a digit.
+        weights, moves = dual.solve(low, low + width, 0.01)
+    torch.testing.assert_close(weights, solved(jacobian, low, low + width, 0.01), atol=1e-6, rtol=0)
+    torch.testing.assert_close(moves, gram @ weights)

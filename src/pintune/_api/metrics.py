@@ -19,12 +19,14 @@ from pintune._solver.working import WorkingSet
 
 TOKENS = 2048  # Enough for a classifier's moments; more would cost as much as a sweep.
 SAMPLES = 1024  # But at least this many sequences, as often only one token of each counts.
-TEXT_TOKENS = 6144
+TEXT_TOKENS = 6144  # Sampled. Text that is given is cheaper, and twice as much of it is used.
 # The tokens of an edit's prompt outside its subject count this many times, so that the change lands
 # on the subject, and not on wording that other prompts share.
 TEMPLATE_WEIGHT = 100.0
 # Likewise for the subject before its last token: a first name or a syllable is shared with others.
 OPENING_WEIGHT = 30.0
+# A kept pin's tokens count this many times, so that few such pins break and need mending.
+KEPT_WEIGHT = 10.0
 
 
 class SampleMetric:
@@ -53,22 +55,30 @@ class TextMetric:
         self._runner = runner
         own = (pins._tokenizer for pins in board.sets if isinstance(pins, Completions))
         tokenizer = next((found for found in own if found is not None), None)
-        self._text = [] if reference is None else corpus.windows(reference, tokenizer, TEXT_TOKENS)
+        self._text: list[list[int]] = []
+        if reference is not None:
+            self._text = corpus.windows(reference, tokenizer, 2 * TEXT_TOKENS)
 
     def measure(self, parameters: Sequence[Tensor], working: WorkingSet) -> Metric:
         board, call, wanted = working.board, self._runner.call, working.wanted
         lengths = torch.cat([feed.lengths for feed in board.feeds.feeds])
         holds = working.slack[wanted] > 0
         edits = _texts(board, _draw(wanted[~holds], lengths, TEXT_TOKENS))
-        kept = _texts(board, _draw(wanted[holds], lengths, TEXT_TOKENS // 4))
+        kept = _texts(board, _draw(wanted[holds], lengths, 2 * TEXT_TOKENS))
         text = self._text
         if not text and board.decodes:
             board.progress.stage("sampling text", 1)
             openings = [token for ids, _, _ in edits + kept for token in ids]
             text = corpus.sampled(call.model, openings, TEXT_TOKENS)
-        plain = text + [ids for ids, _, _ in kept]
-        counts = Counter(token for ids in plain for token in ids)
-        weighted: list[Weighted] = [(ids, [1.0] * len(ids)) for ids in plain]
+        counts = Counter(token for ids in text for token in ids)
+        share = TEXT_TOKENS / max(TEXT_TOKENS, counts.total())
+        weighted: list[Weighted] = [(ids, [share] * len(ids)) for ids in text]
+        for ids, length, template in kept:
+            if any(template):  # An earlier edit lives on the last token of its subject.
+                weights = [TEMPLATE_WEIGHT * (w == 0) for w in _weights(template[:length])]
+                weighted.append((ids[:length], weights))
+            else:
+                weighted.append((ids, [KEPT_WEIGHT] * len(ids)))
         for ids, length, template in edits:
             marks = template[:length] if any(template) else _common(ids[:length], counts)
             weighted.append((ids[:length], _weights(marks)))

@@ -51,7 +51,7 @@ def tune(
         forward: ``forward(model, batch)`` gives the outputs, for models called in another way.
         check: If false, a failure returns its result and doesn't raise.
         progress: Show a bar. By default, only on a terminal.
-        headroom: The logits by which a fix aims to clear its margin: 0.5 for labels, and 2 for
+        headroom: The logits by which a fix aims to clear its margin: 0.5 for labels, and 1 for
             completions. More carries the fix further to similar inputs, and flips more others.
         shrink: Go on to the smallest parameters that keep the pins. That forgets what isn't pinned.
         memory: Bytes of working memory for batches, caches, Jacobians and the Gram matrix.

@@ -102,7 +102,7 @@ class Factored:
 
     def part(self, rows: slice) -> "Factored":
         sample = self.sample[rows]
-        first, last = sample[[0, -1]].tolist()
+        first, last = int(sample[0]), int(sample[-1])
         return replace(self, g=self.g[rows], a=self.a[first : last + 1], sample=sample - first)
 
     @cached_property

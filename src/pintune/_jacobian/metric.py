@@ -106,7 +106,7 @@ def whitened(
             progress.advance(len(at))
     whiteners = {}
     for (index, flipped), (inputs, outputs) in moments.items():
-        if factor := inputs.factor(partial(input_ridge, count=inputs.count)):
+        if factor := inputs.factor(partial(_input_ridge, count=inputs.count)):
             whiteners[index] = Whitener(factor, outputs.factor(_output_ridge), flipped)
     # One common scale gives the matrices, together, the weight beside biases and norms that they
     # have without G.
@@ -115,8 +115,8 @@ def whitened(
     return Metric({i: replace(whitener, scale=scale) for i, whitener in whiteners.items()})
 
 
-def input_ridge(diagonal: Tensor, count: int | None) -> float:
-    scarcity = SCARCITY * min(len(diagonal) / count, 10) if count else 0.0
+def _input_ridge(diagonal: Tensor, count: int) -> float:
+    scarcity = SCARCITY * min(len(diagonal) / count, 10)
     return float(SHRINKAGE * diagonal[diagonal > 0].median() + scarcity * diagonal.mean())
 
 

@@ -8,6 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+STRIP = 512
+
 
 class Factor(Protocol):
     """``W``, with ``W Wᵀ`` the inverse of a second moment plus a ridge."""
@@ -76,7 +78,9 @@ class Moments:
                 self._sum = a.new_zeros(self.width, self.width)
             while self._inputs:
                 part = self._inputs.pop()
-                self._sum.addmm_(part.T, part)
+                for start in range(0, self.width, STRIP):  # The upper half is enough.
+                    rows = slice(start, start + STRIP)
+                    self._sum[rows, start:].addmm_(part[:, rows].T, part[:, start:])
 
     def factor(self, ridge_of: Callable[[Tensor], float]) -> Factor | None:
         """Uses up the moment. ``ridge_of`` gets its diagonal. ``None`` if all vectors were zero."""
@@ -100,6 +104,7 @@ class Moments:
         if moment.ndim == 1:
             return Diagonal((moment + ridge).rsqrt())
         diagonal += ridge
+        moment.triu_().add_(moment.triu(1).T)
         upper = torch.linalg.cholesky(moment, upper=True)
         matrix = torch.linalg.solve_triangular(upper, _eye(upper), upper=True)
         self.lengths = total, self.width - ridge * float(matrix.double().square().sum())

@@ -6,14 +6,13 @@ includes first tokens, whose activations are huge: without them pins hold while 
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pintune._jacobian.graph import survey
-from pintune._jacobian.metric import Metric, Whitener, input_ridge
+from pintune._jacobian.metric import Metric, Whitener
 from pintune._jacobian.moments import Moments
 from pintune._jacobian.uses import Product
 from pintune._model import language
@@ -24,6 +23,8 @@ from pintune._model.inputs import Inputs
 from pintune._progress import Progress
 
 BATCH_TOKENS = 512
+# In units of the median diagonal entry. Less than for a classifier: it makes edits more specific.
+SHRINKAGE = 0.03
 
 Weighted = tuple[Sequence[int], Sequence[float]]  # Token ids, and the weight of each.
 
@@ -46,12 +47,13 @@ def whitened_by_tokens(
         ids = language.padded([tokens for tokens, _ in batch], width, 0)
         mask = language.padded([[1] * len(tokens) for tokens, _ in batch], width, 0)
         weights = torch.tensor([weight for _, own in batch for weight in own])
+        counted, weights = mask.flatten().nonzero()[weights > 0, 0], weights[weights > 0]
         outputs = _up_to_tuned(call, parameters, Inputs.of({"input_ids": ids, MASK: mask}))
         for index, uses in survey(outputs, parameters).uses.items():
             for use in uses:
                 if not isinstance(use, Product) or len(a := use.inputs().detach()) != mask.numel():
                     continue
-                a = a[mask.flatten().bool().to(a.device), 0]
+                a = a[counted.to(a.device), 0]
                 shape = parameters[index].shape
                 size = shape[0] if use.flipped else math.prod(shape[1:])
                 moment = moments.setdefault((index, use.flipped), Moments(size, room))
@@ -59,9 +61,13 @@ def whitened_by_tokens(
         progress.advance(len(batch))
     whiteners = {}
     for (index, flipped), moment in moments.items():
-        if factor := moment.factor(partial(input_ridge, count=None)):
+        if factor := moment.factor(_ridge):
             whiteners[index] = Whitener(factor, None, flipped)
     return Metric(whiteners)
+
+
+def _ridge(diagonal: Tensor) -> float:
+    return SHRINKAGE * float(diagonal[diagonal > 0].median())
 
 
 def _batches(texts: Sequence[Weighted]) -> Iterator[Sequence[Weighted]]:

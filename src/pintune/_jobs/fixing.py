@@ -50,12 +50,8 @@ def fix(request: FixRequest, settings: Settings) -> Fixed:
     with staged(request.out, [request.model, *request.files.values()]) as draft:
         output = Output(request.out, draft, request.bare)
         subject = Subject.open(request.model, settings)
-        lessons = read_lessons(subject, request.learn, request.new_labels)
-        subject, holdout, keep = lessons.subject, [], []
-        if request.holdout is not None:
-            holdout = subject.stated_pins(subject.table(request.holdout, labelled=True, main=False))
-        if request.keep is not None:
-            keep = read_keep(subject, request.keep)
+        lessons, keep, holdout = _read(request, subject)
+        subject = lessons.subject
         notes = _overlap(holdout, [*lessons.learn, *subject.ledger.pins, *keep])
         if not (keep or subject.ledger.pins or has_ledger(request.learn)):
             notes.append("only the fixes are pinned; name what must not change with --keep")
@@ -91,6 +87,24 @@ def fix(request: FixRequest, settings: Settings) -> Fixed:
             findings = _findings(lessons, solution, verdict.subject, notes)
             output.report(verdict, replace(findings, perplexity=perplexity))
     return Fixed(ledger.rounds[-1], solution.skipped, solution.replaced, perplexity)
+
+
+def assist(request: FixRequest, settings: Settings) -> None:
+    """The part of ``fix`` for every process but the first: its share of the sweeps."""
+    subject = Subject.open(request.model, replace(settings, tell=lambda note: None))
+    lessons, keep, holdout = _read(request, subject)
+    solve(lessons, keep, groups(lessons.subject, holdout), request.dials)
+
+
+def _read(request: FixRequest, subject: Subject) -> tuple[Lessons, list[Pin], list[Pin]]:
+    """What to learn, to keep and to hold out."""
+    lessons = read_lessons(subject, request.learn, request.new_labels)
+    subject, holdout, keep = lessons.subject, [], []
+    if request.holdout is not None:
+        holdout = subject.stated_pins(subject.table(request.holdout, labelled=True, main=False))
+    if request.keep is not None:
+        keep = list(read_keep(subject, request.keep))
+    return lessons, keep, holdout
 
 
 def _overlap(holdout: Sequence[Pin], pins: Sequence[Pin]) -> list[str]:

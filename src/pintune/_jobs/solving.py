@@ -16,6 +16,7 @@ from pintune._errors import ConflictError, TuningError
 from pintune._jobs.lessons import Lessons
 from pintune._jobs.refusal import RefusedError
 from pintune._jobs.running import Group, groups
+from pintune._model.budget import DEFAULT_BYTES
 from pintune._model.parameters import choose
 
 
@@ -26,6 +27,8 @@ class Dials:
     headroom: float | None = None
     reference: Sequence[Sequence[int]] | None = None
     schedule: Schedule | None = None  # Given for a round that trains.
+    memory: int = DEFAULT_BYTES
+    distributed: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ def _attempt(
         "replace": dials.replace,
         "headroom": dials.headroom,
         "reference": dials.reference,
+        "memory": dials.memory,
+        "distributed": dials.distributed,
     }
     try:
         if dials.schedule is None:
@@ -93,7 +98,7 @@ def _attempt(
             schedule = replace(dials.schedule, params=patterns if dials.params else ())
             result = train(module, to_learn, to_keep, Request(**options, confirm=False), schedule)
     except TuningError as error:
-        if error.result is None:
+        if error.result is None or not error.result.conflicts:
             raise
         at_fault = _pins_at(error.result.conflicts, [*learning, *keeping])
         raise _refusal(error, at_fault, learn, len(learn) + len(keep), dials) from error
@@ -128,6 +133,8 @@ def _refusal(
             "Look for near-identical inputs with different answers among these, and drop or "
             "unpin them; or let more layers change, with --params '*'."
         )
+        if "memory=" in str(error):
+            advice = "They need more rows than fit in memory. Raise --memory, or fix fewer at once."
         return RefusedError(status, "found no weights that satisfy every pin:", pins, advice, held)
     new = set(map(id, learn))
     advice = "Correct or delete one row of each pair."

@@ -5,21 +5,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+GLANCE = 128  # Unless it is thorough, a sum reads this many numbers of a row, and in no order.
+
 
 def row_sums(
-    leaves: Sequence[Tensor], sequences: Sequence[bool], mask: Tensor | None, ordered: bool
+    leaves: Sequence[Tensor], sequences: Sequence[bool], mask: Tensor | None, thorough: bool
 ) -> Tensor:
     total = torch.zeros(len(leaves[0]), dtype=torch.int32)
     for leaf, sequence in zip(leaves, sequences, strict=True):
-        values = leaf.float()
-        place = torch.arange(leaf[0].numel(), device=leaf.device)
+        values = leaf.reshape(len(leaf), -1)
+        if not (thorough or sequence):
+            values = values[:, values.shape[1] // 2 :][:, :GLANCE]
+        values, place = values.float(), torch.arange(values.shape[1], device=leaf.device)
         if sequence and mask is not None:
             real = (mask != 0).to(leaf.device)
             values = values.reshape(*real.shape, -1) * real[..., None]
             inner = place[: values.shape[2]]
             place = ((real.cumsum(1) - 1)[..., None] * len(inner) + inner).flatten(1)
         bits = values.reshape(len(values), -1).contiguous().view(torch.int32)
-        if ordered:
+        if thorough:
             # Round numbers have only high bits, which a product would push out. Fold them down.
             bits = bits & 0x7FFFFFFF
             bits = bits.add_(bits >> 19).mul_(_scrambled(place))

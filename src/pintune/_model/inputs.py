@@ -105,9 +105,10 @@ class Inputs:
         padding = (self.mask != 0).flip(1).byte().argmax(1).cpu()
         return (self.mask.shape[1] - padding)[self.index]
 
-    def checksums(self, *, ordered: bool = True) -> Tensor:
-        """Equal for equal rows, however they are padded. It is quicker to ignore the order."""
+    def checksums(self, *, thorough: bool = True) -> Tensor:
+        """Equal for equal rows, however they are padded."""
         step = max(1, CHECKSUM_BYTES // max(1, sum(leaf[:1].nbytes for leaf in self.leaves)))
+        step *= 1 if thorough else 4
         whole = len(self) * 2 > len(self.leaves[0])  # Then summing all rows beats gathering some.
         sums = torch.empty(len(self.leaves[0]) if whole else len(self), dtype=torch.int32)
         sequences = [self.is_sequence(leaf) for leaf in self.leaves]
@@ -115,7 +116,7 @@ class Inputs:
             rows = slice(start, start + step)
             chunk = [leaf[rows] for leaf in self.leaves] if whole else self.take(rows)
             mask = None if self.mask is None else chunk[self.keys.index(MASK)]
-            sums[rows] = row_sums(chunk, sequences, mask, ordered)
+            sums[rows] = row_sums(chunk, sequences, mask, thorough)
         return sums[self.index] if whole else sums
 
     def signature(self, *, any_width: bool = False) -> tuple[Any, ...]:
@@ -180,8 +181,8 @@ class Streamed(Inputs):
     def lengths(self) -> Tensor | None:
         return None if self.widths is None else self.widths[self.index]
 
-    def checksums(self, *, ordered: bool = True) -> Tensor:
-        assert ordered, "the scan made only this kind"
+    def checksums(self, *, thorough: bool = True) -> Tensor:
+        assert thorough, "the scan made only this kind"
         return self.sums[self.index]
 
 

@@ -56,7 +56,7 @@ def _matching(model: nn.Module, patterns: str | Iterable[str]) -> set[nn.Paramet
 def _default(model: nn.Module, language: bool) -> set[nn.Parameter]:
     """All of a small model. Of a large one, the last block, so that the rest can be cached.
 
-    A language model recalls facts at the subject's tokens, about a quarter of the way up. There it
+    A language model recalls facts at the subject's tokens, low in the stack. There it
     is the last matrix of the feed-forward layer in three blocks.
     """
     trainable = {p for p in model.parameters() if p.requires_grad and p.numel()}
@@ -64,7 +64,7 @@ def _default(model: nn.Module, language: bool) -> set[nn.Parameter]:
         raise ValueError("no parameter has requires_grad=True; name those to tune with params=")
     blocks = _repeated_blocks(model)
     if language and blocks and _size(trainable) > _size(model.parameters()) / 2:
-        first = max(0, len(blocks) // 4 - 1)
+        first = len(blocks) // 8
         chosen = {_feed_forward(block)[-1] for block in blocks[first : first + 3]}
         return (chosen & trainable) or trainable
     if _size(trainable) <= SMALL_MODEL or len(blocks) < 2:

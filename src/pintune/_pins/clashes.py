@@ -62,11 +62,13 @@ def _same_inputs(board: Board, dtype: torch.dtype) -> Iterator[list[tuple[int, i
     # Two checksums, the quicker first, leave few rows that need a real hash.
     suspects = torch.arange(len(board))
     streamed = any(isinstance(pins._inputs, Streamed) for pins in board.sets)
-    for ordered in (True,) if streamed else (False, True):
+    for thorough in (True,) if streamed else (False, True):
         parts = [(board.sets[n]._inputs, rows) for n, _, rows in board.numbering.split(suspects)]
         if not parts:
             return
-        sums = torch.cat([inputs.subset(rows).checksums(ordered=ordered) for inputs, rows in parts])
+        sums = torch.cat(
+            [inputs.subset(rows).checksums(thorough=thorough) for inputs, rows in parts]
+        )
         _, kind, counts = sums.unique(return_inverse=True, return_counts=True)
         suspects = suspects[counts[kind] > 1]
     groups: dict[bytes, list[tuple[int, int, int]]] = {}

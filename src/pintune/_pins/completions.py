@@ -35,7 +35,7 @@ class Completions(PinSet):
     Only token ids are kept: ``y`` is ``(samples, tokens)``, padded with −1.
     """
 
-    _headroom = 2.0
+    _headroom = 1.0
     _kept_headroom = 0.1  # Most tokens of free text win by less than a label does.
 
     def __init__(

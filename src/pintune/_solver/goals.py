@@ -21,6 +21,7 @@ class Goals:
     least: Tensor
     limit: Tensor
     usual: Tensor  # The most that a pin of its set aims to keep.
+    relaxed: bool = False
 
     @classmethod
     def of(cls, board: Board, slack: Tensor, headroom: float | None) -> "Goals":
@@ -37,12 +38,17 @@ class Goals:
         floor = torch.maximum(least, aim * torch.where(holds, 0.1, 0.5))
         return cls(aim, floor, least, limit, usual)
 
+    def overshoot(self, pins: Tensor) -> None:
+        """Steps keep falling short for ``pins``, so aim further than the little that they had."""
+        if not self.relaxed:
+            self.aim[pins] = self.aim[pins].maximum(self.usual[pins])
+
     def relax(self) -> bool:
         """Ask for less headroom, where bounded outputs may not allow it. False at the minimum."""
         aim = torch.where(self.limit.isinf(), self.aim / 20, self.aim / 2)
         aim = torch.maximum(aim, 2 * self.least).minimum(self.aim)
         changed = not torch.equal(self.floor, self.least) or bool((aim < self.aim / 4).any())
-        self.aim, self.floor = aim, self.least.clone()
+        self.aim, self.floor, self.relaxed = aim, self.least.clone(), True
         return changed
 
     def raise_by(self, pins: Tensor, deficit: Tensor) -> None:

@@ -50,8 +50,10 @@ class Step:
         diagonal = gram.diagonal().cpu()
         self.finite = bool(diagonal.sum().isfinite())
         self.dead = diagonal == 0
-        self.least_damping = LEAST_DAMPING[diagonal.dtype]
         self._unit = float(diagonal.mean()) or 1.0
+        # A fix with a feature that no pin has is very cheap to move, and its row dwarfs theirs.
+        small = float(diagonal.where(~self.dead, math.nan).nanquantile(0.1)) / self._unit
+        self.least_damping = LEAST_DAMPING[diagonal.dtype] * min(1, max(1e-6, 10 * small))
         self._values = reading.values(rows)
         self._low, self._high = rows.low + aim, torch.maximum(rows.high - aim, rows.low + aim)
         self.merit = self._merit(self._values)

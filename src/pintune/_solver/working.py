@@ -89,7 +89,9 @@ class WorkingSet:
         self.slack[self.pins] = reading.slack
         seen = torch.full_like(reading.slack, math.inf)
         seen.scatter_reduce_(0, rows.sample, rows.slack(reading.values(rows)), "amin")
-        self._misses[self.pins] += self.short(self.pins) & (reading.slack < seen - 1e-9)
+        missed = self.short(self.pins) & (reading.slack < seen - 1e-9)
+        self._misses[self.pins] += missed
+        self.goals.overshoot(self.pins[missed])
 
     def search(self, tiers: tuple[float, ...] = TIERS) -> bool:
         """Run the other pins until some fall short, and admit those. False if none does."""

@@ -1,12 +1,15 @@
 """Teach a model the rows of a file, while its pins keep their answers."""
 
 import argparse
+import os
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from pintune._cli import flags
 from pintune._cli.console import held_out, holding, say, say_json
 from pintune._data.cells import counted
+from pintune._jobs.refusal import RefusedError
 
 if TYPE_CHECKING:
     from pintune._jobs.fixing import Fixed
@@ -43,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=flags.positive,
         metavar="LOGITS",
         help="the margin to aim for; more reaches further beyond the fixes "
-        "(default: 0.5, or 2 for a language model)",
+        "(default: 0.5, or 1 for a language model)",
     )
     parser.add_argument(
         "--tolerance",
@@ -71,6 +74,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--learning-rate", type=flags.positive, metavar="RATE", help="the peak rate (likewise)"
     )
     flags.add_device(parser)
+    parser.add_argument(
+        "--memory",
+        type=flags.positive,
+        default=2.0,
+        metavar="GIB",
+        help="working memory, beside the model and the pins (default: 2)",
+    )
     flags.add_json(parser, pins=0, broken=[], learned=0, skipped=0, holdout=None, seconds=None)
     flags.add_columns(parser, labels=True)
     flags.add_dialect(parser)
@@ -89,12 +99,18 @@ def run(args: argparse.Namespace) -> int:
     start = time.perf_counter()
     if not args.train and (args.epochs or args.learning_rate):
         raise ValueError("--epochs and --learning-rate need --train")
+    launched = "TORCHELASTIC_RUN_ID" in os.environ  # By torchrun.
+    if launched and args.train:
+        raise ValueError("--train works in one process; run it without torchrun")
+    if launched and args.device == "cuda":
+        args.device = f"cuda:{os.environ['LOCAL_RANK']}"
     from pintune._api.training import Schedule
-    from pintune._jobs.fixing import FixRequest, fix
+    from pintune._jobs.fixing import FixRequest, assist, fix
     from pintune._jobs.solving import Dials
     from pintune._store.pin_lines import pin_record
 
     schedule = Schedule(args.epochs, args.learning_rate) if args.train else None
+    memory = int(args.memory * 2**30)
     request = FixRequest(
         args.model,
         args.learn,
@@ -103,9 +119,14 @@ def run(args: argparse.Namespace) -> int:
         holdout=args.holdout,
         reference=args.reference,
         new_labels=args.new_label,
-        dials=Dials(args.replace, args.params, args.headroom, schedule=schedule),
+        dials=Dials(args.replace, args.params, args.headroom, None, schedule, memory, launched),
         bare=args.no_pins,
     )
+    if launched and int(os.environ["RANK"]):
+        args.json = False  # The first process speaks for all.
+        with suppress(RefusedError):
+            assist(request, flags.settings(args))
+        return 0
     fixed = fix(request, flags.settings(args))
     step, seconds = fixed.step, time.perf_counter() - start
     if args.json:

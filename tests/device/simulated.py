@@ -1,0 +1,72 @@
+"""A stand-in for an accelerator. It computes on the CPU, and mixes with CPU tensors as CUDA does.
+
+So a tensor made on the wrong device fails here too. It says nothing of CUDA's kernels or speed.
+"""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+DEVICE = torch.device("meta")
+aten = torch.ops.aten
+INDEXING = aten.index.Tensor, aten.index_put_.default, aten.index_put.default
+INDEXING += (aten._index_put_impl_.default,)
+
+
+class Remote(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, values):
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset()}
+        self = cls._make_wrapper_subclass(
+            cls, values.shape, dtype=values.dtype, device=DEVICE, **layout
+        )
+        self.values = values
+        return self
+
+    def __repr__(self):
+        return f"Remote({self.values})"
+
+    def tolist(self):
+        return self.values.tolist()
+
+    def data_ptr(self):
+        return self.values.data_ptr()
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return _run(func, args, kwargs or {})
+
+
+class Simulated(TorchDispatchMode):
+    """Inside it, ``DEVICE`` holds values. ``trips`` counts what came back to the host."""
+
+    trips = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = _run(func, args, kwargs or {})
+        fetches = func in (aten._local_scalar_dense.default, aten._to_copy.default)
+        self.trips += fetches and isinstance(args[0], Remote) and not isinstance(result, Remote)
+        return result
+
+
+def _run(func, args, kwargs):
+    tensors = [v for v in tree_leaves((args, kwargs)) if isinstance(v, torch.Tensor)]
+    remote = any(isinstance(v, Remote) for v in tensors)
+    if not remote and kwargs.get("device") != DEVICE:
+        return func(*args, **kwargs)
+    if func in INDEXING and isinstance(args[0], Remote):
+        tensors = [v for v in args[2:] if isinstance(v, torch.Tensor)]
+    local = [v for v in tensors if not isinstance(v, Remote) and v.ndim]
+    if remote and local and func is not aten.copy_.default:
+        raise RuntimeError(f"{func}: expected all tensors to be on the same device")
+    plain, options = tree_map_only(Remote, lambda v: v.values, (args, kwargs))
+    if options.get("device") == DEVICE:
+        options["device"] = torch.device("cpu")
+    result = func(*plain, **options)
+    if kwargs.get("device") == torch.device("cpu"):
+        return result
+    if func is aten.copy_.default:
+        return args[0]
+    result = tree_map(lambda v: Remote(v) if isinstance(v, torch.Tensor) else v, result)
+    return return_and_correct_aliasing(func, args, kwargs, result) if remote else result
