@@ -9,7 +9,7 @@ from typing import Any
 try:
     from transformers import TrainerCallback
 except ModuleNotFoundError as error:
-    message = "pintune.transformers needs: pip install 'pintune[transformers]'"
+    message = "pintune.transformers needs transformers: install pintune's extra [transformers]"
     raise ModuleNotFoundError(message, name=error.name) from error
 
 from pintune._api.protection import Guard

@@ -62,6 +62,16 @@ def test_a_fix_finds_its_recorded_twin_in_the_stream(task):
     assert pt.tune(task.model, task.learn, keep).replaced == [(0, 200)]
 
 
+def test_pins_are_selected_from_a_stream(task):
+    streamed, held = (pt.select_pins(task.model, x, task.y, 9) for x in (Listed(task.x), task.x))
+    assert torch.equal(streamed.x, held.x)
+
+
+def test_rows_that_differ_in_sign_have_other_checksums():
+    x = torch.randn(1000, 64).sign()
+    assert len(pt.Labels(Listed(x), [0] * 1000)._inputs.checksums().unique()) == 1000
+
+
 def test_unpadded_texts_are_padded_as_they_are_read():
     import transformers
 

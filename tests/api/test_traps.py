@@ -313,6 +313,7 @@ def test_an_interruption_at_any_call_restores_the_model(task, error, dtype):
         ({"metric": "fisher"}, "metric must be"),
         ({"headroom": -1}, "headroom"),
         ({"memory": 2}, "memory is in bytes"),
+        ({"memory": "2GiB"}, "memory is in bytes"),
         ({"keep": (torch.ones(2, 8), [0, 1])}, "keep takes a set of pins"),
         ({"keep": pt.Labels(torch.ones(2, 7), [0, 1])}, r"keep: .*shape \(2, 7\)"),
         ({"keep": pt.Labels(torch.ones(2, 8), [0, 4])}, "keep: y has 4 in row 1.*unknown class"),
@@ -340,3 +341,15 @@ def test_parameters_that_only_share_memory_are_refused():
     model = mlp(4, 4, 4)
     model[2].weight.data = model[0].weight.data
     refused(model, ValueError, "shares its memory", pt.Labels(torch.ones(1, 4), [0]))
+
+
+def test_an_embedding_that_renormalises_itself_is_put_back():
+    model = nn.Sequential(nn.Embedding(9, 6, max_norm=0.5), nn.Linear(6, 3))
+    before, pins = model[0].weight.detach().clone(), pt.Labels(torch.arange(9), [0, 1, 2] * 3)
+    assert not pt.tune(model, pins, params="1.bias", check=False).ok
+    assert torch.equal(model[0].weight, before)
+
+
+def test_another_default_device_is_named(task):
+    with torch.device("meta"), pytest.raises(ValueError, match="default device"):
+        pt.verify(task.model, task.keep)

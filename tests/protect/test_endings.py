@@ -146,3 +146,21 @@ def test_a_saved_guard_refuses_other_pins_and_other_models(tmp_path):
         pt.protect(model, keep[1:], resume=tmp_path / "guard").__enter__()
     with pytest.raises(ValueError, match="another model"):
         pt.protect(scene()[0], keep, resume=tmp_path / "guard").__enter__()
+
+
+def test_resuming_needs_the_weights_of_the_save(tmp_path):
+    model, keep, (x, y) = scene()
+    with pt.protect(model, keep) as guard:
+        fit(model, torch.optim.SGD(model.parameters(), 0.1), x, y, 3, guard)
+        guard.save(tmp_path / "guard")
+    guard.result.patch.revert(model)
+    with pytest.raises(ValueError, match="not those at the save"):
+        pt.protect(model, keep, resume=tmp_path / "guard").__enter__()
+
+
+def test_a_guard_with_nothing_to_guard_says_so():
+    model, keep, _ = scene()
+    wrong = pt.Labels(keep.x, keep.y + 1)
+    with pytest.warns(UserWarning, match="none of the pins"), pt.protect(model, wrong) as guard:
+        pass
+    assert "no weight of this model changed" in guard.result.message

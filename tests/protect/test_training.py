@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -203,3 +204,49 @@ def test_wrong_pins_are_left_out_and_the_holdout_is_scored():
     assert [len(pins) for pins in result.pins] == [60]
     assert result.holdout.negative_flips == (before & ~after).sum()
     assert result.holdout.positive_flips == (after & ~before).sum() > 0
+
+
+def test_lbfgs_is_left_alone_while_no_pin_needs_the_guard():
+    def trained(guarded):
+        torch.manual_seed(0)
+        model, keep, (x, y) = scene()
+        optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=1)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := cross_entropy(model(x), y)).backward()
+            return loss
+
+        loose = pt.Outputs.record(model, keep.x, atol=1e6)
+        with pt.protect(model, loose, rehearse=0) if guarded else nullcontext() as guard:
+            for _ in range(10):
+                optimizer.step(closure)
+                guard and guard.step()
+        return model[0].weight
+
+    assert torch.equal(trained(True), trained(False))
+
+
+def test_a_buffer_that_changes_shape_is_refused_at_the_first_step():
+    model, keep, (x, y) = scene()
+    model.register_buffer("ranges", torch.empty(0))
+
+    def train():
+        with pt.protect(model, keep) as guard:
+            model.ranges.resize_(4).zero_()
+            fit(model, torch.optim.SGD(model.parameters(), 0.1), x, y, 1, guard)
+            pytest.fail("training went on")
+
+    with pytest.raises(ValueError, match="buffer ranges changed its shape"):
+        train()
+    assert model.ranges.shape == (0,)
+
+
+def test_classes_that_were_pushed_far_down_are_still_learnt():
+    model, keep, (x, y) = scene()
+    with torch.no_grad():
+        model[-1].bias[3:] -= 15
+    with pt.protect(model, keep) as guard:
+        fit(model, torch.optim.Adam(model.parameters(), 0.02), x, y, 150, guard)
+    assert accuracy(model, [3, 4, 5]) > 0.85
+    assert accuracy(model, [0, 1, 2]) > 0.85

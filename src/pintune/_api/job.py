@@ -1,6 +1,5 @@
 """One call to ``tune``, from the first look at the pins to commit or rollback."""
 
-import math
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -146,12 +145,10 @@ class Job:
         if not clashes.conflicts:
             return
         pairs = torch.tensor(clashes.conflicts)
-        first, second = (board.describe(pin[None]) for pin in pairs[0])
-        more = f" ({len(pairs) - 1:,} more pairs do too)" if len(pairs) > 1 else ""
         advice = "Remove one of them"
         if pairs[0, 0] < self.learned <= pairs[0, 1]:
             advice += ", or pass replace=True to let the new answer win"
-        message = f"{first} and {second} give one input two answers{more}. {advice}."
+        message = f"{clashes.describe(board)} {advice}."
         result = self._failure(Status.CONFLICT, message, board.refs(pairs.flatten()), ())
         raise ConflictError(result.message, result)
 
@@ -160,10 +157,7 @@ class Job:
         if not (len(working.pins) or (self.request.shrink and len(working.wanted))):
             return
         with widened(self.model):
-            # Close tolerances need all the rank that the Gram matrix has.
-            wide = working.goals.limit.isfinite().any() or self.parameters[0].dtype == torch.float64
-            wide = wide and self.parameters[0].device.type != "mps"
-            tape = Tape(self.parameters, torch.float64 if wide else torch.float32)
+            tape = Tape.of(self.parameters, close=bool(working.goals.limit.isfinite().any()))
             measure = partial(source.measure, self.parameters, working)
             metric = self.budget.fitting(measure) if self.request.metric == "whitened" else Metric()
             linearise = Lineariser(self.board.feeds, tape, metric, self.budget)
@@ -237,7 +231,4 @@ class Job:
 
 def _sound_slack(board: Board, pins: Tensor, stage: str, *, real: bool) -> Tensor:
     board.progress.stage(stage, len(pins))
-    slack = board.slack(pins, real=real or board.decodes)
-    if len(bad := pins[slack == -math.inf]):
-        raise ValueError(f"the model's output is NaN or infinite for {board.describe(bad)}")
-    return slack
+    return board.require_sound(pins, board.slack(pins, real=real or board.decodes))

@@ -1,8 +1,8 @@
 """One protected run of training, from the first look at the pins to its ``Result``."""
 
-import math
 import numbers
 import time
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,6 +25,7 @@ from pintune._model import parameters
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller, Forward
 from pintune._model.feed import Runner
+from pintune._model.numbering import Numbering
 from pintune._model.state import borrowed, finish
 from pintune._pins.base import Pins, PinSet, as_sets
 from pintune._pins.board import Board, named
@@ -114,6 +115,8 @@ class Run:
             f"{len(watch.held):,} kept through {self.keeper.steps:,} training steps, "
             "all checked on the model"
         )
+        if not before:
+            message += "; no weight of this model changed"
         return self._result(
             Status.SOLVED,
             message,
@@ -144,11 +147,12 @@ class Run:
             self._refuse_clashes(board, runner.call.dtype)
             bar.stage("reading the pins", len(board))
             slack, drills = first_look(board)
-            if len(bad := (slack == -math.inf).nonzero()[:, 0]):
-                raise ValueError(f"the model's output is NaN or infinite for {board.describe(bad)}")
+            board.require_sound(torch.arange(len(board)), slack)
             self._right_before = self._right(bar)
         board.progress = Progress()
         self._held = slack > 0
+        if len(board) and not self._held.any():
+            warnings.warn("none of the pins holds now, so none is protected", stacklevel=5)
         return Keeper(
             self._snapshot,
             Watch(board, slack),
@@ -160,10 +164,9 @@ class Run:
         )
 
     def _refuse_clashes(self, board: Board, dtype: torch.dtype) -> None:
-        if conflicts := find_clashes(board, 0, replace=False, dtype=dtype).conflicts:
-            pairs = torch.tensor(conflicts)
-            first, second = (board.describe(pin[None]) for pin in pairs[0])
-            message = f"{first} and {second} give one input two answers. Remove one of them."
+        if (clashes := find_clashes(board, 0, replace=False, dtype=dtype)).conflicts:
+            pairs = torch.tensor(clashes.conflicts)
+            message = f"{clashes.describe(board)} Remove one of them."
             at_fault = list(dict.fromkeys(board.refs(pairs.flatten())))
             raise ConflictError(message, Result(Status.CONFLICT, message, (), conflicts=at_fault))
 
@@ -195,8 +198,7 @@ class Run:
 
     def _unrepaired(self, failed: Result) -> Result:
         watch = self.keeper.watch
-        starts = torch.tensor([0, *map(len, self._holding())]).cumsum(0)
-        pins = watch.held[[int(starts[ref.set]) + ref.row for ref in failed.conflicts]]
+        pins = watch.held[Numbering(list(map(len, self._holding()))).items(failed.conflicts)]
         message = (
             f"training broke pins, and no repair was found for {watch.board.describe(pins)}. "
             "Train with a lower learning rate, call guard.step() after every step, or let the "

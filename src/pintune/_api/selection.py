@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from pintune._guard.features import Features
+from pintune._model.arrays import as_samples
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller, Forward
 from pintune._model.feed import Runner
+from pintune._model.inputs import Inputs
 from pintune._model.state import borrowed
 from pintune._pins.base import PinSet
 from pintune._pins.board import Board
@@ -47,7 +49,7 @@ def select_pins(
         bar.stage("selecting pins", len(pins))
         slack, features = torch.empty(len(pins), dtype=torch.float64), Features(model, len(pins))
         with features.recording():
-            for part in board._sweep(torch.arange(len(pins)), real=True, most=None):
+            for part in board.sweep(torch.arange(len(pins)), real=True, most=None):
                 slack[part.at] = part.slack()
                 features.keep(part.at, part.outputs)
                 bar.advance(len(part.at))
@@ -66,19 +68,16 @@ def select_pins(
     rank = torch.cat([torch.arange(len(rows)) for rows in chosen])
     rows = torch.cat(chosen)[rank.argsort(stable=True)]
     selected = pins[rows]
-    selected._inputs = type(pins._inputs).of(selected.x)  # A copy, so that the rest can be freed.
+    selected._inputs = Inputs.of(selected.x)  # A copy, so that the rest can be freed.
     return selected
 
 
 def _all_pins(x: Any, y: Any, atol: float | None) -> PinSet:
     if atol is not None:
         return Outputs(x, y, atol)
-    try:
-        return Labels(x, y)
-    except ValueError as error:
-        if "class index" not in str(error):
-            raise
-        raise ValueError(f"{error}; for targets that are numbers, pass atol=") from None
+    if y is not None and ((y := as_samples(y, "y")) != y.long()).any():
+        raise ValueError("y is not a class index in every row; for numbers, pass atol=")
+    return Labels(x, y)
 
 
 def _shares(sizes: list[int], budget: int) -> list[int]:

@@ -22,6 +22,7 @@ from pintune._model import parameters
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.feed import Runner
+from pintune._model.numbering import Numbering
 from pintune._model.precision import rounded, widened
 from pintune._model.state import borrowed, finish, read, write
 from pintune._pins.base import PinSet, as_sets
@@ -78,9 +79,8 @@ def train(
         _descend(model, learn, held, schedule, request.progress)
         result = Job(model, learn + held, None, replace(request, holdout=None)).run(check=False)
         if not result.ok:
-            starts = torch.tensor([0, *map(len, learn + held)]).cumsum(0)
             everyone = torch.cat([torch.arange(learned), kept[holds]])
-            at_fault = everyone[[int(starts[ref.set]) + ref.row for ref in result.conflicts]]
+            at_fault = everyone[Numbering(list(map(len, learn + held))).items(result.conflicts)]
             raise TuningError(result.message, replace(result, conflicts=board.refs(at_fault)))
         with borrowed(model), Progress(request.progress) as unseen.progress:
             after = _holding(unseen, torch.arange(len(unseen)))
@@ -133,8 +133,7 @@ def _descend(
         ):
             bar.stage("training", steps)
             for step, pins in zip(range(steps), _batches(count, habit.batch), strict=False):
-                done = (step + 0.5) / steps
-                optimizer.param_groups[0]["lr"] = rate * min(done / 0.1, (1 - done) / 0.9)
+                optimizer.param_groups[0]["lr"] = rate * one_cycle(step, steps)
                 _backward(board, pins)
                 nn.utils.clip_grad_norm_(tuned, 1.0)
                 optimizer.step()
@@ -148,6 +147,12 @@ def _descend(
             )
         point = read(tuned)
     finish(partial(write, tuned, rounded(point, tuned)))
+
+
+def one_cycle(step: int, steps: int) -> float:
+    """The share of the peak rate: up for a tenth of the run, then down to zero."""
+    done = (step + 0.5) / steps
+    return min(done / 0.1, (1 - done) / 0.9)
 
 
 def _batches(count: int, size: int) -> Iterator[Tensor]:

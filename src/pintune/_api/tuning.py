@@ -62,8 +62,19 @@ def tune(
         TuningError: No solution was found. Its ``result`` names the pins at fault.
         ValueError: The input is malformed.
     """
-    options = params, metric, holdout, reference, replace, forward, progress
-    request = Request(*options, headroom, shrink, memory, distributed)
+    request = Request(
+        params=params,
+        metric=metric,
+        holdout=holdout,
+        reference=reference,
+        replace=replace,
+        forward=forward,
+        progress=progress,
+        headroom=headroom,
+        shrink=shrink,
+        memory=memory,
+        distributed=distributed,
+    )
     return Job(model, learn, keep, request).run(check=check)
 
 

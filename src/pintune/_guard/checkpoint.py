@@ -29,6 +29,7 @@ def save(path: _files.FilePath, snapshot: Snapshot, keeper: Keeper, keep: Sequen
         "model": _digest(snapshot.values),
         "state": keeper.state(),
     }
+    body["trained"] = _trained(snapshot, changed)
     tensors = {ORIGINAL + name: value for name, value in changed.items()}
     _files.save(path, KIND, VERSION, body, tensors | {"slack": keeper.watch.slack})
 
@@ -47,7 +48,13 @@ def load(path: _files.FilePath, snapshot: Snapshot, keep: Sequence[PinSet]) -> S
         )
         if not fits or body["model"] != _digest(snapshot.values | original):
             raise ValueError("it was saved with another model; load that run's weights first")
+        if body["trained"] != _trained(snapshot, original):
+            raise ValueError("the model's weights are not those at the save; load those first")
         return Saved(original, slack, body["state"])
+
+
+def _trained(snapshot: Snapshot, changed: Mapping[str, Tensor]) -> str:
+    return _digest({name: p for name, p in snapshot.model.named_parameters() if name in changed})
 
 
 def _digest(tensors: Mapping[str, Tensor]) -> str:

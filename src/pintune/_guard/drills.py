@@ -52,14 +52,21 @@ class Margins:
     confident as it trains.
     """
 
-    def __init__(self, pins: Labels, margins: Tensor, least: float, pinned_classes: int) -> None:
+    def __init__(self, pins: Labels, margins: Tensor, least: float, pinned: Tensor) -> None:
         self._pins = pins
         self._margins = margins.clamp_(min=least)
         some = self._margins[:: 1 + len(margins) // 1024].nan_to_num(0, 0, 0)
         self._classes = pins.y[0].numel() != margins.shape[1]
         some = some - some.mean(1, keepdim=True) if self._classes else some
         self._tolerance = TOLERANCE * float(some.square().mean().sqrt()) or 1.0
-        self._new_classes = self._classes and pinned_classes < margins.shape[1]
+        unpinned = ~torch.isin(torch.arange(margins.shape[1]), pinned)
+        self._new_classes = self._classes and bool(unpinned.any())
+        if self._new_classes and len(pinned) > 1:
+            # Training has pushed such classes far down. They may come up among the pinned rivals.
+            rivals = margins[:, ~unpinned]
+            rivals = rivals.where(rivals.isfinite(), torch.nan)
+            usual = (rivals.nanmedian(1).values - (-rivals).nanmedian(1).values)[:, None] / 2
+            margins[:, unpinned] = margins[:, unpinned].fmin(usual)
 
     def tolerance(self, step: int) -> float:
         if not self._new_classes:
@@ -105,7 +112,7 @@ def first_look(board: Board) -> tuple[Tensor, Sequence[Drill]]:
         for pins, shape in zip(board.sets, shapes, strict=True)
         if isinstance(pins, Labels) and math.prod(shape) <= MOST_MARGINS
     }
-    for part in board._sweep(torch.arange(len(board)), real=True, most=None):
+    for part in board.sweep(torch.arange(len(board)), real=True, most=None):
         slack[part.at] = part.slack()
         for number, at, rows in board.numbering.split(part.at):
             if isinstance(labels := board.sets[number], Labels) and labels in margins:
@@ -126,7 +133,7 @@ def first_look(board: Board) -> tuple[Tensor, Sequence[Drill]]:
         if isinstance(pins, Outputs):
             drills.append(Values(pins))
         elif isinstance(pins, Labels) and pins in margins:
-            drills.append(Margins(pins, margins[pins], least, len(classes)))
+            drills.append(Margins(pins, margins[pins], least, torch.tensor(list(classes))))
         else:
             drills.append(Slack(pins, own.clamp(min=least)))
     return slack, drills

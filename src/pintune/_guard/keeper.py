@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from pintune._guard.drills import Drill
+from pintune._guard.lbfgs import told
 from pintune._guard.projection import Account, Projection
 from pintune._guard.rates import Rates
 from pintune._guard.rehearsal import Pace, Pull, Rehearsal, norm
@@ -53,11 +54,16 @@ class Keeper:
         self._heard = False  # Whether an optimizer takes the steps.
         self._last: dict[str, Tensor] = {}  # If not: the weights after the last step.
         self._served: tuple[Callable[[], Tensor | None], int] = lambda: None, 0
+        self._lbfgs: LBFGS | None = None
         self.steps = 0
         self.last_finite: dict[str, Tensor] | None = None  # From before a gradient that wasn't.
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Add rehearsal to the gradients, so that the optimizer treats both alike."""
+        if isinstance(optimizer, LBFGS):  # It needs the gradient of the very loss that it is given.
+            if any(p in self._names for p in optimizer.param_groups[0]["params"]):
+                self._lbfgs = optimizer
+            return
         self._rates.after()
         trained = {
             self._names[p]: p
@@ -90,12 +96,13 @@ class Keeper:
             self._snapshot.require_same_layout()
         self.require_finite(self._moving if self._heard else set(self._parameters))
         self.last_finite = None
-        if not self._heard:
-            self._rehearse_directly()
-        tuned = list(self._tuned().values())
-        if self._projects and tuned and len(pins := self._projection.due()):
-            with as_served(self._model, tuned):
-                self._projection.project(pins, tuned)
+        with told(self._lbfgs):
+            if not self._heard:
+                self._rehearse_directly()
+            tuned = list(self._tuned().values())
+            if self._projects and tuned and len(pins := self._projection.due()):
+                with as_served(self._model, tuned):
+                    self._projection.project(pins, tuned)
         if not self._heard:
             self.remember_weights()
 

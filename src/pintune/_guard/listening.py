@@ -17,14 +17,8 @@ def listen(method: Callable[[Optimizer], None]) -> RemovableHandle:
         listener = reference()
         if listener is None:
             return None
-        if isinstance(optimizer, LBFGS):
-            # It needs the gradient of the very loss that it is given. And it would learn a false
-            # curvature from its last step, which the guard has altered; a length of 0 is ignored.
-            for state in optimizer.state.values():
-                state["t"] = 0.0
-            return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if not callable(closure):
+        if not callable(closure) or isinstance(optimizer, LBFGS):
             return listener(optimizer)
 
         def closure_then_listener() -> Any:

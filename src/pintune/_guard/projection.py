@@ -20,12 +20,12 @@ from pintune._model.rows import Rows
 from pintune._pins.board import Reading
 from pintune._solver.dual import DirectDual
 from pintune._solver.step import FIRST_DAMPING, Step
+from pintune._solver.working import RIVALS
 
 # Each training step earns this much work, or that of two forward passes. What costs more waits.
 ALLOWANCE = 3e8
 MOST_WATCHED = 64  # Of the pins with one bound.
 NEAR = 2.0  # Headrooms from the limit.
-RIVALS = 3
 STEPS = 3
 PASSES = 8  # Forward passes that a Jacobian and its trial steps come to.
 DEFLECTION_DAMPING = 1e-8
@@ -126,12 +126,8 @@ class Projection:
     def _lineariser(self, parameters: Sequence[nn.Parameter]) -> Lineariser:
         known = self._linearise
         if known is None or list(map(id, known.tape.parameters)) != list(map(id, parameters)):
-            first = parameters[0]
-            wide = self._watch.banded.any() or first.dtype == torch.float64
-            dtype = torch.float64 if wide and first.device.type != "mps" else torch.float32
+            tape = Tape.of(parameters, close=bool(self._watch.banded.any()))
             # Not whitened: that metric would mend the pins alone, and leave their neighbours.
-            known = Lineariser(
-                self._watch.board.feeds, Tape(parameters, dtype), Metric(), self._budget
-            )
+            known = Lineariser(self._watch.board.feeds, tape, Metric(), self._budget)
         self._linearise = known
         return known

@@ -90,8 +90,8 @@ class Lineariser:
 
     def blocks(self, batch: Batch) -> Panel:
         """Not yet in the coordinates of the metric."""
-        panel = self.tape.factor(batch)
-        if len(batch.rows) > self.panel_rows:
+        slow, panel = len(self.tape.slow), self.tape.factor(batch)
+        if len(self.tape.slow) > slow and len(batch.rows) > self.panel_rows:
             raise _TooLarge
         return panel | self.tape.row_by_row(batch)
 

@@ -44,6 +44,13 @@ class Tape:
         self.checked: dict[int, bool] = {}  # True where samples vary fastest along positions.
         self._generator = torch.Generator().manual_seed(0)
 
+    @classmethod
+    def of(cls, parameters: Sequence[Tensor], *, close: bool) -> "Tape":
+        """``close`` tolerances need all the rank that a Gram matrix has, and so float64."""
+        wide = close or parameters[0].dtype == torch.float64
+        wide = wide and parameters[0].device.type != "mps"
+        return cls(parameters, torch.float64 if wide else torch.float32)
+
     def narrowed(self) -> "Tape":
         """The same tape, in the precision of the parameters."""
         tape = copy.copy(self)

@@ -120,7 +120,7 @@ def _round(request: FixRequest, lessons: Lessons, solution: Solution, held_out: 
         keys = ("before", "after", "negative_flips", "positive_flips")
         scores = {"rows": held_out} | {key: getattr(solution.result.holdout, key) for key in keys}
     return Round(
-        "fix",
+        "fix" if request.dials.schedule is None else "fix --train",
         request.model,
         {role: Path(name).resolve().name for role, name in request.files.items()},
         learned=len(lessons.learn),

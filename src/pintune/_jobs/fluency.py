@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pintune._data.cells import counted, listed
 from pintune._data.foreign import explained
 from pintune._data.pins import Completion, Pin
 from pintune._jobs.subject import Subject
@@ -65,11 +66,17 @@ def worry(change: dict[str, float]) -> list[str]:
 
 def run_together(learn: Sequence[Pin]) -> list[str]:
     """A spreadsheet makes it easy to lose the space at the start of a completion."""
+    glued = {}
     for pin in learn:
         prompt, answer = pin.sample.inputs.get("prompt"), pin.answer
         if isinstance(prompt, str) and isinstance(answer, Completion):
             joint = prompt[-1] + answer.completion[:1]
             if joint.isascii() and joint.isalnum():
-                note = "completions are verbatim, and this one joins its prompt without a space"
-                return [f"{pin.sample.where}: {note}"]
-    return []
+                glued[pin.sample.where] = prompt.split()[-1] + answer.completion
+    if not glued:
+        return []
+    return [
+        f"completions are verbatim, and {counted(len(glued), 'row')} will be taught without a "
+        f"space, as in {next(iter(glued.values()))!r}: {listed(list(glued), 3)}. "
+        "Start a completion with a space if it begins a new word"
+    ]

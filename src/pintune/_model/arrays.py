@@ -61,11 +61,13 @@ def require_equal_rows(named: Mapping[str, Any]) -> None:
         raise ValueError(f"the parts of x differ in their number of rows: {counts}")
 
 
-def padded(sequences: Tensor, width: int) -> Tensor:
-    """Cut, or filled with zeros, to ``width`` tokens."""
-    return torch.nn.functional.pad(
-        sequences, [0, 0] * (sequences.ndim - 2) + [0, width - sequences.shape[1]]
-    )
+def padded(sequences: Tensor, width: int, fill: Tensor | None = None) -> Tensor:
+    """Cut, or filled with ``fill`` or zeros, to ``width`` tokens."""
+    given = sequences.shape[1]
+    result = torch.nn.functional.pad(sequences, [0, 0] * (sequences.ndim - 2) + [0, width - given])
+    if fill is not None:
+        result[:, given:] = fill.to(result.device)
+    return result
 
 
 def _from_array(value: Any, name: str) -> Tensor:

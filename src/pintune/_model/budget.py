@@ -1,6 +1,7 @@
 """One memory budget, and its shares."""
 
 import math
+import numbers
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -22,10 +23,10 @@ class Budget:
     """Bytes of working memory, beyond the model, its snapshots and the pins themselves."""
 
     def __init__(self, given: int = DEFAULT_BYTES) -> None:
-        if not LEAST_BYTES <= given < math.inf:
-            raise ValueError(f"memory is in bytes and must be {LEAST_BYTES} or more: {given}")
-        self._given = given
-        self.share = 1.0  # Halved whenever the device runs out of memory.
+        if not (isinstance(given, numbers.Real) and LEAST_BYTES <= float(given) < math.inf):
+            raise ValueError(f"memory is in bytes and must be {LEAST_BYTES} or more: {given!r}")
+        self._given: float = given
+        self.share: float = 1.0  # Halved whenever the device runs out of memory.
 
     @property
     def total(self) -> float:

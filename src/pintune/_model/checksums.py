@@ -25,8 +25,8 @@ def row_sums(
         bits = values.reshape(len(values), -1).contiguous().view(torch.int32)
         if thorough:
             # Round numbers have only high bits, which a product would push out. Fold them down.
-            bits = bits & 0x7FFFFFFF
-            bits = bits.add_(bits >> 19).mul_(_scrambled(place))
+            bits = (bits.view(torch.float32) + 0.0).view(torch.int32)
+            bits = bits.add_(bits >> 23).mul_(_scrambled(place))
         total += bits.sum(1, dtype=torch.int32).cpu()
     return total & 0x7FFFFFFF
 

@@ -112,6 +112,7 @@ class Runner:
         self.call = call
         self.budget = budget
         self._traits: dict[Any, Traits] = {}
+        self._trimming: dict[Any, dict[Any, Traits]] = {}  # By signature, then by padding.
         self._prefixes: dict[Any, Prefix | None] = {}
         self._cached_bytes = 0
 
@@ -119,20 +120,26 @@ class Runner:
         return Feed(self.call, inputs, self.traits(inputs), self.budget)
 
     def traits(self, inputs: Inputs) -> Traits:
-        """Once a model is known to ignore padding, that holds for sequences of any width."""
+        """Once a model is known to ignore some padding, that holds for sequences of any width."""
         exact, loose = inputs.signature(), inputs.signature(any_width=True)
-        if loose not in self._traits and exact not in self._traits:
-            traits = probe(self.call, inputs)
-            self._traits[loose if traits.trim else exact] = traits
-        return self._traits.get(loose) or self._traits[exact]
+        padding = inputs.padding and repr([part.tolist() for part in inputs.padding])
+        known = self._trimming.setdefault(loose, {})
+        if padding in known or (known and padding is None):
+            return known.get(padding) or next(iter(known.values()))
+        if (exact, padding) not in self._traits:
+            self._traits[exact, padding] = probe(self.call, inputs)
+        if (traits := self._traits[exact, padding]).trim:
+            known[padding] = traits
+        return traits
 
     def feeds(self, sets: list[Inputs]) -> "Feeds":
         """Small neighbouring sets of one form share a feed, and so their batches."""
         feeds = []
-        for _, alike in groupby(sets, lambda inputs: id(self.traits(inputs))):
+        for traits, alike in groupby(sets, self.traits):
             for small, group in groupby(alike, lambda inputs: inputs.nbytes < JOIN_BELOW_BYTES):
                 parts = list(group)
-                feeds += [self.feed(part) for part in ([Inputs.join(parts)] if small else parts)]
+                parts = [Inputs.join(parts, traits.fill)] if small else parts
+                feeds += [Feed(self.call, part, traits, self.budget) for part in parts]
         return Feeds(feeds)
 
     def add_cache(self, feed: Feed) -> None:

@@ -51,17 +51,16 @@ class Inputs:
         return len(self.index)
 
     @classmethod
-    def join(cls, parts: Sequence["Inputs"]) -> "Inputs":
-        """One copy of ``parts``, which have one signature. Sequences are padded with zeros."""
+    def join(cls, parts: Sequence["Inputs"], fill: Sequence[Tensor] | None) -> "Inputs":
+        """One copy of ``parts``, which differ only in width. ``fill`` is as from ``padding``."""
         if len(parts) == 1:
             return parts[0]
         first, leaves = parts[0], []
-        for like, pieces in zip(
-            first.leaves, zip(*(part.take(slice(None)) for part in parts), strict=True), strict=True
-        ):
+        columns = zip(*(part.take(slice(None)) for part in parts), strict=True)
+        for i, (like, pieces) in enumerate(zip(first.leaves, columns, strict=True)):
             if first.is_sequence(like):
                 width = max(piece.shape[1] for piece in pieces)
-                pieces = tuple(padded(piece, width) for piece in pieces)
+                pieces = tuple(padded(p, width, None if fill is None else fill[i]) for p in pieces)
             leaves.append(torch.cat([piece.to(like.device) for piece in pieces]))
         return cls(tuple(leaves), first.structure, first.keys, torch.arange(len(leaves[0])))
 
@@ -105,6 +104,14 @@ class Inputs:
         padding = (self.mask != 0).flip(1).byte().argmax(1).cpu()
         return (self.mask.shape[1] - padding)[self.index]
 
+    @cached_property
+    def padding(self) -> tuple[Tensor, ...] | None:
+        """What each leaf holds at a padded place. Some models find a text's end by that token."""
+        if self.mask is None or self.lengths is None or self.lengths.min() == self.mask.shape[1]:
+            return None
+        pairs = zip(self.take(self.lengths.argmin()[None]), self.leaves, strict=True)
+        return tuple(v[0, -1] if self.is_sequence(like) else v[:0] for v, like in pairs)
+
     def checksums(self, *, thorough: bool = True) -> Tensor:
         """Equal for equal rows, however they are padded."""
         step = max(1, CHECKSUM_BYTES // max(1, sum(leaf[:1].nbytes for leaf in self.leaves)))
@@ -138,6 +145,7 @@ class Streamed(Inputs):
     reader: Reader
     sums: Tensor  # By row of the reader, like `widths`.
     widths: Tensor | None
+    filled: bool  # Rows differ in width, and are padded with zeros as they are read.
 
     @classmethod
     def scan(cls, reader: Reader) -> tuple["Streamed", Tensor | None]:
@@ -166,7 +174,8 @@ class Streamed(Inputs):
         rows_of = [padded(v[:1], widest) if first.is_sequence(v) else v[:1] for v in first.leaves]
         leaves = tuple(row.expand(count, *row.shape[1:]) for row in rows_of)
         layout = leaves, first.structure, first.keys, torch.arange(count)
-        return cls(*layout, reader, sums, widths if widest else None), answers
+        filled = widest > 0 and reader.read(widths.argmin()[None])[0][MASK].shape[1] < widest
+        return cls(*layout, reader, sums, widths if widest else None, filled), answers
 
     def take(self, rows: Tensor | slice, width: int | None = None) -> list[Tensor]:
         if not len(index := self.index[rows]):

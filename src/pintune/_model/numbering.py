@@ -1,6 +1,6 @@
 """Items of several groups, numbered straight through."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -16,6 +16,10 @@ class Numbering:
         """The group of each item, and its row there."""
         groups = torch.searchsorted(self._starts, items.contiguous(), right=True) - 1
         return groups, items - self._starts[groups]
+
+    def items(self, places: Iterable[tuple[int, int]]) -> list[int]:
+        """From ``(group, row)``."""
+        return [int(self._starts[group]) + row for group, row in places]
 
     def split(self, items: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each group, the positions of its items in ``items``, and their rows."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pintune._model.calling import Caller
-from pintune._model.inputs import Inputs
+from pintune._model.inputs import Inputs, Streamed
 from pintune._model.language import CONTINUATION
 from pintune._model.precision import HALVES, rounding_noise
 
@@ -17,12 +17,13 @@ MOST_BATCH_EFFECT = 0.05
 TF32_NOISE = 2**-10
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Traits:
     """What a model does with one form of input."""
 
     cast: bool  # Floating inputs must be given the model's dtype.
-    trim: bool  # Padding on the right may be cut off.
+    trim: bool  # Padding on the right may be cut off,
+    fill: tuple[Tensor, ...] | None  # if it is this.
     shape: tuple[int, ...]  # One sample's outputs.
     dtype: torch.dtype
     probabilities: bool  # The outputs are those of a softmax.
@@ -77,6 +78,11 @@ def probe(call: Caller, inputs: Inputs) -> Traits:
             trim = (ragged or shortest < inputs.mask.shape[1]) and gap(1, shortest) <= noise
         except Exception:  # Whatever it raises, the model needs the width that it was given.
             trim = False
+    if not trim and isinstance(inputs, Streamed) and inputs.filled:
+        raise ValueError(
+            "the dataset's rows differ in length, and the model doesn't ignore a padding of zeros; "
+            "pad them to one length with the tokenizer"
+        )
     if not trim and gap(1) > noise:
         # The meter turns some fused kernels off, so compare plain calls from here on.
         together = call(inputs, rows, cast=cast)
@@ -103,7 +109,7 @@ def probe(call: Caller, inputs: Inputs) -> Traits:
     excess = float((flat.sum(1) - 1).abs().max())
     softmax = bool(flat.min() >= 0) and excess < 8 * rounding_noise(together.dtype) + 1e-4
     sizes = peak / units, max(meter.total, peak) / units
-    return Traits(cast, trim, shape, together.dtype, softmax, noise, *sizes)
+    return Traits(cast, trim, inputs.padding, shape, together.dtype, softmax, noise, *sizes)
 
 
 def _first_call(call: Caller, inputs: Inputs, rows: Tensor, meter: _Meter) -> tuple[bool, Tensor]:
@@ -117,4 +123,7 @@ def _first_call(call: Caller, inputs: Inputs, rows: Tensor, meter: _Meter) -> tu
             if type(error).__module__ != "builtins":
                 raise
             failure = error
-    raise ValueError(f"the model can't run on x ({inputs.describe()}): {failure}") from failure
+    message = f"the model can't run on x ({inputs.describe()}): {failure}"
+    if isinstance(inputs, Streamed) and len(inputs.leaves) > 1:
+        message += ". If the dataset's items include their answers, pass it alone: Labels(dataset)"
+    raise ValueError(message) from failure

@@ -34,6 +34,11 @@ def borrowed(model: nn.Module, tuned: Sequence[nn.Parameter] = ()) -> Iterator[N
         raise ValueError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
         raise ValueError("the model has lazy layers with no weights yet; run it once first")
+    if torch.get_default_device().type != "cpu":
+        raise ValueError(
+            "pintune keeps its own tensors on the CPU, and needs that as the default device; "
+            "make the pins and the call inside `with torch.device('cpu'):`"
+        )
     device = device_of(model)
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -46,7 +51,7 @@ def borrowed(model: nn.Module, tuned: Sequence[nn.Parameter] = ()) -> Iterator[N
         if "torch._dynamo" in sys.modules:
             # A compiled model would be compiled again for every batch size, and hides its graph.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.callback(finish, _restorer(model))
+        stack.callback(finish, _restorer(model, set(tuned)))
         model.eval()
         chosen = set(tuned)
         for parameter in model.parameters():
@@ -63,17 +68,31 @@ def _full_float32(stack: ExitStack, device: torch.device) -> None:
         switches = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
     for switch in switches:
         if (before := switch.fp32_precision) in ("tf32", "bf16"):
-            stack.callback(setattr, switch, "fp32_precision", before)
+            stack.callback(_lower_again, switch, before)
             switch.fp32_precision = "ieee"
 
 
-def _restorer(model: nn.Module) -> Callable[[], None]:
+def _lower_again(switch: Any, precision: str) -> None:
+    switch.fp32_precision = "none"  # If the value was inherited, it must be so again.
+    if switch.fp32_precision != precision:
+        switch.fp32_precision = precision
+
+
+def _restorer(model: nn.Module, tuned: set[nn.Parameter]) -> Callable[[], None]:
     modes = [(module, module.training) for module in model.modules()]
     flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     buffers = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
+    ]
+    # An embedding with max_norm rewrites its weight as it runs.
+    buffers += [
+        (module, "weight", module.weight, module.weight.detach().clone())
+        for module in model.modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        and module.max_norm is not None
+        and module.weight not in tuned
     ]
 
     def restore() -> None:

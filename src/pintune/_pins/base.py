@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -130,7 +130,7 @@ def _with_answers(x: Any) -> tuple[Inputs, Tensor]:
     raise ValueError("y is missing; it may be left out only for a Dataset of (x, y) pairs")
 
 
-Pins = PinSet | Iterable[PinSet] | None
+Pins = PinSet | Sequence[PinSet] | None
 
 
 def as_sets(pins: Pins, name: str) -> list[PinSet]:

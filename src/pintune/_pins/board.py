@@ -84,9 +84,14 @@ class Board:
                 slack[at], rest[at] = decoded, False
                 self.progress.advance(len(at))
         positions = rest.nonzero()[:, 0]
-        for part in self._sweep(pins[positions], real, most):
+        for part in self.sweep(pins[positions], real, most):
             slack[positions[part.at]] = part.slack()
             self.progress.advance(len(part.at))
+        return slack
+
+    def require_sound(self, pins: Tensor, slack: Tensor) -> Tensor:
+        if len(bad := pins[slack == -math.inf]):
+            raise ValueError(f"the model's output is NaN or infinite for {self.describe(bad)}")
         return slack
 
     def _decoded(self, pins: PinSet, rows: Tensor, most: int | None) -> Tensor | None:
@@ -95,13 +100,13 @@ class Board:
 
     def read(self, pins: Tensor) -> "Reading":
         """Run a few pins, and keep their outputs."""
-        parts = list(self._sweep(pins, False, None))
+        parts = list(self.sweep(pins, False, None))
         slack = torch.empty(len(pins), dtype=torch.float64)
         for part in parts:
             slack[part.at] = part.slack()
         return Reading(pins, slack, parts)
 
-    def _sweep(self, pins: Tensor, real: bool, most: int | None) -> Iterator["_Batch"]:
+    def sweep(self, pins: Tensor, real: bool, most: int | None) -> Iterator["_Batch"]:
         for feed, positions, samples in self.feeds.split(pins):
             try:
                 for batch, outputs in feed.sweep(samples, real=real, most=most):
@@ -121,6 +126,8 @@ def _form(pins: PinSet) -> tuple[Any, ...]:
 
 def _as_one(sets: list[PinSet]) -> PinSet:
     """A set with the answers of all ``sets``. Only its answers may be used."""
+    if len(sets) == 1:
+        return sets[0]
     joined = copy.copy(sets[0])
     joined.y = torch.cat([pins.y for pins in sets])
     return joined

@@ -20,6 +20,11 @@ class Clashes:
     replaced: list[int]  # Kept pins that give way to a pin to learn.
     conflicts: list[tuple[int, int]]  # Pairs of which neither gives way.
 
+    def describe(self, board: Board) -> str:
+        first, second = (board.describe(torch.tensor([pin])) for pin in self.conflicts[0])
+        more = f" ({len(self.conflicts) - 1:,} more pairs do too)" if self.conflicts[1:] else ""
+        return f"{first} and {second} give one input two answers{more}."
+
 
 def find_clashes(board: Board, learned: int, *, replace: bool, dtype: torch.dtype) -> Clashes:
     """The first ``learned`` pins of ``board`` are to be learnt, and the rest kept."""

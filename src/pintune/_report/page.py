@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from functools import cache
 from pathlib import Path
 
@@ -29,6 +30,7 @@ def render(report: Report) -> str:
         number="{:,}".format,
         percent="{:.1%}".format,
         short="{:.3g}".format,
+        spaced=_spaced,
         thumbnail=cache(_thumbnail),
     )
     ledger, findings = report.ledger, report.findings
@@ -44,6 +46,11 @@ def render(report: Report) -> str:
         most=MOST_ROWS,
         version=__version__,
     )
+
+
+def _spaced(answer: object) -> str:
+    """Whether a completion starts with a space decides whether it is right."""
+    return re.sub("^ ", "␣", str(answer))
 
 
 def _thumbnail(path: Path) -> str:

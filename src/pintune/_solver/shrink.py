@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -48,7 +49,7 @@ def _pull(solver: Solver, share: float) -> bool:
     reading = working.read()
     drift = [-share * parameter.detach() for parameter in solver.parameters]
     if len(working.rows(reading)):
-        step = solver.linearised(reading)
+        step = solver.linearise.budget.fitting(partial(solver.linearised, reading))
         if not step.finite:
             return False
         trial = step.corrected(step.least_damping, solver.goals.floor[working.pins], drift)

@@ -39,7 +39,8 @@ class Solver:
         while True:
             try:
                 self.settle()
-            except Stuck:
+            except Stuck as stuck:
+                stuck.__traceback__ = None  # It holds the last Jacobian.
                 if not self._another_way():
                     raise
                 continue
@@ -109,7 +110,7 @@ class Solver:
         tape = self.linearise.tape
         slow = len(tape.slow)
         tape.checked.clear()
-        self.linearised(self.working.read())
+        self.linearise.budget.fitting(partial(self.linearised, self.working.read()))
         if len(tape.slow) > slow:
             return True
         pins = self.working.pins

@@ -47,7 +47,7 @@ class Step:
         self.reading, self.rows, self._aim = reading, rows, aim
         self.jacobian = linearise(rows.on(reading.pins[rows.sample]))
         gram = self.jacobian.gram()
-        diagonal = gram.diagonal().cpu()
+        diagonal = gram.diagonal().abs().cpu()  # Where terms cancel, rounding may go below zero.
         self.finite = bool(diagonal.sum().isfinite())
         self.dead = diagonal == 0
         self._unit = float(diagonal.mean()) or 1.0

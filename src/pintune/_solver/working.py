@@ -93,12 +93,12 @@ class WorkingSet:
         self._misses[self.pins] += missed
         self.goals.overshoot(self.pins[missed])
 
-    def search(self, tiers: tuple[float, ...] = TIERS) -> bool:
+    def search(self) -> bool:
         """Run the other pins until some fall short, and admit those. False if none does."""
         others = self.wanted[~self._inside[self.wanted]]
         others = others[(self.slack[others] / self.goals.usual[others]).argsort()]
         start = 0
-        for share in tiers:
+        for share in TIERS:
             end = min(len(others), max(SMALLEST_TIER, math.ceil(len(others) * share)))
             tier, start = others[start:end].sort().values, end
             self.board.progress.stage("checking pins", len(others), end - len(tier))

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 if find_spec("sklearn") is None:
     raise ModuleNotFoundError(
-        "pintune.sklearn needs: pip install 'pintune[sklearn]'", name="sklearn"
+        "pintune.sklearn needs scikit-learn: install pintune's extra [sklearn]", name="sklearn"
     )
 
 from pintune.sklearn._classifier import PinnedClassifier

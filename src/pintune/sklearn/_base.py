@@ -3,6 +3,7 @@
 import copy
 import math
 import numbers
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from pintune._api.protection import protect
 from pintune._api.selection import select_pins
+from pintune._api.training import one_cycle
 from pintune._errors import TuningError
 from pintune._pins.base import PinSet
 from pintune.sklearn._network import Network
@@ -86,7 +88,11 @@ class PinnedEstimator(BaseEstimator, ABC):
         seed, seen = self._seed(first=old is None), len(new[0])
         network.scale_new_columns(new[0])
         if old is not None:
-            new, seen = _without_inputs(new, old[0]), seen + self.n_rows_seen_
+            fresh, seen = _unpinned(new[0], old[0]), seen + self.n_rows_seen_
+            if lost := int((~fresh & ~self._right(_outputs(network, new[0]), new[1], atol)).sum()):
+                message = f"{lost} of the new rows contradict a pin on the same features; pins win"
+                warnings.warn(message, stacklevel=4)
+            new = new[0][fresh], new[1][fresh]
         decides = atol is not None or network.head.out_features > 1
         if len(new[0]) and decides:
             with torch.enable_grad():
@@ -145,8 +151,7 @@ class PinnedEstimator(BaseEstimator, ABC):
             return self._loss(network, x, y)
 
         for step in range(steps):
-            done = (step + 0.5) / steps
-            optimizer.param_groups[0]["lr"] = rate * min(done / 0.1, (1 - done) / 0.9)
+            optimizer.param_groups[0]["lr"] = rate * one_cycle(step, steps)
             total = loss(*new) if old is None else torch.lerp(loss(*new), loss(*old), share)
             total.backward()
             optimizer.step()
@@ -173,8 +178,7 @@ def _outputs(network: Network, x: Tensor) -> Tensor:
     return torch.cat([network(part) for part in x.split(PREDICTED_AT_ONCE)])
 
 
-def _without_inputs(rows: Rows, pinned: Tensor) -> Rows:
+def _unpinned(x: Tensor, pinned: Tensor) -> Tensor:
     """A row whose input is pinned has nothing to teach: it agrees with the pin, or loses to it."""
     known = {row.tobytes() for row in pinned.numpy() + 0.0}
-    fresh = torch.tensor([row.tobytes() not in known for row in rows[0].numpy() + 0.0])
-    return rows[0][fresh], rows[1][fresh]
+    return torch.tensor([row.tobytes() not in known for row in x.numpy() + 0.0])
