@@ -36,8 +36,7 @@ def test_pins_hold_in_the_saved_model(tmp_path, how):
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS"))
     with pt.transformers.PinCallback(keep) as pins:
         options = {"bf16": how == "bf16", "gradient_accumulation_steps": 2, "max_steps": 80}
-        rate = 0.03 if how == "lora" else 0.01
-        trainer(model, data, tmp_path, pins, learning_rate=rate, **options).train()
+        trainer(model, data, tmp_path, pins, **options).train()
     if how == "lora":
         assert all("lora" in name or "classifier" in name for name in pins.result.patch.names)
         model = model.merge_and_unload()

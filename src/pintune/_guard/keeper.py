@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import LBFGS, SGD, Optimizer
 
 from pintune._guard.drills import Drill
 from pintune._guard.lbfgs import told
@@ -20,6 +20,10 @@ from pintune._guard.watch import Diverged, Watch, as_served
 from pintune._model.budget import Budget
 from pintune._model.precision import is_half
 from pintune._model.state import read
+
+# Projecting a step that isn't along the gradient, such as Adam's, may lead uphill. If rehearsal is
+# at work, pins with one bound are then projected only once in this many steps.
+PATIENCE = 25
 
 Named = dict[str, nn.Parameter]
 
@@ -54,6 +58,7 @@ class Keeper:
         self._heard = False  # Whether an optimizer takes the steps.
         self._last: dict[str, Tensor] = {}  # If not: the weights after the last step.
         self._served: tuple[Callable[[], Tensor | None], int] = lambda: None, 0
+        self._may_wait, self._patient = rehearse != 0 and not watch.banded.any(), False
         self._lbfgs: LBFGS | None = None
         self.steps = 0
         self.last_finite: dict[str, Tensor] | None = None  # From before a gradient that wasn't.
@@ -79,6 +84,7 @@ class Keeper:
         if not self._heard:
             self._snapshot.require_same_layout()
         self._heard, self._last = True, {}
+        self._patient = self._may_wait and not isinstance(optimizer, SGD)
         self._moving.update(trained)
         own = {k: p for k, p in trained.items() if self._named is None or k in self._named}
         length = norm(_grads(trained))
@@ -100,7 +106,8 @@ class Keeper:
             if not self._heard:
                 self._rehearse_directly()
             tuned = list(self._tuned().values())
-            if self._projects and tuned and len(pins := self._projection.due()):
+            waits = self._patient and self.steps % PATIENCE
+            if self._projects and tuned and not waits and len(pins := self._projection.due()):
                 with as_served(self._model, tuned):
                     self._projection.project(pins, tuned)
         if not self._heard:

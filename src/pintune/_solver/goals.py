@@ -7,6 +7,8 @@ from torch import Tensor
 
 from pintune._pins.board import Board
 
+WIDE_GAP = 1.0
+
 
 @dataclass
 class Goals:
@@ -53,7 +55,10 @@ class Goals:
 
     def raise_by(self, pins: Tensor, deficit: Tensor) -> None:
         """The real model gave ``pins`` this much less slack than the solver saw."""
-        limit = self.limit[pins]
-        self.floor[pins] = (self.floor[pins] + deficit).minimum(0.9 * limit)
-        self.least[pins] = (self.least[pins] + deficit).minimum(0.9 * limit)
-        self.aim[pins] = (self.aim[pins] + 2 * deficit).minimum(limit)
+        limit, least = self.limit[pins], self.least[pins]
+        # Rounding differs each time, so its gaps add up. A wide gap, such as a repetition penalty
+        # makes, is the same one again.
+        rise = deficit.where(deficit <= WIDE_GAP, (deficit - least).clamp(min=WIDE_GAP))
+        self.floor[pins] = (self.floor[pins] + rise).minimum(0.9 * limit)
+        self.least[pins] = (least + rise).minimum(0.9 * limit)
+        self.aim[pins] = (self.aim[pins] + rise + rise.clamp(max=WIDE_GAP)).minimum(limit)
