@@ -91,7 +91,6 @@ METHODS = {
     "unedited": lambda *_: lambda *_: None,
     "pintune": Pinned,
     "pintune, without subjects": partial(Pinned, subjects=False),
-    "fine-tuning, rate 3e-4": partial(editors.FineTuning, rate=3e-4),
     "fine-tuning, rate 1e-3": partial(editors.FineTuning, rate=1e-3),
     "fine-tuning, rate 3e-3": partial(editors.FineTuning, rate=3e-3),
     "LoRA, rank 8": partial(editors.Lora, rate=1e-2),

@@ -1,6 +1,5 @@
 """``pintune fix`` on DistilBERT: 32 customer reviews that it gets wrong, and 1,000 pinned."""
 
-import copy
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -11,8 +10,6 @@ import texts
 import torch
 from common import Table, arguments, command, timed
 from peft import LoraConfig, inject_adapter_in_model
-
-import pintune as pt
 
 FIXES, PINS, MIXED = 32, 1000, 32
 RATES = (1e-5, 3e-5, 1e-4)
@@ -62,10 +59,6 @@ class Reviews:
     def pick(self, rows):
         return [self.texts[row] for row in rows]
 
-    def pins(self, rows):
-        batch = self.tokenizer(self.pick(rows), padding=True, return_tensors="pt")
-        return pt.Labels(batch, self.y[rows])
-
     def file(self, path, rows):
         return texts.write(path, self.pick(rows), self.y[rows].tolist())
 
@@ -82,8 +75,7 @@ class Reviews:
 
 def one_round(reviews, seeds, folder):
     runs = {name: [] for name in ("before", *PEERS, "pintune fix")}
-    calls = "`tune`", "in sweeps", "`pintune fix`", "in sweeps", "its peak memory"
-    costs = Table("seed", "one sweep of the pins", *calls)
+    costs = Table("seed", "one sweep of the pins", "whole command", "in sweeps", "peak memory")
     for seed in range(seeds):
         pool, held = reviews.halves(seed)
         fixes, pins = pool[~reviews.before[pool]][:FIXES], pool[reviews.before[pool]][:PINS]
@@ -107,9 +99,8 @@ def one_round(reviews, seeds, folder):
         _, seconds, peak = command(
             "fix", texts.SST2, "--learn", learn, "--keep", keep, "--out", out
         )
-        _, call = timed(pt.tune, copy.deepcopy(reviews.model), *map(reviews.pins, (fixes, pins)))
-        cells = [cell for t in (call, seconds) for cell in (f"{t:.1f} s", f"{t / sweep:.2f}")]
-        costs.row(seed, f"{sweep:.1f} s", *cells, f"{peak:.1f} GB")
+        times = f"{sweep:.1f} s", f"{seconds:.1f} s", f"{seconds / sweep:.2f}"
+        costs.row(seed, *times, f"{peak:.1f} GB")
         tuned, tokenizer = texts.load(out)
         rows = torch.cat([fixes, pins])
         broken = texts.wrong_alone(tuned, tokenizer, reviews.pick(rows), reviews.y[rows])
