@@ -80,9 +80,8 @@ def test_training_under_pins_on_the_device(device):
     with pt.protect(model, keep) as guard:
         for _ in range(5):
             optimizer.zero_grad()
-            model(x[40:].to(device)).logsumexp(1).sub(
-                model(x[40:].to(device))[:, 0]
-            ).mean().backward()
+            logits = model(x[40:].to(device))
+            (logits.logsumexp(1) - logits[:, 0]).mean().backward()
             optimizer.step()
             guard.step()
     assert torch.equal(labels(model, keep.x), keep.y)

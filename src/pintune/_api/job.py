@@ -1,7 +1,6 @@
 """One call to ``tune``, from the first look at the pins to commit or rollback."""
 
 import time
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -133,10 +132,10 @@ class Job:
         pins = torch.arange(len(slack))
         staying = ~torch.isin(pins, self.replaced)
         left_out = pins[staying & (slack <= 0) & (pins >= self.learned)]
-        self._skipped = self._in_keep(left_out)
-        self.wanted = staying & ((slack > 0) | (pins < self.learned))
+        self._skipped = self.board.refs(left_out, len(self.learn))
+        self.wanted = pins[staying & ((slack > 0) | (pins < self.learned))]
         goals = Goals.of(self.board, slack, self.request.headroom)
-        return WorkingSet(self.board, pins[self.wanted], slack, goals, self.budget.most_rows)
+        return WorkingSet(self.board, self.wanted, slack, goals, self.budget.most_rows)
 
     def _refuse_clashes(self, dtype: torch.dtype) -> None:
         board = self.board
@@ -172,18 +171,9 @@ class Job:
                 f" Two have equal targets ({self.board.describe(pair)}), which an invertible "
                 "model, such as a flow with fixed end-points, can't give to different inputs."
             )
-        kept = tuple(pins for pins, numbers in self._holding() if numbers[0] >= self.learned)
+        kept = tuple(pins for pins, _ in self.board.subsets(self.wanted[self.learned :]))
         result = self._failure(stuck.status, message, self.board.refs(stuck.pins), kept)
         return TuningError(result.message, result)
-
-    def _holding(self) -> Iterator[tuple[PinSet, Tensor]]:
-        """Each set less the pins that were left out, and their numbers on the board."""
-        numbers = self.wanted.nonzero()[:, 0]
-        for number, at, rows in self.board.numbering.split(numbers):
-            yield self.board.sets[number][rows], numbers[at]
-
-    def _in_keep(self, pins: Tensor) -> list[PinRef]:
-        return [PinRef(ref.set - len(self.learn), ref.row) for ref in self.board.refs(pins)]
 
     def _result(
         self, status: Status, message: str, pins: tuple[PinSet, ...], **more: Any
@@ -200,10 +190,10 @@ class Job:
 
     def _success(self, holdout: Holdout | None) -> Result:
         patch = Patch._between(dict(zip(self.tuned, self.original, strict=True)), self.model)
-        holding = list(self._holding())
+        holding = list(self.board.subsets(self.wanted))
         for pins, numbers in () if self.request.distributed else holding:
             remember(pins, numbers, self.board, self.slack, patch)
-        kept = int(self.wanted.sum()) - self.learned
+        kept = len(self.wanted) - self.learned
         return self._result(
             Status.SOLVED,
             f"{self.learned:,} learned and {kept:,} kept, all checked on the model",
@@ -212,7 +202,7 @@ class Job:
             holdout=holdout,
             learned=self.learned,
             kept=kept,
-            replaced=self._in_keep(self.replaced),
+            replaced=self.board.refs(self.replaced, len(self.learn)),
         )
 
     def _failure(

@@ -176,9 +176,8 @@ class Run:
         return self._unseen.slack(torch.arange(len(self._unseen)), real=True) > 0
 
     def _holding(self) -> tuple[PinSet, ...]:
-        board = self.keeper.watch.board
-        parts = zip(board.sets, self._held.split(board.numbering.sizes), strict=True)
-        return tuple(pins if held.all() else pins[held] for pins, held in parts if held.any())
+        watch = self.keeper.watch
+        return tuple(pins for pins, _ in watch.board.subsets(watch.held))
 
     def _repair(self, held: tuple[PinSet, ...]) -> Result:
         """With the usual few of the trained parameters if they can do it, and else with all."""

@@ -74,7 +74,7 @@ def train(
         kept, replaced = torch.arange(learned, len(board)), torch.tensor(clashes.replaced).long()
         kept = kept[~torch.isin(kept, replaced)]
         holds, before = _holding(board, kept), _holding(unseen, torch.arange(len(unseen)))
-    held = [board.sets[number][rows] for number, _, rows in board.numbering.split(kept[holds])]
+    held = [pins for pins, _ in board.subsets(kept[holds])]
     try:
         _descend(model, learn, held, schedule, request.progress)
         result = Job(model, learn + held, None, replace(request, holdout=None)).run(check=False)
@@ -88,18 +88,14 @@ def train(
     except BaseException:
         finish(snapshot.restore)
         raise
-    skipped, gone = (
-        [ref._replace(set=ref.set - len(learn)) for ref in board.refs(pins)]
-        for pins in (kept[~holds], replaced)
-    )
     return replace(
         result,
         patch=patch,
         holdout=Holdout._of(unseen, before, after),
         learned=learned,
         kept=int(holds.sum()),
-        skipped=skipped,
-        replaced=gone,
+        skipped=board.refs(kept[~holds], len(learn)),
+        replaced=board.refs(replaced, len(learn)),
         seconds=time.perf_counter() - began,
     )
 
@@ -163,12 +159,10 @@ def _batches(count: int, size: int) -> Iterator[Tensor]:
 
 @torch.enable_grad()
 def _backward(board: Board, pins: Tensor) -> None:
-    for feed, positions, samples in board.feeds.split(pins):
-        for batch in feed.batches(samples, feed.tokens):
-            outputs = feed.run(samples[batch]).reshape(len(batch), -1).cpu().double()
-            parts = board.numbering.split(pins[positions[batch]])
-            losses = [_losses(board.sets[n], outputs[own], rows) for n, own, rows in parts]
-            (torch.cat(losses).sum() / len(pins)).backward()
+    for at, outputs in board.differentiable(pins):
+        parts = board.numbering.split(pins[at])
+        losses = [_losses(board.sets[n], outputs[own], rows) for n, own, rows in parts]
+        (torch.cat(losses).sum() / len(pins)).backward()
 
 
 def _losses(pins: PinSet, outputs: Tensor, rows: Tensor) -> Tensor:

@@ -76,10 +76,3 @@ def tune(
         distributed=distributed,
     )
     return Job(model, learn, keep, request).run(check=check)
-
-
-def tune_unconfirmed(
-    model: nn.Module, learn: Pins, keep: Pins = None, *, check: bool = True, **options: Any
-) -> Result:
-    """``tune`` for a caller that runs every pin itself afterwards, as from the saved files."""
-    return Job(model, learn, keep, Request(**options, confirm=False)).run(check=check)

@@ -78,24 +78,21 @@ class Rehearsal:
         board = self._watch.board
         total: list[Tensor | None] = [None] * len(parameters)
         slack, squares, strain = torch.empty(len(pins), dtype=torch.float64), 0.0, 0.0
-        for feed, positions, samples in board.feeds.split(pins):
-            for batch in feed.batches(samples, feed.tokens):
-                at = positions[batch]
-                with torch.enable_grad():
-                    outputs = feed.run(samples[batch]).reshape(len(at), -1).cpu().double()
-                    loss = outputs.new_zeros(())
-                    for number, own, rows in board.numbering.split(pins[at]):
-                        slack[at[own]] = board.sets[number]._slack(outputs.detach()[own], rows)
-                        drill = self._drills[number]
-                        errors = drill.residuals(outputs[own], rows).square()
-                        loss += errors.sum()
-                        tolerance = drill.tolerance(self.pace.steps)
-                        strain += len(rows) * float(errors.detach().mean()) / tolerance**2
-                    loss = loss / 2
-                squares += 2 * float(loss.detach())
-                if loss.requires_grad:
-                    grads = torch.autograd.grad(loss, parameters, allow_unused=True)
-                    total = [_plus(*pair) for pair in zip(total, grads, strict=True)]
+        for at, outputs in board.differentiable(pins):
+            with torch.enable_grad():
+                loss = outputs.new_zeros(())
+                for number, own, rows in board.numbering.split(pins[at]):
+                    slack[at[own]] = board.sets[number]._slack(outputs.detach()[own], rows)
+                    drill = self._drills[number]
+                    errors = drill.residuals(outputs[own], rows).square()
+                    loss += errors.sum()
+                    tolerance = drill.tolerance(self.pace.steps)
+                    strain += len(rows) * float(errors.detach().mean()) / tolerance**2
+                loss = loss / 2
+            squares += 2 * float(loss.detach())
+            if loss.requires_grad:
+                grads = torch.autograd.grad(loss, parameters, allow_unused=True)
+                total = [_plus(*pair) for pair in zip(total, grads, strict=True)]
         self._watch.note(pins, slack)
         self.pace.alarm += (float((slack[:by_turn] <= 0).double().mean()) - self.pace.alarm) / 8
         length = norm(grad for grad in total if grad is not None)

@@ -45,9 +45,9 @@ class Snapshot:
                     f"the parameter {name} was added, replaced, moved or cast inside protect(). "
                     "Grow heads, add adapters and call model.to() before it"
                 )
-        saved = self.model.state_dict().keys()
         for name, buffer in self.model.named_buffers():
-            if name in saved and name in self.values and buffer.shape != self.values[name].shape:
+            reshaped = name in self.values and buffer.shape != self.values[name].shape
+            if reshaped and name in self.model.state_dict():
                 raise ValueError(
                     f"the buffer {name} changed its shape inside protect(). If it takes its shape "
                     "from the first batch, as a quantisation observer's does, run one before"

@@ -3,13 +3,13 @@
 import glob
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
+from pintune._api.job import Job
 from pintune._api.patch import Patch
 from pintune._api.request import Request
 from pintune._api.result import Result
 from pintune._api.training import Schedule, train
-from pintune._api.tuning import tune_unconfirmed
 from pintune._data.cells import counted
 from pintune._data.pins import Pin
 from pintune._errors import ConflictError, TuningError
@@ -82,21 +82,22 @@ def _attempt(
     learning, keeping = groups(lessons.subject, learn), groups(lessons.subject, keep)
     module, patterns = lessons.subject.checkpoint.module, _patterns(lessons, dials)
     to_learn, to_keep = ([group.pin_set for group in part] for part in (learning, keeping))
-    options: dict[str, Any] = {
-        "params": patterns,
-        "holdout": [group.pin_set for group in holdout],
-        "replace": dials.replace,
-        "headroom": dials.headroom,
-        "reference": dials.reference,
-        "memory": dials.memory,
-        "distributed": dials.distributed,
-    }
+    request = Request(
+        params=patterns,
+        holdout=[group.pin_set for group in holdout],
+        replace=dials.replace,
+        headroom=dials.headroom,
+        reference=dials.reference,
+        memory=dials.memory,
+        distributed=dials.distributed,
+        confirm=False,  # Every pin is run from the saved files.
+    )
     try:
         if dials.schedule is None:
-            result = tune_unconfirmed(module, to_learn, to_keep, **options)
+            result = Job(module, to_learn, to_keep, request).run(check=True)
         else:
             schedule = replace(dials.schedule, params=patterns if dials.params else ())
-            result = train(module, to_learn, to_keep, Request(**options, confirm=False), schedule)
+            result = train(module, to_learn, to_keep, request, schedule)
     except TuningError as error:
         if error.result is None or not error.result.conflicts:
             raise

@@ -1,7 +1,7 @@
 """From what users pass to tensors of finite numbers."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,13 @@ def parts_of(x: Any) -> tuple[str, tuple[str, ...], dict[str, Any]]:
     if not named:
         raise ValueError("x holds no tensors")
     return structure, keys, named
+
+
+def from_parts(structure: str, keys: Sequence[str], leaves: Sequence[Tensor]) -> Any:
+    """The inverse of ``parts_of``."""
+    if keys:
+        return dict(zip(keys, leaves, strict=True))
+    return tuple(leaves) if structure == "tuple" else leaves[0]
 
 
 def as_samples(value: Any, name: str) -> Tensor:

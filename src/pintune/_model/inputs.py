@@ -11,6 +11,7 @@ from torch import Tensor
 from pintune._model.arrays import (
     MASK,
     as_samples,
+    from_parts,
     padded,
     parts_of,
     require_equal_rows,
@@ -83,9 +84,7 @@ class Inputs:
 
     def assemble(self, leaves: Sequence[Tensor]) -> Any:
         """``leaves`` in the structure that ``x`` was given in."""
-        if self.keys:
-            return dict(zip(self.keys, leaves, strict=True))
-        return tuple(leaves) if self.structure == "tuple" else leaves[0]
+        return from_parts(self.structure, self.keys, leaves)
 
     @cached_property
     def mask(self) -> Tensor | None:

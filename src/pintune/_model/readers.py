@@ -14,6 +14,7 @@ from pintune._model.arrays import (
     COPY_BELOW_BYTES,
     MASK,
     as_tensor,
+    from_parts,
     parts_of,
     require_equal_rows,
 )
@@ -63,9 +64,7 @@ class Mapped:
             as_tensor(_copied(part, rows), name) if isinstance(part, np.memmap) else part[rows]
             for name, part in self._arrays.items()
         ]
-        if self._keys:
-            return dict(zip(self._keys, leaves, strict=True)), None
-        return tuple(leaves) if self._structure == "tuple" else leaves[0], None
+        return from_parts(self._structure, self._keys, leaves), None
 
 
 def _copied(array: np.memmap, rows: Tensor) -> np.ndarray:

@@ -51,9 +51,9 @@ def borrowed(model: nn.Module, tuned: Sequence[nn.Parameter] = ()) -> Iterator[N
         if "torch._dynamo" in sys.modules:
             # A compiled model would be compiled again for every batch size, and hides its graph.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.callback(finish, _restorer(model, set(tuned)))
-        model.eval()
         chosen = set(tuned)
+        stack.callback(finish, _restorer(model, chosen))
+        model.eval()
         for parameter in model.parameters():
             if parameter.requires_grad != (parameter in chosen):
                 parameter.requires_grad_(parameter in chosen)

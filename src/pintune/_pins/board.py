@@ -60,10 +60,16 @@ class Board:
     def __len__(self) -> int:
         return self.numbering.total
 
-    def refs(self, pins: Tensor) -> list[PinRef]:
+    def refs(self, pins: Tensor, first_set: int = 0) -> list[PinRef]:
+        """Sets count from ``first_set``."""
         which, rows = self.numbering.locate(pins)
         pairs = zip(which.tolist(), rows.tolist(), strict=True)
-        return [PinRef(self.positions[number], row) for number, row in pairs]
+        return [PinRef(self.positions[number] - first_set, row) for number, row in pairs]
+
+    def subsets(self, pins: Tensor) -> Iterator[tuple[PinSet, Tensor]]:
+        """What each set has of ``pins``, with their numbers. Sets that have none are left out."""
+        for number, at, rows in self.numbering.split(pins):
+            yield self.sets[number][rows], pins[at]
 
     def describe(self, pins: Tensor, most: int = 6) -> str:
         words = [f"{self.names[ref.set]} row {ref.row}" for ref in self.refs(pins[:most])]
@@ -105,6 +111,14 @@ class Board:
         for part in parts:
             slack[part.at] = part.slack()
         return Reading(pins, slack, parts)
+
+    @torch.enable_grad()
+    def differentiable(self, pins: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Batches of positions in ``pins``, and their flat outputs in float64, with their graph."""
+        for feed, positions, samples in self.feeds.split(pins):
+            for batch in feed.batches(samples, feed.tokens):
+                outputs = feed.run(samples[batch]).reshape(len(batch), -1)
+                yield positions[batch], outputs.cpu().double()
 
     def sweep(self, pins: Tensor, real: bool, most: int | None) -> Iterator["_Batch"]:
         for feed, positions, samples in self.feeds.split(pins):

@@ -16,18 +16,18 @@ class Cholesky:
         self._gram = gram
         self._rows = torch.arange(0, device=gram.device)
         self._lower = self._held = gram[:0, :0]
-        self._active: Tensor | None = None
         self._places = self._rows  # Of the active rows, in `_rows`.
-        self._damping = self._ridge = 0.0
+        self._damping: float | None = None
+        self._ridge = 0.0
         self.work = 0.0  # Operations so far.
 
     def follow(self, active: Tensor, damping: float) -> None:
-        same = damping == self._damping and self._active is not None
-        if same and self._active is not None and torch.equal(active, self._active):
+        same = damping == self._damping
+        if same and torch.equal(active, self._rows[self._places]):
             return
-        self._active, self._damping = active, damping
+        self._damping = damping
         if not (same and len(active) >= FEWEST_ROWS and self._update(active)):
-            self._rebuild(active)
+            self._rebuild(active, damping)
 
     def solve(self, right: Tensor) -> Tensor:
         """``(K + μI)⁻¹ right``, on the active rows."""
@@ -43,9 +43,9 @@ class Cholesky:
     def _spread(self, points: Tensor) -> Tensor:
         return points.new_zeros(len(points), len(self._rows)).index_copy_(1, self._places, points)
 
-    def _rebuild(self, active: Tensor) -> None:
+    def _rebuild(self, active: Tensor, damping: float) -> None:
         self._lower = self._held = self._gram[:0, :0]
-        matrix, extra, self._ridge = self._gram[active[:, None], active], self._damping, 0.0
+        matrix, extra, self._ridge = self._gram[active[:, None], active], damping, 0.0
         while True:
             matrix.diagonal().add_(extra)
             self._ridge += extra

@@ -89,7 +89,8 @@ class PinnedEstimator(BaseEstimator, ABC):
         network.scale_new_columns(new[0])
         if old is not None:
             fresh, seen = _unpinned(new[0], old[0]), seen + self.n_rows_seen_
-            if lost := int((~fresh & ~self._right(_outputs(network, new[0]), new[1], atol)).sum()):
+            agree = self._right(_outputs(network, new[0][~fresh]), new[1][~fresh], atol)
+            if lost := int((~agree).sum()):
                 message = f"{lost} of the new rows contradict a pin on the same features; pins win"
                 warnings.warn(message, stacklevel=4)
             new = new[0][fresh], new[1][fresh]

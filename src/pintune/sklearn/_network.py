@@ -6,6 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from pintune._model.head import resized_rows
+
 
 class Network(nn.Module):
     """An MLP that takes inputs, and gives outputs, in the units of the data."""
@@ -38,11 +40,10 @@ class Network(nn.Module):
         spread = torch.maximum(distance.square().mean(0).sqrt(), distance.amax(0) / 4)
         self.scale = torch.where((self.scale == 0) & (spread > 0), 1 / spread, self.scale)
 
-    @torch.no_grad()
     def grow(self, outputs: int, places: Tensor) -> None:
         """Move the outputs to ``places``. The new ones start below their mean, and never win."""
-        weight = self.head.weight.mean(0).repeat(outputs, 1)
-        bias = self.head.bias.mean().repeat(outputs) - 1
-        weight[places], bias[places] = self.head.weight, self.head.bias
-        self.head.weight, self.head.bias = nn.Parameter(weight), nn.Parameter(bias)
+        added = ~torch.isin(torch.arange(outputs), places)
+        order = torch.cat([places, added.nonzero()[:, 0]]).argsort()
+        self.head.weight = nn.Parameter(resized_rows(self.head.weight, outputs)[order])
+        self.head.bias = nn.Parameter(resized_rows(self.head.bias, outputs)[order])
         self.head.out_features = outputs

@@ -109,8 +109,14 @@ def run(args: argparse.Namespace) -> int:
     from pintune._jobs.solving import Dials
     from pintune._store.pin_lines import pin_record
 
-    schedule = Schedule(args.epochs, args.learning_rate) if args.train else None
-    memory = int(args.memory * 2**30)
+    dials = Dials(
+        replace=args.replace,
+        params=args.params,
+        headroom=args.headroom,
+        schedule=Schedule(args.epochs, args.learning_rate) if args.train else None,
+        memory=int(args.memory * 2**30),
+        distributed=launched,
+    )
     request = FixRequest(
         args.model,
         args.learn,
@@ -119,7 +125,7 @@ def run(args: argparse.Namespace) -> int:
         holdout=args.holdout,
         reference=args.reference,
         new_labels=args.new_label,
-        dials=Dials(args.replace, args.params, args.headroom, None, schedule, memory, launched),
+        dials=dials,
         bare=args.no_pins,
     )
     if launched and int(os.environ["RANK"]):

@@ -6,7 +6,7 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor, nn
 
-from pintune._integrations.head import resized_rows
+from pintune._model.head import resized_rows
 from pintune.control import ControlledODE
 
 Weights = dict[str, Tensor]

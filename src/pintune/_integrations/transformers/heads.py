@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pintune._integrations.head import resized_rows
 from pintune._integrations.transformers.adapters import plain_name
+from pintune._model.head import resized_rows
 
 
 def head_names(architecture: Any, config: Any) -> set[str]:
