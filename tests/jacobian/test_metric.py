@@ -20,6 +20,13 @@ def test_the_factor_inverts_the_covariance_plus_a_ridge(count, kind):
     torch.testing.assert_close(factor.times(identity, transpose=True), w.T)
 
 
+@pytest.mark.parametrize("transpose", [False, True])
+def test_a_wide_factor_in_strips_equals_the_whole_product(transpose):
+    matrix, vectors = torch.randn(1100, 1100).double().triu(), torch.randn(2, 3, 1100).double()
+    expected = vectors @ (matrix.T if transpose else matrix)
+    torch.testing.assert_close(Full(matrix).times(vectors, transpose=transpose), expected)
+
+
 @pytest.mark.parametrize("count", [200, 5])
 def test_the_mean_squared_lengths_are_those_before_and_after_whitening(count):
     a = torch.randn(count, 20, dtype=torch.float64) * torch.linspace(0.1, 3, 20)

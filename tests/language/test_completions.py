@@ -97,7 +97,7 @@ def test_the_output_layer_sees_only_the_completions_positions(gpt2):
     widths = []
     model.lm_head.register_forward_hook(lambda _, args, output: widths.append(output.shape[1]))
     learn = pt.Completions(tokenizer, [PROMPTS[0] * 4], [" Oslo"])
-    pt.tune(model, learn)
+    pt.tune(model, learn, reference=[[5, 6]])  # Reference text is scored as a completion too.
     assert max(widths) == learn.y.shape[1]
 
 

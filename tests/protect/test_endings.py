@@ -19,6 +19,18 @@ def test_pins_are_repaired_even_if_step_is_never_called():
     assert right(model, keep.x, keep.y).all()
 
 
+def test_mending_the_tightest_pins_first_leaves_none_of_the_others_broken(monkeypatch):
+    monkeypatch.setattr("pintune._api.run.COSTLY_SWEEP", 0)
+    model, keep, new = scene()
+    before = state(model)
+    with pt.protect(model, keep, rehearse=0) as guard:
+        fit(model, torch.optim.Adam(model.parameters(), 0.02), *new, 60)
+        assert (~right(model, keep.x, keep.y)).sum() > len(keep) / 8
+    assert right(model, keep.x, keep.y).all()
+    guard.result.patch.revert(model)
+    assert same(state(model), before)
+
+
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, ZeroDivisionError])
 def test_an_exception_rolls_back_and_keeps_the_trained_weights(kind):
     model, keep, new = scene(nn.BatchNorm1d(32))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pintune._api.effort import Effort, tuned_for
 from pintune._api.memo import recall, remember
 from pintune._api.metrics import SampleMetric, TextMetric
 from pintune._api.patch import Patch
@@ -25,7 +26,6 @@ from pintune._model.state import borrowed, finish, read, write
 from pintune._pins.base import PinRef, Pins, PinSet, as_sets
 from pintune._pins.board import Board, named
 from pintune._pins.clashes import equal_targets, find_clashes
-from pintune._pins.completions import Completions
 from pintune._progress import Progress
 from pintune._solver.confirm import solve_and_confirm
 from pintune._solver.goals import Goals
@@ -43,14 +43,14 @@ class Job:
         self.budget = Budget(request.memory)
         self.learn, self.keep = as_sets(learn, "learn"), as_sets(keep, "keep")
         self.holdout = as_sets(request.holdout, "holdout")
-        self.language = any(isinstance(pins, Completions) for pins in self.learn + self.keep)
+        self.effort = Effort.of(self.learn + self.keep)
         self.learned = sum(map(len, self.learn))
         if (count := self.learned + sum(map(len, self.keep))) > self.budget.most_pins:
             raise ValueError(
                 f"{count:,} pins are more than the {self.budget.most_pins:,} that fit in memory. "
                 "Raise memory=, or choose some with select_pins"
             )
-        self.tuned = parameters.choose(model, request.params, language=self.language)
+        self.tuned = tuned_for(model, request.params, self.learn + self.keep)
         self.parameters = list(self.tuned.values())
         parameters.require_finite(model)
         self.original = read(self.parameters)
@@ -93,8 +93,11 @@ class Job:
         board = self.board = team.board(runner, sets, bar)
         unseen = team.board(runner, named("holdout", self.holdout), bar)
         try:
-            kind = TextMetric if self.language else SampleMetric
-            source = kind(runner, board, request.reference)
+            source: SampleMetric | TextMetric = (
+                TextMetric(runner, board, request.reference, self.effort)
+                if self.effort
+                else SampleMetric(runner, board, request.reference)
+            )
         except ValueError as error:
             raise ValueError(f"reference: {error}") from error
         self._refuse_clashes(runner.call.dtype)

@@ -1,25 +1,29 @@
 """Choose the inputs that shape the whitened metric."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pintune._api.effort import Effort
 from pintune._jacobian.metric import Metric, whitened
 from pintune._jacobian.text_metric import Weighted, whitened_by_tokens
 from pintune._model import corpus
 from pintune._model.arrays import MASK
 from pintune._model.feed import Runner
 from pintune._model.inputs import Inputs
+from pintune._model.language import Continued
 from pintune._pins.board import Board
 from pintune._pins.completions import Completions
 from pintune._solver.working import WorkingSet
 
 TOKENS = 2048  # Enough for a classifier's moments; more would cost as much as a sweep.
 SAMPLES = 1024  # But at least this many sequences, as often only one token of each counts.
-TEXT_TOKENS = 6144  # Sampled. Text that is given is cheaper, and twice as much of it is used.
+TEXT_TOKENS = 6144  # Ordinary text weighs as much as this many tokens. No more are sampled.
 # The tokens of an edit's prompt outside its subject count this many times, so that the change lands
 # on the subject, and not on wording that other prompts share.
 TEMPLATE_WEIGHT = 100.0
@@ -27,6 +31,7 @@ TEMPLATE_WEIGHT = 100.0
 OPENING_WEIGHT = 30.0
 # A kept pin's tokens count this many times, so that few such pins break and need mending.
 KEPT_WEIGHT = 10.0
+EDIT_GRADIENT_TOKENS = 1024
 
 
 class SampleMetric:
@@ -51,8 +56,8 @@ class SampleMetric:
 class TextMetric:
     """From ordinary text, the kept pins, and the wording of the edits."""
 
-    def __init__(self, runner: Runner, board: Board, reference: Any) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, board: Board, reference: Any, effort: Effort) -> None:
+        self._runner, self._effort = runner, effort
         own = (pins._tokenizer for pins in board.sets if isinstance(pins, Completions))
         tokenizer = next((found for found in own if found is not None), None)
         self._text: list[list[int]] = []
@@ -61,7 +66,7 @@ class TextMetric:
 
     def measure(self, parameters: Sequence[Tensor], working: WorkingSet) -> Metric:
         board, call, wanted = working.board, self._runner.call, working.wanted
-        lengths = torch.cat([feed.lengths for feed in board.feeds.feeds])
+        effort, lengths = self._effort, torch.cat([feed.lengths for feed in board.feeds.feeds])
         holds = working.slack[wanted] > 0
         edits = _texts(board, _draw(wanted[~holds], lengths, TEXT_TOKENS))
         kept = _texts(board, _draw(wanted[holds], lengths, 2 * TEXT_TOKENS))
@@ -69,9 +74,10 @@ class TextMetric:
         if not text and board.decodes:
             board.progress.stage("sampling text", 1)
             openings = [token for ids, _, _ in edits + kept for token in ids]
-            text = corpus.sampled(call.model, openings, TEXT_TOKENS)
+            text = corpus.sampled(call.model, openings, min(TEXT_TOKENS, effort.tokens))
         counts = Counter(token for ids in text for token in ids)
-        share = TEXT_TOKENS / max(TEXT_TOKENS, counts.total())
+        text = _first(text, effort.tokens)
+        share = TEXT_TOKENS / max(effort.tokens // 2, sum(map(len, text)))
         weighted: list[Weighted] = [(ids, [share] * len(ids)) for ids in text]
         for ids, length, template in kept:
             if any(template):  # An earlier edit lives on the last token of its subject.
@@ -82,8 +88,16 @@ class TextMetric:
         for ids, length, template in edits:
             marks = template[:length] if any(template) else _common(ids[:length], counts)
             weighted.append((ids[:length], _weights(marks)))
-        board.progress.stage("measuring the metric", len(weighted))
-        return whitened_by_tokens(call, parameters, weighted, self._runner.budget, board.progress)
+        text = [ids for ids in _first(text, effort.gradient_tokens) if len(ids) > 1]
+        continued: list[Continued] = [(ids[:1], ids[1:]) for ids in text]
+        continued += board.continued(_draw(wanted[~holds], lengths, EDIT_GRADIENT_TOKENS)).values()
+        board.progress.stage("measuring the metric", len(weighted) + len(continued))
+        budget = self._runner.budget
+        return whitened_by_tokens(call, parameters, weighted, continued, budget, board.progress)
+
+
+def _first(text: list[list[int]], tokens: int) -> list[list[int]]:
+    return text[: bisect_right(list(accumulate(map(len, text))), tokens)]
 
 
 def _weights(template: list[int]) -> list[float]:

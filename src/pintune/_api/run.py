@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pintune._api.effort import tuned_for
 from pintune._api.patch import Patch
 from pintune._api.repair import repair
 from pintune._api.result import Holdout, Result
@@ -30,11 +31,13 @@ from pintune._model.state import borrowed, finish
 from pintune._pins.base import Pins, PinSet, as_sets
 from pintune._pins.board import Board, named
 from pintune._pins.clashes import find_clashes
-from pintune._pins.completions import Completions
 from pintune._progress import Progress
 from pintune._solver.outcome import Iteration, Status
 
 ROLLED_BACK = "The model is as it was; the trained weights are in result.candidate."
+# A repair costs two sweeps of its pins, and a check one. So where a sweep is this many
+# multiply-adds, the tightest share of the pins is repaired first, and the rest mostly just checked.
+COSTLY_SWEEP, TIGHTEST = 1e11, 1 / 8
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,7 @@ class Run:
         self._keep = as_sets(options.keep, "keep")
         with borrowed(model):  # It refuses what isn't a model with weights.
             parameters.require_finite(model)
-        language = any(isinstance(pins, Completions) for pins in self._keep)
-        self._chosen = parameters.choose(model, options.params, language=language)
+        self._chosen = tuned_for(model, options.params, self._keep)
         self._snapshot = snapshot = Snapshot(model)
         if options.resume is None:
             self.keeper = self._first_look()
@@ -101,10 +103,11 @@ class Run:
             self.keeper.require_finite({name for name, _ in model.named_parameters()})
             if held:
                 with as_served(model):
+                    history = self._mend_tightest()
                     repaired = self._repair(held)
                 if not repaired.ok:
                     return self._unrepaired(repaired)
-                history = repaired.history
+                history += repaired.history
         except Diverged as cause:
             return self.diverged(cause)
         stored = model.state_dict().keys()
@@ -178,6 +181,16 @@ class Run:
     def _holding(self) -> tuple[PinSet, ...]:
         watch = self.keeper.watch
         return tuple(pins for pins, _ in watch.board.subsets(watch.held))
+
+    def _mend_tightest(self) -> tuple[Iteration, ...]:
+        """A failure changes nothing, and is left for the repair of all pins to explain."""
+        watch = self.keeper.watch
+        count = int(TIGHTEST * len(watch.held))
+        if not count or watch.work[watch.held].sum() < COSTLY_SWEEP:
+            return ()
+        subsets = watch.board.subsets(watch.tightest(watch.held, count).sort().values)
+        result = self._repair(tuple(pins for pins, _ in subsets))
+        return result.history if result.ok else ()
 
     def _repair(self, held: tuple[PinSet, ...]) -> Result:
         """With the usual few of the trained parameters if they can do it, and else with all."""

@@ -5,12 +5,13 @@ steps ``z``, where ``δ = W z``, so that every metric looks Euclidean to it.
 
 The whitened metric weighs a layer's change as ``‖δ‖² = tr(δᵀ G δ C)``. ``C`` is the second moment
 of the layer's inputs on the old data, so that with ``G = I`` this is the mean squared change of the
-layer's output. For a classifier, ``G`` is the second moment of the margin's gradient at that
-output, and the whole approximates the mean squared change of old margins, as in K-FAC.
+layer's output. For a classifier or a language model, ``G`` is the second moment of the margin's
+gradient at that output, and the whole approximates the mean squared change of old margins, as in
+K-FAC.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -108,9 +109,13 @@ def whitened(
     for (index, flipped), (inputs, outputs) in moments.items():
         if factor := inputs.factor(partial(_input_ridge, count=inputs.count)):
             whiteners[index] = Whitener(factor, outputs.factor(_output_ridge), flipped)
-    # One common scale gives the matrices, together, the weight beside biases and norms that they
-    # have without G.
-    before, after = (sum(outputs.lengths[k] for _, outputs in moments.values()) for k in (0, 1))
+    return balanced(whiteners, [outputs for _, outputs in moments.values()])
+
+
+def balanced(whiteners: Mapping[int, Whitener], outputs: Collection[Moments]) -> Metric:
+    """One common scale gives the matrices the weight beside biases and norms that they have
+    without ``G``."""
+    before, after = (sum(moments.lengths[k] for moments in outputs) for k in (0, 1))
     scale = math.sqrt(before / after) if after > 0 else 1.0
     return Metric({i: replace(whitener, scale=scale) for i, whitener in whiteners.items()})
 

@@ -20,10 +20,19 @@ class Factor(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Full:
+    """An upper triangular matrix. Taken in strips, most of its zeros cost nothing."""
+
     matrix: Tensor
 
     def times(self, vectors: Tensor, *, transpose: bool = False) -> Tensor:
-        return vectors @ (self.matrix.T if transpose else self.matrix).to(vectors)
+        matrix = (self.matrix.T if transpose else self.matrix).to(vectors)
+        if len(matrix) <= 2 * STRIP:
+            return vectors @ matrix
+        flat, strips = vectors.reshape(-1, len(matrix)), []
+        for start in range(0, len(matrix), STRIP):
+            filled = slice(start, None) if transpose else slice(start + STRIP)
+            strips.append(flat[:, filled] @ matrix[filled, start : start + STRIP])
+        return torch.cat(strips, 1).view(vectors.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +116,7 @@ class Moments:
         moment.triu_().add_(moment.triu(1).T)
         upper = torch.linalg.cholesky(moment, upper=True)
         matrix = torch.linalg.solve_triangular(upper, _eye(upper), upper=True)
-        self.lengths = total, self.width - ridge * float(matrix.double().square().sum())
+        self.lengths = total, self.width - ridge * float(matrix.square().sum(1).double().sum())
         return Full(matrix)
 
 

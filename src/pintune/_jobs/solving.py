@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
+from pintune._api.effort import tuned_for
 from pintune._api.job import Job
 from pintune._api.patch import Patch
 from pintune._api.request import Request
@@ -17,7 +18,7 @@ from pintune._jobs.lessons import Lessons
 from pintune._jobs.refusal import RefusedError
 from pintune._jobs.running import Group, groups
 from pintune._model.budget import DEFAULT_BYTES
-from pintune._model.parameters import choose
+from pintune._pins.base import PinSet
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,9 @@ def _attempt(
     dials: Dials,
 ) -> Solution:
     learning, keeping = groups(lessons.subject, learn), groups(lessons.subject, keep)
-    module, patterns = lessons.subject.checkpoint.module, _patterns(lessons, dials)
     to_learn, to_keep = ([group.pin_set for group in part] for part in (learning, keeping))
+    module = lessons.subject.checkpoint.module
+    patterns = _patterns(lessons, dials, to_learn + to_keep)
     request = Request(
         params=patterns,
         holdout=[group.pin_set for group in holdout],
@@ -112,10 +114,9 @@ def _attempt(
     )
 
 
-def _patterns(lessons: Lessons, dials: Dials) -> list[str]:
+def _patterns(lessons: Lessons, dials: Dials, sets: list[PinSet]) -> list[str]:
     """The chosen or default parameters, and a head that has grown."""
-    module, language = lessons.subject.checkpoint.module, lessons.subject.ledger.kind == "prompt"
-    chosen = choose(module, list(dials.params) or None, language=language)
+    chosen = tuned_for(lessons.subject.checkpoint.module, list(dials.params) or None, sets)
     if frozen := [name for name, parameter in chosen.items() if not parameter.requires_grad]:
         raise ValueError(f"--params matches {frozen[0]}, which is frozen and would not be saved")
     return [glob.escape(name) for name in (*chosen, *lessons.head)]

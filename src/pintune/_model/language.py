@@ -24,6 +24,7 @@ SOFTNESS = 0.5  # In logits.
 DECODING_ROWS, DECODING_TOKENS = 128, 4096
 
 Tokens = Sequence[int]
+Continued = tuple[Tokens, Tokens]  # A prompt, and its completion.
 
 
 def continuations(
@@ -113,8 +114,9 @@ def alike(prompts: Sequence[Tokens], most: int | None = None) -> Iterator[list[i
         yield from (positions[start : start + size] for start in range(0, len(positions), size))
 
 
-def decoded_slack(model: Any, prompts: Sequence[Tokens], completions: Sequence[Tokens]) -> Tensor:
+def decoded_slack(model: Any, texts: Sequence[Continued]) -> Tensor:
     """Each completion's least margin as ``generate()`` decodes: positive only if it came out."""
+    prompts, completions = zip(*texts, strict=True)
     wanted = padded(completions, max(map(len, completions)), -1)
     slack = torch.full((len(wanted),), math.inf, dtype=torch.float64)
 

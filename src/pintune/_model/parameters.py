@@ -11,10 +11,13 @@ SMALL_MODEL = 4_000_000
 
 
 def choose(
-    model: nn.Module, patterns: str | Iterable[str] | None, *, language: bool = False
+    model: nn.Module, patterns: str | Iterable[str] | None, *, language_blocks: int = 0
 ) -> dict[str, nn.Parameter]:
-    """The parameters to tune, in the model's order and each tensor once."""
-    chosen = _default(model, language) if patterns is None else _matching(model, patterns)
+    """The parameters to tune, in the model's order and each tensor once.
+
+    ``language_blocks`` is given for a language model: how many of its blocks to tune by default.
+    """
+    chosen = _default(model, language_blocks) if patterns is None else _matching(model, patterns)
     named = {name: p for name, p in model.named_parameters() if p in chosen}
     starts = Counter((p.device, p.data_ptr()) for p in model.parameters() if p.numel())
     for name, parameter in named.items():
@@ -53,19 +56,19 @@ def _matching(model: nn.Module, patterns: str | Iterable[str]) -> set[nn.Paramet
     return chosen
 
 
-def _default(model: nn.Module, language: bool) -> set[nn.Parameter]:
+def _default(model: nn.Module, language_blocks: int) -> set[nn.Parameter]:
     """All of a small model. Of a large one, the last block, so that the rest can be cached.
 
     A language model recalls facts at the subject's tokens, low in the stack. There it
-    is the last matrix of the feed-forward layer in three blocks.
+    is the last matrix of the feed-forward layer in a few blocks.
     """
     trainable = {p for p in model.parameters() if p.requires_grad and p.numel()}
     if not trainable:
         raise ValueError("no parameter has requires_grad=True; name those to tune with params=")
     blocks = _repeated_blocks(model)
-    if language and blocks and _size(trainable) > _size(model.parameters()) / 2:
+    if language_blocks and blocks and _size(trainable) > _size(model.parameters()) / 2:
         first = len(blocks) // 8
-        chosen = {_feed_forward(block)[-1] for block in blocks[first : first + 3]}
+        chosen = {_feed_forward(block)[-1] for block in blocks[first : first + language_blocks]}
         return (chosen & trainable) or trainable
     if _size(trainable) <= SMALL_MODEL or len(blocks) < 2:
         return trainable

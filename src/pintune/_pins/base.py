@@ -91,9 +91,9 @@ class PinSet(ABC):
         """Refuse what the model can't be run on."""
         return
 
-    def _decoded_slack(self, model: nn.Module, rows: Tensor, most: int | None) -> Tensor | None:
-        """The slack through ``model.generate()``, for the kinds of pin that users see that way."""
-        return None
+    def _continued(self, rows: Tensor) -> list[tuple[list[int], list[int]]]:
+        """Prompts and completions, for the kinds of pin that users see through ``generate()``."""
+        return []
 
     @abstractmethod
     def _settings(self) -> dict[str, Any]:

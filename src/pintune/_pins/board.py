@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from pintune._errors import RowError
+from pintune._model import language
 from pintune._model.feed import Runner
-from pintune._model.language import CONTINUATION, DECODING_ROWS
 from pintune._model.numbering import Numbering
 from pintune._model.probe import Traits
 from pintune._model.rows import Rows
@@ -54,7 +54,7 @@ class Board:
         self.decodes = (
             runner.call.forward is None
             and hasattr(self._model, "generate")
-            and any(pins._inputs.structure == CONTINUATION for pins in self.sets)
+            and any(pins._inputs.structure == language.CONTINUATION for pins in self.sets)
         )
 
     def __len__(self) -> int:
@@ -84,11 +84,11 @@ class Board:
         """Each pin's slack: positive if it holds, and −∞ if its outputs aren't finite."""
         slack = torch.empty(len(pins), dtype=torch.float64)
         rest = torch.ones(len(pins), dtype=torch.bool)
-        for number, at, rows in self.numbering.split(pins) if real and self.decodes else ():
-            decode = partial(self._decoded, self.sets[number], rows, most)
-            if (decoded := self._budget.fitting(decode)) is not None:
-                slack[at], rest[at] = decoded, False
-                self.progress.advance(len(at))
+        if real and self.decodes and (texts := self.continued(pins)):
+            at = list(texts)
+            slack[at] = self._budget.fitting(partial(self._decoded, list(texts.values()), most))
+            rest[at] = False
+            self.progress.advance(len(at))
         positions = rest.nonzero()[:, 0]
         for part in self.sweep(pins[positions], real, most):
             slack[positions[part.at]] = part.slack()
@@ -100,9 +100,19 @@ class Board:
             raise ValueError(f"the model's output is NaN or infinite for {self.describe(bad)}")
         return slack
 
-    def _decoded(self, pins: PinSet, rows: Tensor, most: int | None) -> Tensor | None:
-        most = most or max(1, int(DECODING_ROWS * self._budget.share))
-        return pins._decoded_slack(self._model, rows, most)
+    def continued(self, pins: Tensor) -> dict[int, language.Continued]:
+        """The prompt and the completion of those ``pins`` that have them, by position."""
+        texts: dict[int, language.Continued] = {}
+        for number, at, rows in self.numbering.split(pins):
+            texts.update(zip(at.tolist(), self.sets[number]._continued(rows), strict=False))
+        return texts
+
+    def _decoded(self, texts: list[language.Continued], most: int | None) -> Tensor:
+        most = most or max(1, int(language.DECODING_ROWS * self._budget.share))
+        slack = torch.empty(len(texts), dtype=torch.float64)
+        for at in language.alike([prompt for prompt, _ in texts], most):
+            slack[at] = language.decoded_slack(self._model, [texts[i] for i in at])
+        return slack
 
     def read(self, pins: Tensor) -> "Reading":
         """Run a few pins, and keep their outputs."""

@@ -133,13 +133,8 @@ class Completions(PinSet):
     def _slack(self, outputs: Tensor, rows: Tensor) -> Tensor:
         return self._margins(outputs)[..., 0].amin(1)
 
-    def _decoded_slack(self, model: nn.Module, rows: Tensor, most: int | None) -> Tensor:
-        prompts, completions = self._tokens(rows)
-        slack = torch.empty(len(rows), dtype=torch.float64)
-        for at in language.alike(prompts, most):
-            pairs = [prompts[i] for i in at], [completions[i] for i in at]
-            slack[at] = language.decoded_slack(model, *pairs)
-        return slack
+    def _continued(self, rows: Tensor) -> list[tuple[list[int], list[int]]]:
+        return list(zip(*self._tokens(rows), strict=True))
 
     def _rows(self, outputs: Tensor, rows: Tensor, below: Tensor, rivals: Tensor) -> Rows:
         """One soft row stands for all the rivals of a token, which keeps steps few and cheap.

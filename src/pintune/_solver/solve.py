@@ -32,6 +32,7 @@ class Solver:
         self.history = history
         self.damping = FIRST_DAMPING
         self._began = began
+        self._looked = False
         self._sound = read(self.parameters)  # Weights at which every pin had finite outputs.
 
     def solve(self) -> None:
@@ -44,11 +45,12 @@ class Solver:
                 if not self._another_way():
                     raise
                 continue
-            if not self.working.search():
+            working, self._looked = self.working, True
+            if not working.search() and not working.short(working.pins).any():
                 return
 
     def settle(self) -> None:
-        """Gauss-Newton steps on the working pins, until they hold."""
+        """Gauss-Newton steps on the working pins, until they hold or the others are due a look."""
         working = self.working
         if not len(working.pins):
             return
@@ -72,6 +74,8 @@ class Solver:
             if self._exhausted() or _stalled(shortfalls):
                 raise self._stuck(step)
             del step, trial  # Their memory is needed for the next.
+            if not self._looked and working.worth_a_look():
+                return
 
     def _advance(self, reading: Reading) -> tuple[Step, Trial | None]:
         step = self.linearised(reading)

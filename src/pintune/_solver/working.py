@@ -18,6 +18,8 @@ SMALLEST_TIER = 200
 QUOTA = 256  # Pins admitted at once, unless more than that are working already.
 # The other pins are searched tightest first, in these shares, up to the first that has any broken.
 TIERS = (1 / 64, 1 / 16, 1 / 4, 1)
+# With this share of the working pins still broken, up to this many times as many are searched.
+NEARLY, FEW_MORE = 0.1, 5
 
 
 class WorkingSet:
@@ -93,6 +95,11 @@ class WorkingSet:
         self._misses[self.pins] += missed
         self.goals.overshoot(self.pins[missed])
 
+    def worth_a_look(self) -> bool:
+        """Whether to search now, so that the last few edits and the pins they broke share steps."""
+        nearly = (self.slack[self.pins] <= 0).double().mean() <= NEARLY
+        return self.board.decodes and bool(nearly) and len(self.wanted) <= FEW_MORE * len(self.pins)
+
     def search(self) -> bool:
         """Run the other pins until some fall short, and admit those. False if none does."""
         others = self.wanted[~self._inside[self.wanted]]
@@ -107,5 +114,7 @@ class WorkingSet:
                 near = tier[self.slack[tier] < (self.goals.aim + NEAR * self.goals.usual)[tier]]
                 self.admit(tier[self.short(tier)], max(QUOTA, len(self.pins)))
                 self.admit(near, QUOTA)
+                if self.board.decodes:  # Many tokens win by less than a step's error.
+                    self.goals.overshoot(near[self._inside[near]])
                 return True
         return False
