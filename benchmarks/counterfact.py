@@ -120,10 +120,10 @@ def main():
     parser.add_argument("--method", choices=METHODS, action="append")
     args = parser.parse_args()
     columns = "edits that hold", "pins broken", "paraphrase", "neighbours", "perplexity"
-    table = Table("method", *columns, "peak memory", *["time"] * (args.rounds == 1))
+    table = Table("method", *columns, "peak memory", "time")
     for name in args.method or METHODS:
         (seconds, scores), peak = isolated(run, name, args.data, args.rounds, args.edits)
-        table.row(name, *scores, f"{peak:.1f} GB", *[f"{seconds:.0f} s"] * (args.rounds == 1))
+        table.row(name, *scores, f"{peak:.1f} GB", f"{seconds:.0f} s")
 
 
 if __name__ == "__main__":

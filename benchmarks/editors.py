@@ -1,4 +1,4 @@
-"""Peers for editing GPT-2. They change the same three matrices as pintune."""
+"""Peers for editing GPT-2. Like pintune, they change feed-forward matrices low in the stack."""
 
 import torch
 from peft import LoraConfig, get_peft_model

@@ -6,7 +6,9 @@ from pintune._jacobian.moments import Diagonal, Full, LowRank, Moments
 
 
 @pytest.mark.parametrize(("count", "kind"), [(200, Full), (5, LowRank)])
-def test_the_factor_inverts_the_covariance_plus_a_ridge(count, kind):
+@pytest.mark.parametrize("strip", [512, 6])
+def test_the_factor_inverts_the_covariance_plus_a_ridge(count, kind, strip, monkeypatch):
+    monkeypatch.setattr("pintune._jacobian.moments.STRIP", strip)
     a = torch.randn(count, 20, dtype=torch.float64) * torch.linspace(0.1, 3, 20)
     moments = Moments(20, room=2**20)
     for part in a.split(3):
@@ -18,13 +20,6 @@ def test_the_factor_inverts_the_covariance_plus_a_ridge(count, kind):
     assert isinstance(factor, kind)
     torch.testing.assert_close(ridge, 0.3 * identity)
     torch.testing.assert_close(factor.times(identity, transpose=True), w.T)
-
-
-@pytest.mark.parametrize("transpose", [False, True])
-def test_a_wide_factor_in_strips_equals_the_whole_product(transpose):
-    matrix, vectors = torch.randn(1100, 1100).double().triu(), torch.randn(2, 3, 1100).double()
-    expected = vectors @ (matrix.T if transpose else matrix)
-    torch.testing.assert_close(Full(matrix).times(vectors, transpose=transpose), expected)
 
 
 @pytest.mark.parametrize("count", [200, 5])

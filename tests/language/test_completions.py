@@ -92,6 +92,16 @@ def test_the_models_own_generation_settings_have_the_last_word(gpt2):
     assert says(model, tokenizer, PROMPTS[0]).startswith(" capital")
 
 
+@pytest.mark.parametrize("penalty", [None, 50.0])
+def test_a_kept_completion_is_skipped_only_if_generate_does_not_say_it(gpt2, penalty):
+    model, tokenizer = gpt2
+    keep = pt.Completions(tokenizer, PROMPTS[:1], [" capital"])
+    pt.tune(model, keep, reference=TEXT, headroom=0.1)
+    model.generation_config.repetition_penalty = penalty
+    result = pt.tune(model, pt.Completions(tokenizer, PROMPTS[1:2], NEW[1:]), keep, reference=TEXT)
+    assert result.skipped == ([(0, 0)] if penalty else [])
+
+
 def test_the_output_layer_sees_only_the_completions_positions(gpt2):
     model, tokenizer = gpt2
     widths = []

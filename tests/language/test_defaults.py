@@ -12,7 +12,7 @@ from tests.language import tiny
 
 
 @pytest.mark.parametrize(
-    ("edits", "recorded", "blocks"), [(1, 0, 3), (50, 200, 3), (110, 0, 6), (500, 0, 8)]
+    ("edits", "recorded", "blocks"), [(1, 0, 4), (50, 200, 4), (100, 0, 6), (500, 0, 8)]
 )
 def test_more_edits_get_more_blocks_and_recorded_pins_do_not_count(edits, recorded, blocks):
     config = transformers.GPT2Config(vocab_size=320, n_embd=8, n_head=2, n_layer=12)

@@ -14,14 +14,14 @@ from pintune._pins.base import PinSet
 from pintune._pins.completions import Completions
 
 FEW_EDITS, MANY_EDITS = 50, 150
-LEAST, MOST = (3, 3072, 256), (8, 12288, 2048)  # The effort up to the one, and from the other.
+LEAST, MOST = (4, 3072, 256), (8, 12288, 2048)  # The effort up to the one, and from the other.
 
 
 @dataclass(frozen=True)
 class Effort:
     blocks: int
     tokens: int  # Of ordinary text, for the layers' inputs.
-    gradient_tokens: int  # Of the same, for their gradients. Each costs a whole backward pass.
+    gradient_tokens: int  # Of the same and of the edits, for gradients. These cost far more.
 
     @classmethod
     def of(cls, sets: Iterable[PinSet]) -> "Effort | None":

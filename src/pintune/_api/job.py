@@ -21,6 +21,7 @@ from pintune._model import parameters
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.feed import Runner
+from pintune._model.language import decodes_plainly
 from pintune._model.precision import is_half, widened
 from pintune._model.state import borrowed, finish, read, write
 from pintune._pins.base import PinRef, Pins, PinSet, as_sets
@@ -122,6 +123,8 @@ class Job:
         board, stage = self.board, "reading the pins"
         pins = torch.arange(len(board))
         if self.request.distributed or not any(own._memo for own in self.keep):
+            if board.decodes and not real and decodes_plainly(self.model):
+                return self._teacher_forced_look(pins, stage)
             return _sound_slack(board, pins, stage, real=real)
         fixes = _sound_slack(board, pins[: self.learned], stage, real=real)
         # With nothing to fix, this look is also the last, and has to be a real one.
@@ -129,6 +132,17 @@ class Job:
         slack[: self.learned] = fixes
         unknown = pins[slack.isnan()]
         slack[unknown] = _sound_slack(board, unknown, stage, real=real)
+        return slack
+
+    def _teacher_forced_look(self, pins: Tensor, stage: str) -> Tensor:
+        """It runs in fuller batches than decoding, which has the last word after any change."""
+        board = self.board
+        board.progress.stage(stage, len(pins))
+        slack = board.require_sound(pins, board.slack(pins))
+        if (slack[: self.learned] <= 0).any():
+            noise = max(traits.noise for traits in board.traits)
+            pins = pins[(pins >= self.learned) & (slack.abs() <= 4 * noise)]
+        slack[pins] = _sound_slack(board, pins, stage, real=True)
         return slack
 
     def _working_set(self, slack: Tensor) -> WorkingSet:

@@ -31,7 +31,6 @@ TEMPLATE_WEIGHT = 100.0
 OPENING_WEIGHT = 30.0
 # A kept pin's tokens count this many times, so that few such pins break and need mending.
 KEPT_WEIGHT = 10.0
-EDIT_GRADIENT_TOKENS = 1024
 
 
 class SampleMetric:
@@ -90,7 +89,8 @@ class TextMetric:
             weighted.append((ids[:length], _weights(marks)))
         text = [ids for ids in _first(text, effort.gradient_tokens) if len(ids) > 1]
         continued: list[Continued] = [(ids[:1], ids[1:]) for ids in text]
-        continued += board.continued(_draw(wanted[~holds], lengths, EDIT_GRADIENT_TOKENS)).values()
+        some = _draw(wanted[~holds], lengths, effort.gradient_tokens)
+        continued += board.continued(some).values()
         board.progress.stage("measuring the metric", len(weighted) + len(continued))
         budget = self._runner.budget
         return whitened_by_tokens(call, parameters, weighted, continued, budget, board.progress)

@@ -114,14 +114,23 @@ class Moments:
             return Diagonal((moment + ridge).rsqrt())
         diagonal += ridge
         moment.triu_().add_(moment.triu(1).T)
-        upper = torch.linalg.cholesky(moment, upper=True)
-        matrix = torch.linalg.solve_triangular(upper, _eye(upper), upper=True)
+        matrix = _inverse(torch.linalg.cholesky(moment, upper=True))
         self.lengths = total, self.width - ridge * float(matrix.square().sum(1).double().sum())
         return Full(matrix)
 
 
 def _eye(like: Tensor) -> Tensor:
     return torch.eye(len(like), dtype=like.dtype, device=like.device)
+
+
+def _inverse(upper: Tensor) -> Tensor:
+    """Of a triangular matrix, in strips that leave out the zeros below it."""
+    inverse = _eye(upper)
+    for start in range(0, len(upper), STRIP):
+        end = start + STRIP
+        strip = inverse[:end, start:end]
+        strip.copy_(torch.linalg.solve_triangular(upper[:end, :end], strip, upper=True))
+    return inverse
 
 
 def _low_rank(a: Tensor, ridge: float) -> tuple[Tensor, Tensor]:

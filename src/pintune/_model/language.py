@@ -6,6 +6,7 @@ Inputs of the structure ``CONTINUATION`` are right-padded token ids with two mor
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -22,6 +23,12 @@ RIVALS = 6
 SOFT, COLUMNS = RIVALS, RIVALS + 2  # See `margins`.
 SOFTNESS = 0.5  # In logits.
 DECODING_ROWS, DECODING_TOKENS = 128, 4096
+
+# Entries of a generation config that leave greedy decoding as teacher forcing sees it.
+HARMLESS = re.compile(
+    r"_.*|.*_token_id|output_.*|transformers_version|use_cache|max_length|max_new_tokens"
+    r"|do_sample|temperature|top_[kp]"
+)
 
 Tokens = Sequence[int]
 Continued = tuple[Tokens, Tokens]  # A prompt, and its completion.
@@ -87,6 +94,12 @@ def context_length(model: Any) -> int | None:
 def end_tokens(model: Any) -> list[int]:
     ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+
+
+def decodes_plainly(model: Any) -> bool:
+    """Whether greedy ``generate()`` takes the top logit, with no penalty or ban in between."""
+    config = getattr(model, "generation_config", None)
+    return config is not None and all(map(HARMLESS.fullmatch, config.to_diff_dict()))
 
 
 def generate(model: Any, prompts: Tensor, count: int, **options: Any) -> Tensor:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -114,9 +114,18 @@ class Board:
             slack[at] = language.decoded_slack(self._model, [texts[i] for i in at])
         return slack
 
-    def read(self, pins: Tensor) -> "Reading":
-        """Run a few pins, and keep their outputs."""
-        parts = list(self.sweep(pins, False, None))
+    def read(self, pins: Tensor, known: "Reading | None" = None) -> "Reading":
+        """Run a few pins, and keep their outputs.
+
+        ``known`` has some of them at these same weights. The pins must then be ascending.
+        """
+        if known is None:
+            parts = list(self.sweep(pins, False, None))
+        else:
+            old, new = torch.searchsorted(pins, known.pins), ~torch.isin(pins, known.pins)
+            parts = [replace(part, at=old[part.at]) for part in known._batches]
+            for part in self.sweep(pins[new], False, None):
+                parts.append(replace(part, at=new.nonzero()[part.at, 0]))
         slack = torch.empty(len(pins), dtype=torch.float64)
         for part in parts:
             slack[part.at] = part.slack()

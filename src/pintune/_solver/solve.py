@@ -37,10 +37,12 @@ class Solver:
 
     def solve(self) -> None:
         """Return when every wanted pin has its floor of slack, or raise ``Stuck``."""
+        reading = None
         while True:
             try:
-                self.settle()
+                reading = self.settle(reading)
             except Stuck as stuck:
+                reading = None
                 stuck.__traceback__ = None  # It holds the last Jacobian.
                 if not self._another_way():
                     raise
@@ -49,12 +51,15 @@ class Solver:
             if not working.search() and not working.short(working.pins).any():
                 return
 
-    def settle(self) -> None:
-        """Gauss-Newton steps on the working pins, until they hold or the others are due a look."""
+    def settle(self, known: Reading | None = None) -> Reading | None:
+        """Gauss-Newton steps on the working pins, until they hold or the others are due a look.
+
+        Gives the last reading, which the next call may take as ``known`` if no weight has changed.
+        """
         working = self.working
         if not len(working.pins):
-            return
-        reading = working.read()
+            return None
+        reading = working.read(known)
         if not reading.slack.isfinite().all():
             # The model blew up on a pin that wasn't watched. Start again, now watching it.
             working.watch_closely(working.pins[~reading.slack.isfinite()])
@@ -75,7 +80,8 @@ class Solver:
                 raise self._stuck(step)
             del step, trial  # Their memory is needed for the next.
             if not self._looked and working.worth_a_look():
-                return
+                break
+        return reading
 
     def _advance(self, reading: Reading) -> tuple[Step, Trial | None]:
         step = self.linearised(reading)

@@ -71,8 +71,8 @@ class WorkingSet:
         """Linearise every row of ``pins`` from now on."""
         self._misses[pins] = MOST_MISSES
 
-    def read(self) -> Reading:
-        reading = self.board.read(self.pins)
+    def read(self, known: Reading | None = None) -> Reading:
+        reading = self.board.read(self.pins, known)
         self.slack[self.pins] = reading.slack
         return reading
 

@@ -140,10 +140,10 @@ class SharedBoard(Board):
         self.progress.advance(int((~own).sum()))
         return self._link.add(slack)
 
-    def read(self, pins: Tensor) -> Reading:
+    def read(self, pins: Tensor, known: Reading | None = None) -> Reading:
         if self._tuned is not None:
             self._link.spread_json({"do": "wait"})  # Keeps the others from timing out.
-        return super().read(pins)
+        return super().read(pins, known)
 
     @contextmanager
     def leading(self, parameters: Sequence[Tensor]) -> Iterator[None]:
