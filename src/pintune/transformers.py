@@ -16,6 +16,7 @@ from pintune._api.protection import Guard
 from pintune._api.result import Result
 from pintune._api.run import Options
 from pintune._files import FilePath
+from pintune._model.budget import DEFAULT_BYTES
 from pintune._model.calling import Forward
 from pintune._pins.base import Pins
 
@@ -45,8 +46,9 @@ class PinCallback(TrainerCallback):
         holdout: Pins = None,
         rehearse: int | None = None,
         resume: FilePath | None = None,
+        memory: int = DEFAULT_BYTES,
     ) -> None:
-        self._options = Options(keep, params, forward, holdout, rehearse)
+        self._options = Options(keep, params, forward, holdout, rehearse, memory=memory)
         self._resume = resume
         self._guard: Guard | None = None
 

@@ -59,6 +59,17 @@ def test_the_report_shows_generations_and_perplexity(speaker, monkeypatch):
     assert "Only greedy decoding" in page
 
 
+def test_small_rises_of_perplexity_add_up_to_a_warning(speaker, monkeypatch):
+    readings = iter([100.0, 103.0, 50.0, 52.0])
+    monkeypatch.setattr("pintune._model.corpus.perplexity", lambda *_: next(readings))
+    write(speaker / "more.csv", "prompt,completion", [(PROMPTS[7], " Tokyo")])
+    assert "rose" not in run("fix", "base", "--learn", "edits.csv", "--out", "v1").err
+    assert (
+        "rose by 7.1% over 2 rounds" in run("fix", "v1", "--learn", "more.csv", "--out", "v2").err
+    )
+    assert "perplexity 100.00 -> 103.00" in run("log", "v2").out
+
+
 def test_chat_prompts_go_through_the_template(speaker):
     write(speaker / "chat.csv", "prompt,completion", [("Peru?", "Lima")])
     run("fix", "base", "--learn", "chat.csv", "--chat", "--end", "--out", "v1")

@@ -51,6 +51,16 @@ def test_an_exception_rolls_back_and_keeps_the_trained_weights(kind):
     assert same(guard.result.candidate, reached)
 
 
+def test_more_pins_than_fit_in_memory_are_refused_before_any_training():
+    model, keep, _ = scene()
+    many = pt.Labels(keep.x.repeat(150, 1), keep.y.repeat(150))
+    with pytest.raises(ValueError, match="9,000 pins are more"):
+        pt.protect(model, many, memory=2**20).__enter__()
+    with pt.protect(model, many, memory=2**21) as guard:
+        pass
+    assert guard.result.kept == 9000
+
+
 def test_ctrl_c_during_the_last_check_rolls_back_too():
     model, keep, new = scene()
     before, armed = state(model), []

@@ -46,11 +46,7 @@ class Job:
         self.holdout = as_sets(request.holdout, "holdout")
         self.effort = Effort.of(self.learn + self.keep)
         self.learned = sum(map(len, self.learn))
-        if (count := self.learned + sum(map(len, self.keep))) > self.budget.most_pins:
-            raise ValueError(
-                f"{count:,} pins are more than the {self.budget.most_pins:,} that fit in memory. "
-                "Raise memory=, or choose some with select_pins"
-            )
+        self.budget.require_room(self.learned + sum(map(len, self.keep)))
         self.tuned = tuned_for(model, request.params, self.learn + self.keep)
         self.parameters = list(self.tuned.values())
         parameters.require_finite(model)

@@ -14,6 +14,7 @@ from pintune._errors import TuningError
 from pintune._files import FilePath
 from pintune._guard.listening import listen
 from pintune._guard.watch import Diverged
+from pintune._model.budget import DEFAULT_BYTES
 from pintune._model.calling import Forward
 from pintune._pins.base import Pins
 
@@ -29,6 +30,7 @@ def protect(
     resume: FilePath | None = None,
     check: bool = True,
     progress: bool | None = None,
+    memory: int = DEFAULT_BYTES,
 ) -> "Guard":
     """Guard ``keep`` while your own loop trains ``model``::
 
@@ -52,12 +54,13 @@ def protect(
         resume: A file from ``guard.save``, to go on with that run. Load its weights first.
         check: If false, divergence or a failed repair ends the block and doesn't raise.
         progress: Show a bar for the first and last checks. By default, only on a terminal.
+        memory: Bytes of working memory for running and mending the pins.
 
     Raises:
         TuningError: Training diverged, or broke pins beyond repair.
         ValueError: The input is malformed.
     """
-    options = Options(keep, params, forward, holdout, rehearse, resume, progress)
+    options = Options(keep, params, forward, holdout, rehearse, resume, progress, memory)
     return Guard(model, options, check=check)
 
 

@@ -2,13 +2,13 @@
 
 import glob
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import nn
 
 from pintune._api.job import Job
 from pintune._api.request import Request
 from pintune._api.result import Result
-from pintune._model.calling import Forward
 from pintune._pins.base import PinSet
 
 
@@ -16,12 +16,11 @@ def repair(
     model: nn.Module,
     pins: Sequence[PinSet],
     choices: Sequence[Sequence[str]],
-    forward: Forward | None,
-    progress: bool | None,
+    request: Request,
 ) -> Result:
     """``tune`` with each choice of parameter names in turn, until one of them is enough."""
     for names in dict.fromkeys(tuple(names) for names in choices if names):
-        request = Request(params=list(map(glob.escape, names)), forward=forward, progress=progress)
+        request = replace(request, params=list(map(glob.escape, names)))
         result = Job(model, list(pins), None, request).run(check=False)
         if result.ok:
             break

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from pintune._api.effort import tuned_for
 from pintune._api.patch import Patch
 from pintune._api.repair import repair
+from pintune._api.request import Request
 from pintune._api.result import Holdout, Result
 from pintune._errors import ConflictError
 from pintune._files import FilePath
@@ -23,7 +24,7 @@ from pintune._guard.keeper import Keeper
 from pintune._guard.snapshot import Snapshot
 from pintune._guard.watch import Diverged, Watch, as_served
 from pintune._model import parameters
-from pintune._model.budget import Budget
+from pintune._model.budget import DEFAULT_BYTES, Budget
 from pintune._model.calling import Caller, Forward
 from pintune._model.feed import Runner
 from pintune._model.numbering import Numbering
@@ -51,8 +52,10 @@ class Options:
     rehearse: int | None = None
     resume: FilePath | None = None
     progress: bool | None = None
+    memory: int = DEFAULT_BYTES
 
     def __post_init__(self) -> None:
+        Budget(self.memory)
         as_sets(self.keep, "keep")
         as_sets(self.holdout, "holdout")
         count: Any = self.rehearse
@@ -68,6 +71,8 @@ class Run:
         self._began = time.perf_counter()
         self._model, self._options = model, options
         self._keep = as_sets(options.keep, "keep")
+        # The last check would refuse these, and only after all the training.
+        Budget(options.memory).require_room(sum(map(len, self._keep)))
         with borrowed(model):  # It refuses what isn't a model with weights.
             parameters.require_finite(model)
         self._chosen = tuned_for(model, options.params, self._keep)
@@ -142,7 +147,7 @@ class Run:
         return self._result(Status.INTERRUPTED, message, candidate=self._snapshot.state_dict())
 
     def _first_look(self) -> Keeper:
-        model, options, budget = self._model, self._options, Budget()
+        model, options, budget = self._model, self._options, Budget(self._options.memory)
         with as_served(model), Progress(options.progress) as bar:
             runner = Runner(Caller(model, options.forward), budget)
             board = Board(runner, named("keep", self._keep), bar)
@@ -194,14 +199,15 @@ class Run:
 
     def _repair(self, held: tuple[PinSet, ...]) -> Result:
         """With the usual few of the trained parameters if they can do it, and else with all."""
-        choices = [list(self._chosen)]
-        if self._options.params is None:
+        options, choices = self._options, [list(self._chosen)]
+        request = Request(forward=options.forward, progress=options.progress, memory=options.memory)
+        if options.params is None:
             changed = self._snapshot.changed()
             trained = [name for name, _ in self._model.named_parameters() if name in changed]
             if trained:
                 choices = [[name for name in trained if name in self._chosen], trained]
         try:
-            return repair(self._model, held, choices, self._options.forward, self._options.progress)
+            return repair(self._model, held, choices, request)
         except ValueError:
             # The pins were sound at the start. Unless their outputs are lost, the cause is another.
             watch = self.keeper.watch

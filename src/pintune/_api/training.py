@@ -64,7 +64,7 @@ def train(
     began, snapshot = time.perf_counter(), Snapshot(model)
     learned = sum(map(len, learn))
     with borrowed(model), Progress(request.progress) as bar:
-        runner = Runner(Caller(model), Budget())
+        runner = Runner(Caller(model), Budget(request.memory))
         board = Board(runner, named("learn", learn) | named("keep", keep), bar)
         unseen = Board(runner, named("holdout", as_sets(request.holdout, "holdout")), bar)
         clashes = find_clashes(board, learned, replace=request.replace, dtype=runner.call.dtype)
@@ -76,7 +76,7 @@ def train(
         holds, before = _holding(board, kept), _holding(unseen, torch.arange(len(unseen)))
     held = [pins for pins, _ in board.subsets(kept[holds])]
     try:
-        _descend(model, learn, held, schedule, request.progress)
+        _descend(model, learn, held, schedule, request)
         result = Job(model, learn + held, None, replace(request, holdout=None)).run(check=False)
         if not result.ok:
             everyone = torch.cat([torch.arange(learned), kept[holds]])
@@ -110,7 +110,7 @@ def _descend(
     learn: list[PinSet],
     keep: list[PinSet],
     schedule: Schedule,
-    progress: bool | None,
+    request: Request,
 ) -> None:
     """AdamW with a warm-up and a linear decay, in eval mode, and in float32 at least."""
     trainable = [glob.escape(name) for name, p in model.named_parameters() if p.requires_grad]
@@ -121,11 +121,14 @@ def _descend(
     steps = (schedule.epochs or habit.epochs) * math.ceil(count / habit.batch)
     steps = steps if schedule.epochs else max(steps, habit.fewest_steps)
     with borrowed(model, tuned), widened(model):
-        board = Board(Runner(Caller(model), Budget()), named("learn", learn), Progress())
+        runner = Runner(Caller(model), Budget(request.memory))
+        board = Board(runner, named("learn", learn), Progress())
         optimizer = torch.optim.AdamW(tuned, rate, weight_decay=0.01)
         with (
-            protect(model, keep, progress=progress, check=False) as guard,
-            Progress(progress) as bar,
+            protect(
+                model, keep, check=False, progress=request.progress, memory=request.memory
+            ) as guard,
+            Progress(request.progress) as bar,
         ):
             bar.stage("training", steps)
             for step, pins in zip(range(steps), _batches(count, habit.batch), strict=False):

@@ -43,7 +43,6 @@ class Fixed:
     step: Round
     skipped: Sequence[Pin]
     replaced: Sequence[Pin]
-    perplexity: dict[str, float] | None
 
 
 def fix(request: FixRequest, settings: Settings) -> Fixed:
@@ -69,11 +68,11 @@ def fix(request: FixRequest, settings: Settings) -> Fixed:
         solution = solve(lessons, keep, groups(subject, holdout), dials)
 
         perplexity = fluency.change() if fluency else None
-        for note in worry(perplexity) if perplexity else ():
+        step = replace(_round(request, lessons, solution, len(holdout)), perplexity=perplexity)
+        for note in worry([*subject.ledger.rounds, step]) if perplexity else ():
             notes.append(note)
             settings.tell(note)
 
-        step = _round(request, lessons, solution, len(holdout))
         if not request.bare:
             with writing(request.out):
                 path = patch_path(draft, len(subject.ledger.rounds) + 1)
@@ -86,7 +85,7 @@ def fix(request: FixRequest, settings: Settings) -> Fixed:
         if not request.bare:
             findings = _findings(lessons, solution, verdict.subject, notes)
             output.report(verdict, replace(findings, perplexity=perplexity))
-    return Fixed(ledger.rounds[-1], solution.skipped, solution.replaced, perplexity)
+    return Fixed(ledger.rounds[-1], solution.skipped, solution.replaced)
 
 
 def assist(request: FixRequest, settings: Settings) -> None:

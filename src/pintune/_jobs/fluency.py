@@ -1,5 +1,6 @@
 """What edits cost a language model on ordinary text, which no pin protects."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from pintune._data.pins import Completion, Pin
 from pintune._jobs.subject import Subject
 from pintune._model import corpus
 from pintune._model.state import borrowed
+from pintune._store.ledger import Round
 
 MEASURED_TOKENS = 2048
 MOST_REFERENCE_CHARACTERS = 2_000_000
@@ -55,10 +57,14 @@ class Fluency:
         return {"before": self.before, "after": after}
 
 
-def worry(change: dict[str, float]) -> list[str]:
-    rise = change["after"] / change["before"] - 1
+def worry(rounds: Sequence[Round]) -> list[str]:
+    """Each round measures on its own text, so it is their ratios that are multiplied."""
+    ratios = [r.perplexity["after"] / r.perplexity["before"] for r in rounds if r.perplexity]
+    span, rise = "", ratios[-1] - 1
+    if rise <= WORRYING_RISE:
+        span, rise = f" over {counted(len(ratios), 'round')}", math.prod(ratios) - 1
     note = (
-        f"the pins hold, but perplexity on ordinary text rose by {rise:.0%}, more than "
+        f"the pins hold, but perplexity on ordinary text rose by {rise:.1%}{span}, more than "
         f"{WORRYING_RISE:.0%}; try a lower --headroom, or --reference with more text"
     )
     return [note] if rise > WORRYING_RISE else []

@@ -57,9 +57,12 @@ class Budget:
         """The most rows in a step. Past ``rows``, they get a third of the Gram matrix's share."""
         return max(self.rows, int(self._given / 8 / BYTES_PER_FREE_ROW))
 
-    @property
-    def most_pins(self) -> int:
-        return int(self._given / BYTES_PER_PIN)
+    def require_room(self, pins: int) -> None:
+        if pins > (most := int(self._given / BYTES_PER_PIN)):
+            raise ValueError(
+                f"{pins:,} pins are more than the {most:,} that fit in memory. "
+                "Raise memory=, or choose some with select_pins"
+            )
 
     def gives_way(self, error: BaseException) -> bool:
         """Halve the budget if ``error`` says that memory ran out, and there is any left to give."""

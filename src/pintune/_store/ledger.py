@@ -32,6 +32,8 @@ class Round:
     pintune: str = __version__
     removed: Sequence[Pin] = ()
     patch: Path | None = None
+    perplexity: Mapping[str, float] | None = None
+    """A language model's, ``before`` and ``after``."""
 
 
 @dataclass(frozen=True)

@@ -149,7 +149,7 @@ def run(args: argparse.Namespace) -> int:
                 "replaced": len(fixed.replaced),
                 "new_labels": step.new_labels,
                 "skipped_rows": [pin_record(pin) for pin in fixed.skipped],
-                "perplexity": fixed.perplexity,
+                "perplexity": step.perplexity,
                 "out": args.out,
             }
         )
@@ -167,7 +167,7 @@ def _summarise(fixed: "Fixed") -> None:
         say(f"Skipped {counted(step.skipped, 'row')} of --keep that the model already got wrong.")
     if fixed.replaced:
         say(f"Replaced {counted(len(fixed.replaced), 'pin')} that a fix contradicts.")
-    if change := fixed.perplexity:
+    if change := step.perplexity:
         say(f"Perplexity on ordinary text: {change['before']:.2f} -> {change['after']:.2f}.")
     if step.holdout:
         say(f"{held_out(step.holdout)}.")

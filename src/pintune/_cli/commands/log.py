@@ -33,6 +33,8 @@ def run(args: argparse.Namespace) -> int:
             say(f"  new labels: {listed(step.new_labels)}")
         if step.holdout:
             say(f"  {held_out(step.holdout)}")
+        if change := step.perplexity:
+            say(f"  perplexity {change['before']:.2f} -> {change['after']:.2f}")
     if not ledger.rounds:
         say("No rounds: all have been undone.")
     return 0
