@@ -117,7 +117,14 @@ def norm(tensors: Iterable[Tensor]) -> float:
     """The length of all ``tensors`` as one vector."""
     dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
     wide = [tensor.float() if tensor.dtype == torch.float16 else tensor for tensor in dense]
-    return float(torch.nn.utils.get_total_norm(wide))
+    return float(torch.nn.utils.get_total_norm([_reduced(tensor) for tensor in wide]))
+
+
+def _reduced(tensor: Tensor) -> Tensor:
+    """On a CPU, a dot product gives the length in half the time of a norm."""
+    if tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous():
+        return tensor.view(-1).dot(tensor.view(-1)).sqrt()
+    return tensor
 
 
 def _plus(one: Tensor | None, other: Tensor | None) -> Tensor | None:

@@ -41,7 +41,9 @@ class Feed:
         least = ENOUGH_TOKENS * self._budget.share if self.traits.trim else 1
         return int(max(self._budget.batch(self.call.device) / self.traits.peak, least))
 
-    def batches(self, rows: Tensor, tokens: int, most: int | None = None) -> Iterator[Tensor]:
+    def batches(
+        self, rows: Tensor, tokens: int, most: int | None = None, enough: int = ENOUGH_TOKENS
+    ) -> Iterator[Tensor]:
         """Positions in ``rows``, longest first, in batches of up to ``tokens`` and ``most`` rows.
 
         A sample that isn't a sequence counts as one token.
@@ -55,7 +57,7 @@ class Feed:
         while start < len(rows):
             longest = -int(negated[start])
             alike = int(torch.searchsorted(negated, -int(longest * EVEN_LENGTHS), right=True))
-            count = max(alike - start, ENOUGH_TOKENS // longest)
+            count = max(alike - start, enough // longest)
             count = max(1, min(count, tokens // longest, most))
             yield order[start : start + count]
             start += count

@@ -20,6 +20,9 @@ from pintune._model.rows import Rows
 from pintune._pins.base import PinRef, PinSet
 from pintune._progress import Progress
 
+# Each backward pass writes a gradient the size of the model, so it is worth more padding.
+ENOUGH_FOR_GRADIENTS = 640  # Tokens.
+
 
 def named(role: str, sets: list[PinSet]) -> dict[str, PinSet]:
     """Sets by the names that messages give them."""
@@ -135,7 +138,7 @@ class Board:
     def differentiable(self, pins: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Batches of positions in ``pins``, and their flat outputs in float64, with their graph."""
         for feed, positions, samples in self.feeds.split(pins):
-            for batch in feed.batches(samples, feed.tokens):
+            for batch in feed.batches(samples, feed.tokens, enough=ENOUGH_FOR_GRADIENTS):
                 outputs = feed.run(samples[batch]).reshape(len(batch), -1)
                 yield positions[batch], outputs.cpu().double()
 
