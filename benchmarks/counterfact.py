@@ -98,10 +98,10 @@ METHODS = {
 }
 
 
-def run(name, data, rounds, each):
+def run(name, data, first, rounds, each):
     torch.manual_seed(0)
     lines = (data / "text" / "counterfact.jsonl").read_text("utf-8").splitlines()
-    cases = [json.loads(line) for line in lines[: rounds * each]]
+    cases = [json.loads(line) for line in lines[first:][: rounds * each]]
     pinned = [json.loads(line)["prompt"] for line in lines[-PINS:]]
     model, judge = AutoModelForCausalLM.from_pretrained(MODEL).requires_grad_(False), Judge(data)
     old, edit, seconds = judge.says(model, pinned, 1), METHODS[name](model, judge, pinned), 0.0
@@ -117,12 +117,15 @@ def main():
     parser = arguments(__doc__, seeds=0)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--edits", type=int, default=50, help="in each round")
+    parser.add_argument("--first", type=int, default=0, help="the case to start from")
     parser.add_argument("--method", choices=METHODS, action="append")
     args = parser.parse_args()
     columns = "edits that hold", "pins broken", "paraphrase", "neighbours", "perplexity"
     table = Table("method", *columns, "peak memory", "time")
     for name in args.method or METHODS:
-        (seconds, scores), peak = isolated(run, name, args.data, args.rounds, args.edits)
+        (seconds, scores), peak = isolated(
+            run, name, args.data, args.first, args.rounds, args.edits
+        )
         table.row(name, *scores, f"{peak:.1f} GB", f"{seconds:.0f} s")
 
 
