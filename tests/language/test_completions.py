@@ -3,6 +3,7 @@ import torch
 import transformers
 
 import pintune as pt
+from pintune._api.job import Job
 from tests.language import tiny
 from tests.language.tiny import PLACES, PROMPTS, TEXT, says
 from tests.zoo import Net, bits, flags
@@ -38,9 +39,38 @@ def test_edits_and_pins_show_in_generate_after_a_reload(pair, dtype, tmp_path):
     assert pt.verify(model, pt.load_pins(tmp_path / "pins")).ok
     for prompt, completion in zip(PROMPTS, NEW, strict=False):
         assert says(model, tokenizer, prompt).startswith(completion)
-    for row, old in enumerate(before):
-        assert (0, row) in result.skipped or says(model, tokenizer, PROMPTS[2 + row], 3) == old
-    assert result.kept >= 5
+    assert [says(model, tokenizer, prompt, 3) for prompt in PROMPTS[2:]] == before
+    assert result.kept == 6
+
+
+def test_recorded_ties_of_a_half_precision_model_hold_and_are_kept(gpt2):
+    model, tokenizer = gpt2
+    model.to(torch.bfloat16)
+    prompts = [f"{place} {number}" for place in PLACES for number in range(30)]
+    keep = pt.Completions.record(model, tokenizer, prompts, max_new_tokens=2)
+    check = pt.verify(model, keep)
+    assert check.ok
+    tied = (check.slack[0] < 1e-6).nonzero()[:3, 0]
+    assert len(tied)
+    learn = pt.Completions(tokenizer, PROMPTS[:1], [" Lima"])
+    assert pt.tune(model, learn, keep[tied], reference=TEXT).kept == len(tied)
+    assert pt.verify(model, keep[tied]).slack[0].min() > 1e-3
+
+
+@pytest.mark.parametrize(("noises", "kept"), [(1, 1), (5, 0)])
+def test_a_recorded_completion_that_loses_by_rounding_is_kept(gpt2, monkeypatch, noises, kept):
+    model, tokenizer = gpt2
+    keep = pt.Completions.record(model, tokenizer, PROMPTS[1:2], max_new_tokens=1)
+    look = Job._first_look
+
+    def unlucky(job, real):
+        slack = look(job, real=real)
+        slack[-1] = -noises * job.board.traits[-1].noise
+        return slack
+
+    monkeypatch.setattr(Job, "_first_look", unlucky)
+    learn = pt.Completions(tokenizer, PROMPTS[:1], [" Lima"])
+    assert pt.tune(model, learn, keep, reference=TEXT).kept == kept
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -21,12 +21,13 @@ from pintune._model import parameters
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.feed import Runner
-from pintune._model.language import decodes_plainly
+from pintune._model.language import BARELY, decodes_plainly
 from pintune._model.precision import is_half, widened
 from pintune._model.state import borrowed, finish, read, write
 from pintune._pins.base import PinRef, Pins, PinSet, as_sets
 from pintune._pins.board import Board, named
 from pintune._pins.clashes import equal_targets, find_clashes
+from pintune._pins.completions import Completions
 from pintune._progress import Progress
 from pintune._solver.confirm import solve_and_confirm
 from pintune._solver.goals import Goals
@@ -141,8 +142,16 @@ class Job:
         slack[pins] = _sound_slack(board, pins, stage, real=True)
         return slack
 
+    def _forgiving(self, slack: Tensor) -> Tensor:
+        """A recorded near-tie may fall the other way in another batch. It is kept, and mended."""
+        sets = zip(self.board.sets, self.board.traits, strict=True)
+        noise = self.board.spread(
+            [t.noise * (isinstance(pins, Completions) and pins.recorded) for pins, t in sets]
+        )
+        return slack.masked_fill((slack <= 0) & (slack > -2 * noise), BARELY)
+
     def _working_set(self, slack: Tensor) -> WorkingSet:
-        pins = torch.arange(len(slack))
+        pins, slack = torch.arange(len(slack)), self._forgiving(slack)
         staying = ~torch.isin(pins, self.replaced)
         left_out = pins[staying & (slack <= 0) & (pins >= self.learned)]
         self._skipped = self.board.refs(left_out, len(self.learn))

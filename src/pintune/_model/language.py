@@ -22,6 +22,7 @@ CONTINUATION = "continuation"
 RIVALS = 6
 SOFT, COLUMNS = RIVALS, RIVALS + 2  # See `margins`.
 SOFTNESS = 0.5  # In logits.
+BARELY = 1e-9  # The slack of a token that wins a tie, as is common in half precision.
 DECODING_ROWS, DECODING_TOKENS = 128, 4096
 
 # Entries of a generation config that leave greedy decoding as teacher forcing sees it.
@@ -144,4 +145,4 @@ def decoded_slack(model: Any, texts: Sequence[Continued]) -> Tensor:
     tokens = generate(model, torch.tensor(prompts), wanted.shape[1], logits_processor=[watch])
     tokens = nn.functional.pad(tokens, (0, wanted.shape[1] - tokens.shape[1]), value=-1)
     came_out = ((tokens == wanted) | (wanted < 0)).all(1)
-    return slack.where(came_out, slack.clamp(max=0))
+    return slack.clamp(min=BARELY).where(came_out, slack.clamp(max=0))
