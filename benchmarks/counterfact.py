@@ -95,6 +95,7 @@ METHODS = {
     "fine-tuning, rate 3e-3": partial(editors.FineTuning, rate=3e-3),
     "LoRA, rank 8": partial(editors.Lora, rate=1e-2),
     "null-space editor, our version": editors.NullSpace,
+    "null-space editor, our version, ridge 30": partial(editors.NullSpace, ridge=30.0),
 }
 
 
