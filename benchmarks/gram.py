@@ -8,13 +8,13 @@ from common import Table, arguments, timed
 from torch.func import functional_call, grad, vmap
 from torchjd.autogram import Engine
 
+from pintune._inputs.inputs import Inputs
 from pintune._jacobian.linearise import Lineariser
 from pintune._jacobian.metric import Metric
 from pintune._jacobian.tape import Tape
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.feed import Feeds, Runner
-from pintune._model.inputs import Inputs
 from pintune._model.rows import Rows
 
 ROWS = 1000

@@ -7,18 +7,18 @@ if TYPE_CHECKING:
     from pintune import control
     from pintune import sklearn as sklearn
     from pintune import transformers as transformers
-    from pintune._api.patch import Patch
-    from pintune._api.protection import Guard, protect
-    from pintune._api.result import Result
-    from pintune._api.selection import select_pins
-    from pintune._api.tuning import tune
-    from pintune._api.verification import verify
     from pintune._errors import ConflictError, TuningError
-    from pintune._pins.completions import Completions
+    from pintune._language.completions import Completions
     from pintune._pins.labels import Labels
     from pintune._pins.outputs import Outputs
     from pintune._pins.storage import load_pins, save_pins
+    from pintune._protect.protection import Guard, protect
+    from pintune._protect.selection import select_pins
     from pintune._solver.outcome import Status
+    from pintune._tune.patch import Patch
+    from pintune._tune.result import Result
+    from pintune._tune.tuning import tune
+    from pintune._tune.verification import verify
 
 __version__ = "0.1.0"
 
@@ -43,21 +43,21 @@ __all__ = [
 
 # Names load on first use, so that the command line starts without torch.
 _HOMES = {
-    "Completions": "_pins.completions",
+    "Completions": "_language.completions",
     "ConflictError": "_errors",
-    "Guard": "_api.protection",
+    "Guard": "_protect.protection",
     "Labels": "_pins.labels",
     "Outputs": "_pins.outputs",
-    "Patch": "_api.patch",
-    "Result": "_api.result",
+    "Patch": "_tune.patch",
+    "Result": "_tune.result",
     "Status": "_solver.outcome",
     "TuningError": "_errors",
     "load_pins": "_pins.storage",
-    "protect": "_api.protection",
+    "protect": "_protect.protection",
     "save_pins": "_pins.storage",
-    "select_pins": "_api.selection",
-    "tune": "_api.tuning",
-    "verify": "_api.verification",
+    "select_pins": "_protect.selection",
+    "tune": "_tune.tuning",
+    "verify": "_tune.verification",
 }
 # They need packages that may not be installed, so `import *` leaves them out.
 _OPTIONAL = ("sklearn", "transformers")

@@ -12,13 +12,13 @@ except ModuleNotFoundError as error:
     message = "pintune.transformers needs transformers: install pintune's extra [transformers]"
     raise ModuleNotFoundError(message, name=error.name) from error
 
-from pintune._api.protection import Guard
-from pintune._api.result import Result
-from pintune._api.run import Options
 from pintune._files import FilePath
 from pintune._model.budget import DEFAULT_BYTES
 from pintune._model.calling import Forward
-from pintune._pins.base import Pins
+from pintune._pins.base import Pins, as_sets
+from pintune._protect.protection import Guard
+from pintune._tune.options import Options
+from pintune._tune.result import Result
 
 __all__ = ["PinCallback"]
 
@@ -48,7 +48,8 @@ class PinCallback(TrainerCallback):
         resume: FilePath | None = None,
         memory: int = DEFAULT_BYTES,
     ) -> None:
-        self._options = Options(keep, params, forward, holdout, rehearse, memory=memory)
+        self._keep = as_sets(keep, "keep")
+        self._options = Options(params, forward, holdout, memory=memory, rehearse=rehearse)
         self._resume = resume
         self._guard: Guard | None = None
 
@@ -80,7 +81,7 @@ class PinCallback(TrainerCallback):
             return  # A run that was cut short goes on, with the pins that it began with.
         progress = False if args.disable_tqdm else None
         options = replace(self._options, resume=resume, progress=progress)
-        guard = Guard(kwargs["model"], options)
+        guard = Guard(kwargs["model"], options, keep=self._keep)
         guard._begin()
         self._guard = guard
 

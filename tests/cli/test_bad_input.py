@@ -125,7 +125,7 @@ def test_a_damaged_ledger_stops_every_command(first, command):
 
 
 def test_nothing_is_published_if_the_saved_files_break_a_pin(base, first, monkeypatch):
-    from pintune._integrations.transformers.checkpoint import PretrainedCheckpoint
+    from pintune._cli.integrations.transformers.checkpoint import PretrainedCheckpoint
 
     def lose_the_edit(self, folder):
         shutil.copytree(base, folder, dirs_exist_ok=True)
@@ -158,7 +158,7 @@ def test_a_full_disk_leaves_nothing_behind(first, room):
 KILLED_IN_MID_WRITE = """
 import os, sys
 from pintune._cli.main import main
-from pintune._jobs import publishing
+from pintune._cli.jobs import publishing
 publishing.write_ledger = lambda *_: os.kill(os.getpid(), int(sys.argv[1]))
 sys.exit(main(sys.argv[2:]))
 """

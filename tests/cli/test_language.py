@@ -44,7 +44,7 @@ def test_edits_show_in_plain_generate_and_carry_to_the_next_round(speaker):
 
 
 def test_the_report_shows_generations_and_perplexity(speaker, monkeypatch):
-    monkeypatch.setattr("pintune._jobs.fluency.WORRYING_RISE", -1.0)
+    monkeypatch.setattr("pintune._cli.jobs.fluency.WORRYING_RISE", -1.0)
     files = "--learn", "edits.csv", "--reference", "text.txt"
     outcome = run("fix", "base", *files, "--out", "v1", "--json")
     model, tokenizer = plain("v1")
@@ -61,7 +61,7 @@ def test_the_report_shows_generations_and_perplexity(speaker, monkeypatch):
 
 def test_small_rises_of_perplexity_add_up_to_a_warning(speaker, monkeypatch):
     readings = iter([100.0, 103.0, 50.0, 52.0])
-    monkeypatch.setattr("pintune._model.corpus.perplexity", lambda *_: next(readings))
+    monkeypatch.setattr("pintune._language.corpus.perplexity", lambda *_: next(readings))
     write(speaker / "more.csv", "prompt,completion", [(PROMPTS[7], " Tokyo")])
     assert "rose" not in run("fix", "base", "--learn", "edits.csv", "--out", "v1").err
     assert (

@@ -2,9 +2,9 @@ import csv
 import io
 from pathlib import Path
 
-from pintune._data.export import unguarded, write_predictions
-from pintune._data.reading import read_table
-from pintune._data.table import Dialect, Table, Wanted
+from pintune._cli.formats.export import unguarded, write_predictions
+from pintune._cli.formats.reading import read_table
+from pintune._cli.formats.table import Dialect, Table, Wanted
 
 RISKY = ["=1+1", "+cmd|x", "-2+3", "@SUM(A1)", "\t=1", "\r=1", " =1", "'=1"]
 

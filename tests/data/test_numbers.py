@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from pintune._data.numbers import Numbers
-from pintune._data.table import Table
+from pintune._cli.formats.numbers import Numbers
+from pintune._cli.formats.table import Table
 
 
 def first_column(cells, beside="7", **settings):

@@ -5,9 +5,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pintune._data.cells import text_of
-from pintune._data.reading import read_table
-from pintune._data.table import Dialect, Wanted
+from pintune._cli.formats.cells import text_of
+from pintune._cli.formats.reading import read_table
+from pintune._cli.formats.table import Dialect, Wanted
 
 WANTED = Wanted([("text",)], [("label",)])
 ROWS = [['Café, "good"', "1"], ["NA", "0"], ["two\nlines; ok", "1"]]

@@ -1,7 +1,7 @@
 import pytest
 
-from pintune._data.pins import Label
-from pintune._integrations.label_names import LabelNames
+from pintune._cli.formats.pins import Label
+from pintune._cli.integrations.label_names import LabelNames
 
 MOODS = ["NEGATIVE", "POSITIVE"]
 

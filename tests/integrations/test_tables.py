@@ -3,13 +3,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from pintune._data.table import Table
-from pintune._integrations.options import Options
-from pintune._integrations.tables.checkpoint import TableCheckpoint
-from pintune._integrations.tables.features import Numeric, TableEncoder
-from pintune._integrations.tables.inference import infer_encoder, infer_task
-from pintune._integrations.tables.networks import Mlp, Ode
-from pintune._integrations.tasks import Classes, Regression
+from pintune._cli.formats.table import Table
+from pintune._cli.integrations.options import Options
+from pintune._cli.integrations.tables.checkpoint import TableCheckpoint
+from pintune._cli.integrations.tables.features import Numeric, TableEncoder
+from pintune._cli.integrations.tables.inference import infer_encoder, infer_task
+from pintune._cli.integrations.tables.networks import Mlp, Ode
+from pintune._cli.integrations.tasks import Classes, Regression
 
 
 def table(**columns):

@@ -5,6 +5,7 @@ from fnmatch import fnmatch
 import pytest
 import torch
 
+from pintune._inputs.inputs import Inputs
 from pintune._jacobian import blocks, uses
 from pintune._jacobian.linearise import Lineariser
 from pintune._jacobian.metric import Metric, whitened
@@ -12,7 +13,6 @@ from pintune._jacobian.tape import Tape
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.feed import Feeds, Runner
-from pintune._model.inputs import Inputs
 from pintune._model.rows import NOTHING, Rows
 from pintune._model.state import borrowed
 from pintune._progress import Progress

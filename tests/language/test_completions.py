@@ -3,7 +3,7 @@ import torch
 import transformers
 
 import pintune as pt
-from pintune._api.job import Job
+from pintune._tune.job import Job
 from tests.language import tiny
 from tests.language.tiny import PLACES, PROMPTS, TEXT, says
 from tests.zoo import Net, bits, flags

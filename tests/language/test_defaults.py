@@ -3,8 +3,8 @@ import torch
 import transformers
 
 import pintune as pt
-from pintune._api.effort import tuned_for
-from pintune._jacobian.text_metric import whitened_by_tokens
+from pintune._language.defaults import tuned_for
+from pintune._language.metric import whitened_by_tokens
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._progress import Progress

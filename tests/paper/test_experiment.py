@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from pintune._cli.main import main
-from pintune._paper import experiment
-from pintune._paper.table import records, table
+from pintune._cli.paper import experiment
+from pintune._cli.paper.table import records, table
 
 SMALL = ((6, 10), (8, 10))
 
@@ -67,7 +67,7 @@ def test_only_the_plots_need_matplotlib(tmp_path):
     script = (
         "import sys; sys.modules['matplotlib'] = None\n"
         "from pintune._cli.main import main\n"
-        "from pintune._paper import experiment\n"
+        "from pintune._cli.paper import experiment\n"
         "experiment.SPLITS = ((3, 4),)\n"
         "print(main(['paper', '--seeds', '1']), main(['paper', '--out', 'plots']))"
     )

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from pintune._data.pins import Label, Pin, Sample, Tags, Value
-from pintune._store.folder import read_ledger, write_ledger
-from pintune._store.ledger import Ledger, Round
+from pintune._cli.formats.pins import Label, Pin, Sample, Tags, Value
+from pintune._cli.store.folder import read_ledger, write_ledger
+from pintune._cli.store.ledger import Ledger, Round
 
 YES, NO = Label("yes", 1), Label("no", 0)
 STEP = Round("fix", "base", {"learn": "a.csv"}, time="2026-01-01T00:00:00Z", pintune="0.1.0")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from pintune._data.cells import counted, printable
+from pintune._cli.formats.cells import counted, printable
 
 
 def say(text: str) -> None:

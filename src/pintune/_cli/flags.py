@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pintune._cli.console import note
 
 if TYPE_CHECKING:
-    from pintune._jobs.subject import Settings
+    from pintune._cli.jobs.subject import Settings
 
 MODEL = "a folder, or a name on the Hugging Face Hub"
 
@@ -90,9 +90,9 @@ def settings(args: argparse.Namespace) -> "Settings":
     """From whichever of the flags above the command has."""
     from dataclasses import fields
 
-    from pintune._data.table import Dialect
-    from pintune._integrations.options import Options
-    from pintune._jobs.subject import Settings
+    from pintune._cli.formats.table import Dialect
+    from pintune._cli.integrations.options import Options
+    from pintune._cli.jobs.subject import Settings
 
     given = vars(args)
     options = Options(**{field.name: given.get(field.name) for field in fields(Options)})

@@ -14,9 +14,9 @@ from contextlib import contextmanager
 from pintune import __version__
 from pintune._cli import commands
 from pintune._cli.console import note, say_json
+from pintune._cli.jobs.refusal import RefusedError
+from pintune._cli.store.pin_lines import pin_record
 from pintune._errors import TuningError
-from pintune._jobs.refusal import RefusedError
-from pintune._store.pin_lines import pin_record
 
 BROKEN, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 

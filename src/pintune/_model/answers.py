@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pintune._inputs.inputs import Inputs
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller, Forward
 from pintune._model.feed import Runner
-from pintune._model.inputs import Inputs
 from pintune._model.state import borrowed
 from pintune._progress import Progress
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pintune._inputs.inputs import Inputs
 from pintune._model import language
-from pintune._model.inputs import Inputs
 from pintune._model.precision import HALVES
 from pintune._model.state import device_of
 

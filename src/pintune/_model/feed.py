@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from pintune._errors import RowError
+from pintune._inputs.inputs import Inputs
+from pintune._inputs.numbering import Numbering
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
-from pintune._model.inputs import Inputs
-from pintune._model.numbering import Numbering
 from pintune._model.prefix import Prefix, PrefixCache, find_prefix
 from pintune._model.probe import Traits, probe
 

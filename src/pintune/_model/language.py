@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pintune._model.arrays import MASK
-from pintune._model.inputs import Inputs
+from pintune._inputs.arrays import MASK
+from pintune._inputs.inputs import Inputs
 from pintune._model.state import device_of
 
 CONTINUATION = "continuation"

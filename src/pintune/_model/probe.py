@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pintune._inputs.inputs import Inputs, Streamed
 from pintune._model.calling import Caller
-from pintune._model.inputs import Inputs, Streamed
 from pintune._model.language import CONTINUATION
 from pintune._model.precision import HALVES, rounding_noise
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from pintune._files import digest
-from pintune._model.arrays import as_samples
-from pintune._model.inputs import Inputs, Streamed
+from pintune._inputs.arrays import as_samples
+from pintune._inputs.inputs import Inputs, Streamed
+from pintune._inputs.readers import Items, reader_of
 from pintune._model.probe import Traits
-from pintune._model.readers import Items, reader_of
 from pintune._model.rows import Rows
 
 Set = TypeVar("Set", bound="PinSet")

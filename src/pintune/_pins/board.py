@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from pintune._errors import RowError
+from pintune._inputs.numbering import Numbering
 from pintune._model import language
 from pintune._model.feed import Runner
-from pintune._model.numbering import Numbering
 from pintune._model.probe import Traits
 from pintune._model.rows import Rows
 from pintune._pins.base import PinRef, PinSet

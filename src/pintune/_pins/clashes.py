@@ -8,10 +8,10 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from pintune._model.arrays import MASK
-from pintune._model.inputs import Inputs, Streamed
+from pintune._inputs.arrays import MASK
+from pintune._inputs.inputs import Inputs, Streamed
+from pintune._language.completions import Completions
 from pintune._pins.board import Board
-from pintune._pins.completions import Completions
 from pintune._pins.outputs import Outputs
 
 

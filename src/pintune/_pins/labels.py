@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pintune._inputs.inputs import Inputs
 from pintune._model.answers import answers
 from pintune._model.calling import Forward
-from pintune._model.inputs import Inputs
 from pintune._model.probe import Traits
 from pintune._model.rows import Rows, logarithm
 from pintune._pins.base import PinSet, Room

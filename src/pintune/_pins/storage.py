@@ -3,9 +3,9 @@
 import torch
 
 from pintune import _files
-from pintune._model.inputs import Inputs, Streamed
+from pintune._inputs.inputs import Inputs, Streamed
+from pintune._language.completions import Completions
 from pintune._pins.base import Pins, PinSet, as_sets
-from pintune._pins.completions import Completions
 from pintune._pins.labels import Labels
 from pintune._pins.outputs import Outputs
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from pintune._model.precision import is_half, rounded, widened
 from pintune._model.state import read, write
 from pintune._solver import shrink as shrinking
-from pintune._solver.outcome import Status, Stuck
+from pintune._solver.outcome import Reason, Stuck
 from pintune._solver.solve import Solver
 from pintune._solver.working import WorkingSet
 
@@ -52,7 +52,7 @@ def solve_and_confirm(solver: Solver, model: nn.Module, *, shrink: bool, confirm
         working.admit(pins[short], len(pins))
     if (real <= 0).any():
         raise Stuck(
-            Status.STALLED,
+            Reason.NOT_CONFIRMED,
             pins[real <= 0],
             f"they hold in the solver's precision, but not once rounded to {parameters[0].dtype} "
             "or run in other batches. Widen atol, raise headroom, or tune in float32.",

@@ -1,12 +1,19 @@
-"""How a solve went."""
+"""How a solve went. The command line imports this before it has need of torch."""
 
 import enum
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-class Status(str, enum.Enum):
+class _Word(str, enum.Enum):
+    def __str__(self) -> str:
+        return self.value
+
+
+class Status(_Word):
     """How a call ended. Each member equals its name as a string."""
 
     SOLVED = "solved"
@@ -14,8 +21,27 @@ class Status(str, enum.Enum):
     STALLED = "stalled"  # No solution was found, though one may exist.
     INTERRUPTED = "interrupted"
 
-    def __str__(self) -> str:
-        return self.value
+
+class Reason(_Word):
+    """Why a call failed. Each member equals its name as a string, and more may be added."""
+
+    TWO_ANSWERS = "two_answers"  # For one input.
+    OPPOSED = "opposed"  # Pins pull the tuned parameters in opposite directions.
+    ZERO_GRADIENT = "zero_gradient"
+    NOT_FINITE = "not_finite"  # A gradient is NaN or infinite.
+    NO_PROGRESS = "no_progress"
+    ROW_LIMIT = "row_limit"  # More rows bind than fit in memory.
+    NOT_CONFIRMED = "not_confirmed"  # They hold for the solver, but not in a runtime.
+    DIVERGED = "diverged"  # Training did.
+    PROCESS_LOST = "process_lost"
+    EXCEPTION = "exception"  # In the user's loop of training.
+
+    @property
+    def status(self) -> Status:
+        if self in (Reason.TWO_ANSWERS, Reason.OPPOSED):
+            return Status.CONFLICT
+        stopped = self in (Reason.PROCESS_LOST, Reason.EXCEPTION)
+        return Status.INTERRUPTED if stopped else Status.STALLED
 
 
 @dataclass(frozen=True)
@@ -32,7 +58,6 @@ class Iteration:
 class Stuck(Exception):
     """The solver gives up. ``pins`` are those most at fault, worst first."""
 
-    def __init__(self, status: Status, pins: Tensor, reason: str) -> None:
-        super().__init__(reason)
-        self.status = status
-        self.pins = pins
+    def __init__(self, reason: Reason, pins: "Tensor", message: str) -> None:
+        super().__init__(message)
+        self.reason, self.pins = reason, pins

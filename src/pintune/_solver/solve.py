@@ -10,7 +10,7 @@ from torch import Tensor
 from pintune._jacobian.linearise import Lineariser
 from pintune._model.state import read, write
 from pintune._pins.board import Reading
-from pintune._solver.outcome import Iteration, Status, Stuck
+from pintune._solver.outcome import Iteration, Reason, Stuck
 from pintune._solver.step import FIRST_DAMPING, Step, Trial
 from pintune._solver.working import WorkingSet
 
@@ -140,7 +140,7 @@ class Solver:
         hint = f" Check the derivative of the custom autograd function {custom}." if custom else ""
         if (immovable := step.dead & short).any():
             return Stuck(
-                Status.STALLED,
+                Reason.ZERO_GRADIENT,
                 pins[immovable].unique(),
                 "no tuned parameter moves their outputs: the gradient is zero (dead or saturated "
                 f"units, detach, or no_grad in the model). Try other layers with params=, or, if "
@@ -154,13 +154,14 @@ class Solver:
                 f"more rows bind than the {self.working.most_rows:,} that fit in memory. "
                 "Raise memory=, pin fewer outputs, or widen atol."
             )
-            return Stuck(Status.STALLED, culprits, reason)
+            return Stuck(Reason.ROW_LIMIT, culprits, reason)
         advice = "Tune more parameters with params=, widen atol or lower margin, or drop some pins."
         if contradictory:
             reason = f"they pull {size:,} parameters in opposite directions ({len(pins):,} rows)."
-            return Stuck(Status.CONFLICT, culprits, f"{reason} {advice}{hint}")
-        reason = "steps stopped helping." if step.finite else "a gradient is NaN or infinite."
-        return Stuck(Status.STALLED, culprits, f"{reason} {advice}{hint}")
+            return Stuck(Reason.OPPOSED, culprits, f"{reason} {advice}{hint}")
+        if step.finite:
+            return Stuck(Reason.NO_PROGRESS, culprits, f"steps stopped helping. {advice}{hint}")
+        return Stuck(Reason.NOT_FINITE, culprits, f"a gradient is NaN or infinite. {advice}{hint}")
 
 
 def _stalled(shortfalls: deque[float]) -> bool:

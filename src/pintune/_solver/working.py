@@ -8,7 +8,7 @@ from torch import Tensor
 from pintune._model.rows import Rows
 from pintune._pins.board import Board, Reading
 from pintune._solver.goals import Goals
-from pintune._solver.outcome import Status, Stuck
+from pintune._solver.outcome import Reason, Stuck
 
 RIVALS = 3  # Rows that a label pin starts with.
 REACH = 1.0  # Rows this many headrooms beyond their aim are linearised too.
@@ -49,7 +49,7 @@ class WorkingSet:
                 f"they need {needed:,} rows at once, more than the {self.most_rows:,} that fit in "
                 "memory. Raise memory=, or learn them in several rounds."
             )
-            raise Stuck(Status.STALLED, broken, reason)
+            raise Stuck(Reason.ROW_LIMIT, broken, reason)
         if len(short):
             self.admit(short, self.most_rows)
             move = (self.goals.aim[short] - self.slack[short]).max()

@@ -15,11 +15,11 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from pintune._api.protection import protect
-from pintune._api.selection import select_pins
-from pintune._api.training import one_cycle
 from pintune._errors import TuningError
 from pintune._pins.base import PinSet
+from pintune._protect.protection import protect
+from pintune._protect.selection import select_pins
+from pintune._protect.training import one_cycle
 from pintune.sklearn._network import Network
 
 EPOCHS, FEWEST_STEPS, MOST_STEPS = 60, 300, 6000

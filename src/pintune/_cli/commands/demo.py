@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pintune._demo.digits import run_demo
+    from pintune._cli.demo.digits import run_demo
 
     demo = run_demo(args.seed)
     if args.json:

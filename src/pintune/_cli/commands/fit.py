@@ -4,7 +4,7 @@ import argparse
 
 from pintune._cli import flags
 from pintune._cli.console import held_out, say, say_json
-from pintune._data.cells import counted, quoted
+from pintune._cli.formats.cells import counted, quoted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pintune._integrations.tasks import Classes
-    from pintune._jobs.fitting import FitRequest, fit
+    from pintune._cli.integrations.tasks import Classes
+    from pintune._cli.jobs.fitting import FitRequest, fit
 
     request = FitRequest(
         args.table,

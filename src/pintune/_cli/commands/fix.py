@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from pintune._cli import flags
 from pintune._cli.console import held_out, holding, say, say_json
-from pintune._data.cells import counted
-from pintune._jobs.refusal import RefusedError
+from pintune._cli.formats.cells import counted
+from pintune._cli.jobs.refusal import RefusedError
 
 if TYPE_CHECKING:
-    from pintune._jobs.fixing import Fixed
+    from pintune._cli.jobs.fixing import Fixed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -104,16 +104,15 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--train works in one process; run it without torchrun")
     if launched and args.device == "cuda":
         args.device = f"cuda:{os.environ['LOCAL_RANK']}"
-    from pintune._api.training import Schedule
-    from pintune._jobs.fixing import FixRequest, assist, fix
-    from pintune._jobs.solving import Dials
-    from pintune._store.pin_lines import pin_record
+    from pintune._cli.jobs.fixing import FixRequest, assist, fix
+    from pintune._cli.jobs.solving import Dials
+    from pintune._cli.store.pin_lines import pin_record
 
     dials = Dials(
         replace=args.replace,
         params=args.params,
         headroom=args.headroom,
-        schedule=Schedule(args.epochs, args.learning_rate) if args.train else None,
+        schedule=(args.epochs, args.learning_rate) if args.train else None,
         memory=int(args.memory * 2**30),
         distributed=launched,
     )

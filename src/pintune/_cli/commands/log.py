@@ -4,7 +4,7 @@ import argparse
 
 from pintune._cli import flags
 from pintune._cli.console import held_out, say, say_json
-from pintune._data.cells import counted, listed
+from pintune._cli.formats.cells import counted, listed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pintune._store.folder import read_ledger, round_record
+    from pintune._cli.store.folder import read_ledger, round_record
 
     ledger = read_ledger(args.folder)
     if args.json:

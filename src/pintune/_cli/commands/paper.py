@@ -24,12 +24,12 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--seeds must be from 1 to {MAX_SEEDS}, not {args.seeds}")
     if args.out is not None:
         # Both can fail, and should do so before the experiment and not after it.
-        from pintune._paper.plots import save_plots
+        from pintune._cli.paper.plots import save_plots
 
         _prepare(args.out)
 
-    from pintune._paper import experiment
-    from pintune._paper.table import records, table
+    from pintune._cli.paper import experiment
+    from pintune._cli.paper.table import records, table
 
     trials = experiment.run_experiment(experiment.SPLITS, args.seeds)
     runs = records(trials)

@@ -17,9 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pintune._data.export import unguarded, write_predictions
-    from pintune._jobs.running import predictions
-    from pintune._jobs.subject import Subject
+    from pintune._cli.formats.export import unguarded, write_predictions
+    from pintune._cli.jobs.running import predictions
+    from pintune._cli.jobs.subject import Subject
 
     subject = Subject.open(args.model, flags.settings(args))
     table = subject.table(args.file)

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pintune._jobs.revising import undo
+    from pintune._cli.jobs.revising import undo
 
     ledger = undo(args.folder, args.out, flags.settings(args))
     pins, rounds = len(ledger.pins), len(ledger.rounds)

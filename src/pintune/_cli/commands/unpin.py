@@ -4,7 +4,7 @@ import argparse
 
 from pintune._cli import flags
 from pintune._cli.console import holding, say, say_json
-from pintune._data.cells import counted
+from pintune._cli.formats.cells import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     if args.all == (args.file is not None):
         raise ValueError("unpin needs either a FILE of inputs to release, or --all")
 
-    from pintune._jobs.revising import strip, unpin
+    from pintune._cli.jobs.revising import strip, unpin
 
     if args.all:
         removed, pins = strip(args.folder, args.out, flags.settings(args)), 0

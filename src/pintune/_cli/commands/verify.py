@@ -5,7 +5,7 @@ import math
 
 from pintune._cli import flags
 from pintune._cli.console import holding, say, say_json
-from pintune._data.cells import counted, printable
+from pintune._cli.formats.cells import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,15 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pintune._store.folder import has_ledger, read_ledger
-    from pintune._store.pin_lines import pin_record
+    from pintune._cli.store.folder import has_ledger, read_ledger
+    from pintune._cli.store.pin_lines import pin_record
 
     if args.pins is None and not has_ledger(args.model):
         raise ValueError(f"{args.model} is not a folder with pins; name one with --pins DIR")
     ledger = read_ledger(args.model if args.pins is None else args.pins)
 
-    from pintune._jobs.subject import Subject
-    from pintune._jobs.verdict import judge
+    from pintune._cli.jobs.subject import Subject
+    from pintune._cli.jobs.verdict import judge
 
     broken = judge(Subject.open(args.model, flags.settings(args), ledger)).broken
     if args.json:

@@ -1,1 +1,0 @@
-"""The calls that users make, and what they return."""

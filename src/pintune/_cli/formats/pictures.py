@@ -1,0 +1,75 @@
+"""Image files, and folders of them."""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pintune._cli.formats.cells import Cell
+from pintune._cli.formats.foreign import explained
+from pintune._cli.formats.table import Row, Table
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# Only formats that Pillow decodes itself: for some others it would start another program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_ENDINGS = ".jpg .jpeg .jfif .png .webp .bmp .gif .tif .tiff .ppm .pgm .avif .heic .heif"
+
+
+def list_pictures(folder: Path, image_column: str, label_column: str) -> Table:
+    """The images below ``folder`` as a table. A subfolder's name is the label of all in it."""
+    found: list[Path] = []
+    seen: set[str] = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        seen.add(os.path.realpath(parent))
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith((".", "__MACOSX"))
+            and os.path.realpath(Path(parent, name)) not in seen
+        ]
+        found += [
+            Path(parent, name).relative_to(folder)
+            for name in files
+            if not name.startswith(".") and Path(name).suffix.lower() in _ENDINGS.split()
+        ]
+    if not found:
+        raise ValueError(f"{folder} holds no images")
+    labelled = any(len(path.parts) > 1 for path in found)
+    rows: list[Row] = []
+    for number, path in enumerate(sorted(found), 1):
+        cells: list[Cell] = [path.as_posix(), path.parts[0] if len(path.parts) > 1 else None]
+        rows.append((number, cells[: 1 + labelled]))
+    columns = [image_column, label_column][: 1 + labelled]
+    return Table(str(folder), columns, rows, folder, numbered=False)
+
+
+def content_name(path: Path, where: str) -> str:
+    """A file name that depends on the image's bytes alone."""
+    with _opened(path, where) as image:
+        ending = str(image.format).lower()
+    return f"{hashlib.sha256(path.read_bytes()).hexdigest()}.{ending}"
+
+
+def load_picture(path: Path, where: str) -> "Image":
+    """The image upright and in RGB, as the pipelines of transformers load it."""
+    from PIL import ImageOps
+
+    with _opened(path, where) as image:
+        return ImageOps.exif_transpose(image).convert("RGB")
+
+
+@contextmanager
+def _opened(path: Path, where: str) -> Iterator["Image"]:
+    from PIL import Image
+
+    Image.init()
+    with explained(f"{where}: cannot read the image {path}"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("error", Image.DecompressionBombWarning)
+        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+            yield image

@@ -1,0 +1,56 @@
+"""Formats that name their own columns: JSON Lines and Parquet."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pintune._cli.formats.cells import as_cell
+from pintune._cli.formats.foreign import explained
+from pintune._cli.formats.header import width
+from pintune._cli.formats.table import Row
+
+
+def read_json(name: str, text: str) -> tuple[list[str], list[Row]]:
+    """One object a line, or one array of objects."""
+    if text.lstrip().startswith("["):
+        records = list(enumerate(_parsed(name, text, 1), 1))
+    else:
+        lines = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
+        records = [(n, _parsed(name, line, n)) for n, line in lines if line.strip()]
+    for number, record in records:
+        if not isinstance(record, dict):
+            raise ValueError(f'{name}, row {number}: expected an object, like {{"text": "..."}}')
+    columns = list(dict.fromkeys(key for _, record in records for key in record))
+    rows: list[Row] = [(n, [as_cell(record.get(key)) for key in columns]) for n, record in records]
+    return [column.strip() for column in columns], [row for row in rows if width(row[1])]
+
+
+def _parsed(name: str, text: str, first_line: int) -> Any:
+    try:
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False).encode()
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise ValueError(f"{name}, line {line}: not valid JSON ({error.msg})") from None
+    except UnicodeEncodeError:
+        raise ValueError(f"{name}, line {first_line}: a \\u escape is half a character") from None
+    except RecursionError:
+        raise ValueError(f"{name}, line {first_line}: the JSON is nested too deeply") from None
+    return value
+
+
+def read_parquet(path: Path) -> tuple[list[str], list[Row]]:
+    import pyarrow as pa  # type: ignore[import-untyped]
+    import pyarrow.parquet as pq  # type: ignore[import-untyped]
+
+    with path.open("rb") as file, explained(f"{path} is not a readable Parquet file"):
+        table = pq.ParquetFile(file).read()
+    names, columns = [], []
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if name.startswith("__index_level_"):  # pandas' row labels
+            continue
+        if column.type == pa.float32() or pa.types.is_decimal(column.type):
+            column = column.cast(pa.string()).cast(pa.float64())  # 39.1, not 39.099998
+        names.append(name.strip())
+        columns.append([as_cell(value) for value in column.to_pylist()])
+    return names, [row for row in enumerate(zip(*columns, strict=True), 1) if width(row[1])]

@@ -1,0 +1,123 @@
+"""The ``pintune/`` part of an output folder, as docs/folders.md describes it.
+
+``ledger.json`` has a checksum of itself and of every other file, so that a lost or altered pin is
+an error and never a smaller promise. Readers ignore keys that they do not know; a change that an
+older reader must not ignore needs a new ``VERSION``, and every older version stays readable.
+"""
+
+import hashlib
+import json
+import shutil
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from pintune._cli.formats.versioned import DamagedError, read_document, write_document
+from pintune._cli.store.ledger import Ledger, Round
+from pintune._cli.store.pin_lines import dump_pins, parse_pins
+
+FORMAT, VERSION = "pintune-ledger", 1
+_HOME, _LEDGER, _PINS = "pintune", "ledger.json", "pins.jsonl"
+_ROUND_KEYS = [field.name for field in fields(Round) if field.name not in ("removed", "patch")]
+
+
+def has_ledger(folder: str | Path) -> bool:
+    """True for a damaged ledger too, which must not pass for a model without pins."""
+    return Path(folder, _HOME).is_dir()
+
+
+def patch_path(folder: Path, number: int) -> Path:
+    """Where round ``number`` keeps its patch. Makes room for it."""
+    path = folder / _HOME / _round_file(number, "patch.safetensors")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def write_ledger(ledger: Ledger, folder: Path) -> None:
+    home = folder / _HOME
+    contents: dict[str, bytes | Path] = {_PINS: dump_pins(ledger.pins)}
+    for number, step in enumerate(ledger.rounds, 1):
+        if step.removed:
+            contents[_round_file(number, "removed.jsonl")] = dump_pins(step.removed)
+        if step.patch:
+            contents[_round_file(number, "patch.safetensors")] = step.patch
+    for pin in [*ledger.pins, *(pin for step in ledger.rounds for pin in step.removed)]:
+        if pin.sample.picture:
+            contents[f"images/{pin.sample.inputs['image']}"] = pin.sample.picture
+    for name, content in contents.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, bytes):
+            (home / name).write_bytes(content)
+        elif content != home / name:
+            shutil.copyfile(content, home / name)
+    index = {
+        "kind": ledger.kind,
+        "options": dict(ledger.options),
+        "rounds": [round_record(step) for step in ledger.rounds],
+        "files": {name: _file_checksum(home / name) for name in contents},
+    }
+    write_document(home / _LEDGER, FORMAT, VERSION, {**index, "checksum": _checksum(index)})
+
+
+def round_record(step: Round) -> dict[str, Any]:
+    return {key: getattr(step, key) for key in _ROUND_KEYS}
+
+
+def read_ledger(folder: str | Path) -> Ledger:
+    if not has_ledger(folder):
+        if not Path(folder).is_dir():
+            raise ValueError(f"{folder}: no such folder")
+        raise ValueError(f"{folder} has no pins: pintune fit and pintune fix write folders that do")
+    home = Path(folder, _HOME)
+    index = read_document(home / _LEDGER, FORMAT, VERSION)
+    if index.pop("checksum", None) != _checksum(index):
+        raise DamagedError(home / _LEDGER, "has been altered")
+    try:
+        return _assembled(index, _checked_files(home, index["files"]))
+    except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
+        raise DamagedError(home / _LEDGER, f"does not describe this folder ({error})") from None
+
+
+def _checked_files(home: Path, checksums: dict[str, str]) -> dict[str, Path]:
+    for name, checksum in checksums.items():
+        if Path(name).anchor or ".." in Path(name).parts:
+            raise DamagedError(home / _LEDGER, "names a file outside the folder")
+        if not (home / name).is_file():
+            raise DamagedError(home / name, "is missing")
+        if _file_checksum(home / name) != checksum:
+            raise DamagedError(home / name, "has been altered or cut short")
+    return {name: home / name for name in checksums}
+
+
+def _assembled(index: dict[str, Any], files: dict[str, Path]) -> Ledger:
+    images = {path.name: path for path in files.values()} if index["kind"] == "image" else None
+    rounds = []
+    for number, record in enumerate(index["rounds"], 1):
+        removed = files.get(_round_file(number, "removed.jsonl"))
+        rounds.append(
+            Round(
+                **{key: record[key] for key in _ROUND_KEYS if key in record},
+                removed=parse_pins(removed.read_bytes(), images) if removed else (),
+                patch=files.get(_round_file(number, "patch.safetensors")),
+            )
+        )
+    pins = parse_pins(files[_PINS].read_bytes(), images)
+    return Ledger(index["kind"], index["options"], pins, rounds)
+
+
+def _round_file(number: int, name: str) -> str:
+    return f"rounds/{number:04d}/{name}"
+
+
+def _checksum(index: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(index, sort_keys=True).encode()).hexdigest()
+
+
+def _file_checksum(path: Path) -> str:
+    if path.suffix == ".jsonl":  # git may change its line ends on checkout
+        return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""What users pass as ``x``: in memory, in mapped files or behind a ``Dataset``."""

@@ -1,0 +1,1 @@
+"""Causal language models: the kind of pin, its runtime and its defaults."""

@@ -1,0 +1,192 @@
+"""The work around each training step: rehearse before it, project after it."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, SGD, Optimizer
+
+from pintune._model.budget import Budget
+from pintune._model.precision import is_half
+from pintune._model.snapshot import Snapshot
+from pintune._model.state import read
+from pintune._protect.drills import Drill
+from pintune._protect.lbfgs import told
+from pintune._protect.projection import Account, Projection
+from pintune._protect.rates import Rates
+from pintune._protect.rehearsal import Pace, Pull, Rehearsal, norm
+from pintune._protect.watch import Diverged, Watch, as_served
+
+# Projecting a step that isn't along the gradient, such as Adam's, may lead uphill. If rehearsal is
+# at work, pins with one bound are then projected only once in this many steps.
+PATIENCE = 25
+
+Named = dict[str, nn.Parameter]
+
+
+class Keeper:
+    """Changes only the parameters in ``named``, or else only those that training changes.
+
+    Of the latter, projection prefers ``usual``.
+    """
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        watch: Watch,
+        drills: Sequence[Drill],
+        *,
+        named: Named | None,
+        usual: Named,
+        rehearse: int | None,
+        budget: Budget,
+    ) -> None:
+        self._snapshot, self._model, self.watch = snapshot, snapshot.model, watch
+        self._named, self._usual = named, usual
+        self._parameters: Named = dict(self._model.named_parameters())
+        self._names = {parameter: name for name, parameter in self._parameters.items()}
+        self._rehearsal = Rehearsal(watch, drills, rehearse)
+        # A correction would mostly be lost in rounding to half precision.
+        self._projects = not is_half(self._model)
+        self._projection = Projection(watch, budget)
+        self._rates = Rates()
+        self._moving: set[str] = set()
+        self._heard = False  # Whether an optimizer takes the steps.
+        self._last: dict[str, Tensor] = {}  # If not: the weights after the last step.
+        self._served: tuple[Callable[[], Tensor | None], int] = lambda: None, 0
+        self._may_wait, self._patient = rehearse != 0 and not watch.banded.any(), False
+        self._lbfgs: LBFGS | None = None
+        self.steps = 0
+        self.last_finite: dict[str, Tensor] | None = None  # From before a gradient that wasn't.
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """Add rehearsal to the gradients, so that the optimizer treats both alike."""
+        if isinstance(optimizer, LBFGS):  # It needs the gradient of the very loss that it is given.
+            if any(p in self._names for p in optimizer.param_groups[0]["params"]):
+                self._lbfgs = optimizer
+            return
+        self._rates.after()
+        trained = {
+            self._names[p]: p
+            for group in optimizer.param_groups
+            for p in group["params"]
+            if p in self._names and p.grad is not None
+        }
+        if not trained:
+            return
+        first = _grads(trained)[0]
+        if self._served[0]() is first and self._served[1] == first._version:
+            return  # One optimizer wraps another.
+        if not self._heard:
+            self._snapshot.require_same_layout()
+        self._heard, self._last = True, {}
+        self._patient = self._may_wait and not isinstance(optimizer, SGD)
+        self._moving.update(trained)
+        own = {k: p for k, p in trained.items() if self._named is None or k in self._named}
+        length = norm(_grads(trained))
+        if not length < math.inf:
+            # A gradient scaler will skip this step. Otherwise it is the last chance for a copy.
+            self.last_finite = self.last_finite or self._snapshot.state_dict()
+        elif own:
+            self._rehearse_into(own, length if len(own) == len(trained) else norm(_grads(own)))
+        self._served = weakref.ref(first), first._version
+
+    def after_step(self) -> None:
+        self._rates.after()
+        self.steps += 1
+        if not self._heard:
+            self._snapshot.require_same_layout()
+        self.require_finite(self._moving if self._heard else set(self._parameters))
+        self.last_finite = None
+        with told(self._lbfgs):
+            if not self._heard:
+                self._rehearse_directly()
+            tuned = list(self._tuned().values())
+            waits = self._patient and self.steps % PATIENCE
+            if self._projects and tuned and not waits and len(pins := self._projection.due()):
+                with as_served(self._model, tuned):
+                    self._projection.project(pins, tuned)
+        if not self._heard:
+            self.remember_weights()
+
+    def require_finite(self, names: set[str]) -> None:
+        values = {k: p.detach() for k, p in self._parameters.items() if k in names}
+        if not norm(v for v in values.values() if v.is_floating_point()) < math.inf:
+            for name, value in values.items():
+                if not value.isfinite().all():
+                    raise Diverged(f"the parameter {name} holds NaN or infinity")
+
+    def remember_weights(self) -> None:
+        names = sorted(self._moving) if not self._heard else []
+        self._last = dict(zip(names, read([self._parameters[k] for k in names]), strict=True))
+
+    def state(self) -> dict[str, Any]:
+        """All but ``watch.slack`` that the next step depends on, fit for JSON."""
+        self._rates.after()
+        return {
+            "steps": self.steps,
+            "heard": self._heard,
+            "moving": sorted(self._moving),
+            "rates": self._rates.means,
+            "pace": asdict(self._rehearsal.pace),
+            "account": asdict(self._projection.account),
+        }
+
+    def resume(self, state: dict[str, Any]) -> None:
+        self.steps, self._heard = state["steps"], state["heard"]
+        self._moving, self._rates.means = set(state["moving"]), state["rates"]
+        self._rehearsal.pace = Pace(**state["pace"])
+        self._projection.account = Account(**state["account"])
+        self.remember_weights()
+
+    def _tuned(self) -> Named:
+        if self._named is not None:
+            return self._named
+        usual = {k: p for k, p in self._usual.items() if k in self._moving}
+        return usual or {k: p for k, p in self._parameters.items() if k in self._moving}
+
+    def _pull(self, parameters: Named) -> Pull | None:
+        pins, by_turn = self._rehearsal.draw()
+        if not len(pins):
+            return None
+        with as_served(self._model, list(parameters.values())):
+            return self._rehearsal.pull(pins, by_turn, list(parameters.values()))
+
+    @torch.no_grad()
+    def _rehearse_into(self, own: Named, length: float) -> None:
+        name, grads = next(iter(own)), _grads(own)
+        binding, rate = self._projection.account.binding, self._rates.of(name)
+        if rate is not None and len(binding) < len(self.watch.held) and (pull := self._pull(own)):
+            weight = pull.weight(rate, length)
+            for grad, extra in zip(grads, pull.grads, strict=True):
+                if extra is not None and (extra.is_sparse or not grad.is_sparse):
+                    grad.add_(extra, alpha=weight)
+        tuned = self._tuned() if binding else {}
+        if tuned and tuned.keys() <= own.keys() and not any(grad.is_sparse for grad in grads):
+            with as_served(self._model, list(tuned.values())):
+                self._projection.deflect(list(tuned.values()), _grads(tuned))
+        self._rates.before(name, list(own.values()), grads)
+
+    @torch.no_grad()
+    def _rehearse_directly(self) -> None:
+        """For steps taken by hand or by a line search, rehearsal is a step of its own."""
+        steps = {
+            name: p - self._last.get(name, self._snapshot.values[name]).to(p.device)
+            for name, p in self._parameters.items()
+            if p.requires_grad or name in self._moving
+        }
+        self._moving.update(name for name, step in steps.items() if step.any())
+        own = self._named or {k: p for k, p in self._parameters.items() if k in self._moving}
+        if (length := norm(steps.values())) and (pull := self._pull(own)):
+            for parameter, grad in zip(own.values(), pull.grads, strict=True):
+                if grad is not None:
+                    parameter.data.add_(grad, alpha=-pull.weight(1.0, length))
+            torch.clear_autocast_cache()
+
+
+def _grads(parameters: Named) -> list[Tensor]:
+    return [p.grad for p in parameters.values() if p.grad is not None]

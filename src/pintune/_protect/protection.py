@@ -1,0 +1,160 @@
+"""``protect``: train as usual, and lose no pin."""
+
+from collections.abc import Iterable
+from types import TracebackType
+from typing import NoReturn
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from pintune._errors import TuningError
+from pintune._files import FilePath
+from pintune._model.budget import DEFAULT_BYTES
+from pintune._model.calling import Forward
+from pintune._pins.base import Pins, as_sets
+from pintune._protect.listening import listen
+from pintune._protect.run import Run
+from pintune._protect.watch import Diverged
+from pintune._tune.options import Options
+from pintune._tune.result import Result
+
+
+def protect(
+    model: nn.Module,
+    keep: Pins,
+    *,
+    params: str | Iterable[str] | None = None,
+    forward: Forward | None = None,
+    holdout: Pins = None,
+    rehearse: int | None = None,
+    resume: FilePath | None = None,
+    check: bool = True,
+    progress: bool | None = None,
+    memory: int = DEFAULT_BYTES,
+) -> "Guard":
+    """Guard ``keep`` while your own loop trains ``model``::
+
+        with pt.protect(model, keep) as guard:
+            for x, y in batches:
+                optimizer.zero_grad()
+                loss(model(x), y).backward()
+                optimizer.step()
+                guard.step()
+
+    The block ends with every pin that held at its start checked on the real model, or with the
+    model bit for bit as it was. Nothing is promised about other inputs.
+
+    Args:
+        keep: A set of pins, or a list of sets. Those that don't hold now are left out and reported.
+        params: Glob patterns for the parameters that the guard may change. By default, those that
+            training changes.
+        forward: ``forward(model, batch)`` gives the outputs, for models called in another way.
+        holdout: Pins that the guard never sees, scored before and after.
+        rehearse: Pins to rehearse per step; 0 for none. The default suits the cost of the model.
+        resume: A file from ``guard.save``, to go on with that run. Load its weights first.
+        check: If false, divergence or a failed repair ends the block and doesn't raise.
+        progress: Show a bar for the first and last checks. By default, only on a terminal.
+        memory: Bytes of working memory for running and mending the pins.
+
+    Raises:
+        TuningError: Training diverged, or broke pins beyond repair.
+        ValueError: The input is malformed.
+    """
+    options = Options(
+        params, forward, holdout, progress=progress, memory=memory, rehearse=rehearse, resume=resume
+    )
+    return Guard(model, options, check=check, keep=keep)
+
+
+class Guard:
+    """One protected run of training, made by ``protect``.
+
+    ``result`` is ``None`` until the block ends, and then says how it did. After any failure,
+    ``result.candidate`` is the state dict that training had reached.
+    """
+
+    def __init__(
+        self, model: nn.Module, options: Options, *, check: bool = True, keep: Pins = None
+    ) -> None:
+        self.result: Result | None = None
+        self._model, self._options, self._check = model, options, check
+        self._keep = as_sets(keep, "keep")
+        self._run: Run | None = None
+        self._hook: RemovableHandle | None = None
+        self._failure: TuningError | None = None
+
+    def __enter__(self) -> "Guard":
+        self._begin()
+        self._hook = listen(self._before_step)
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        try:
+            self._end(error)
+        finally:
+            if self._hook is not None:
+                self._hook.remove()
+        if self._failure is not None and error is None and self._check:
+            raise self._failure
+        return error is not None and error is self._failure and not self._check
+
+    def step(self) -> None:
+        """Call after each step of the optimizer. It brings back the pins that the step broke."""
+        run = self._running("step")
+        try:
+            run.keeper.after_step()
+        except Diverged as cause:
+            self._diverged(run, cause)
+
+    def save(self, path: FilePath) -> None:
+        """Write what ``protect(..., resume=path)`` needs. Save the model and optimizer with it."""
+        self._running("save").save(path)
+
+    def _begin(self) -> None:
+        if self._run is not None or self.result is not None:
+            raise ValueError("a guard serves one block; call protect() again for the next")
+        try:
+            self._run = Run(self._model, self._keep, self._options)
+        except TuningError as error:
+            self.result = error.result
+            raise
+
+    def _running(self, method: str) -> Run:
+        if self._failure is not None:
+            raise self._failure
+        if self._run is None:
+            raise ValueError(f"call guard.{method}() inside `with protect(model, keep) as guard:`")
+        return self._run
+
+    def _before_step(self, optimizer: Optimizer) -> None:
+        if (run := self._run) is not None:
+            try:
+                run.keeper.before_step(optimizer)
+            except Diverged as cause:
+                self._diverged(run, cause)
+
+    def _diverged(self, run: Run, cause: Diverged) -> NoReturn:
+        """The model stays with the loop until the block ends, in case the loop catches this."""
+        self.result = run.diverged(cause)
+        self._failure = TuningError(self.result.message, self.result)
+        raise self._failure from None
+
+    def _end(self, error: BaseException | None) -> None:
+        run = self._run
+        if run is None:
+            return
+        try:
+            if self.result is None:
+                self.result = run.close() if error is None else run.interrupted(error)
+                if error is None and not self.result.ok:
+                    self._failure = TuningError(self.result.message, self.result)
+        except BaseException as late:
+            self.result = run.interrupted(late)
+            raise
+        finally:
+            self._run = None
+            if self.result is None or not self.result.ok:
+                run.roll_back()

@@ -1,0 +1,164 @@
+"""Who does the work of a call: this process alone, or all ranks of ``torch.distributed``.
+
+Every rank sweeps its shard of the pins, and they add up their slacks. From those the leader gathers
+the working set and takes the steps. Its weights go to the others before each sweep and at the end.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import astuple
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from pintune._files import digest
+from pintune._model.feed import Runner
+from pintune._model.precision import widened
+from pintune._pins.base import PinSet
+from pintune._pins.board import Board, Reading
+from pintune._progress import Progress
+from pintune._solver.outcome import Iteration, Reason, Stuck
+from pintune._tune.link import LEADER, Link
+
+SHARD_RUN = 32  # Pins are dealt out in runs, which lie together in a file.
+
+
+class Team(Protocol):
+    leads: bool
+
+    def require_same(self, model: nn.Module, sets: Sequence[PinSet], options: object) -> None: ...
+
+    def board(self, runner: Runner, sets: Mapping[str, PinSet], progress: Progress) -> Board: ...
+
+    def solve(
+        self, work: Callable[[], None], parameters: Sequence[Tensor], history: list[Iteration]
+    ) -> None:
+        """The leader does ``work`` on the first board. All get its weights, history and error."""
+
+
+@contextmanager
+def assembled(distributed: bool) -> Iterator[Team]:
+    """The block ends well only if it has for all."""
+    if not distributed:
+        yield Solo()
+        return
+    link = Link()
+    try:
+        yield Ranks(link)
+        link.add(torch.zeros(1))
+    finally:
+        link.close()
+
+
+class Solo:
+    leads = True
+
+    def require_same(self, model: nn.Module, sets: Sequence[PinSet], options: object) -> None:
+        return
+
+    def board(self, runner: Runner, sets: Mapping[str, PinSet], progress: Progress) -> Board:
+        return Board(runner, sets, progress)
+
+    def solve(
+        self, work: Callable[[], None], parameters: Sequence[Tensor], history: list[Iteration]
+    ) -> None:
+        work()
+
+
+class Ranks:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._boards: list[SharedBoard] = []
+        self.leads = link.rank == LEADER
+
+    def require_same(self, model: nn.Module, sets: Sequence[PinSet], options: object) -> None:
+        if isinstance(model, DistributedDataParallel):
+            raise ValueError("pass the model inside DistributedDataParallel: model.module")
+        state = {k: v.to_dense() for k, v in model.state_dict().items() if isinstance(v, Tensor)}
+        own = {
+            "weights": digest(state),
+            "pins": repr([(pins, pins._fingerprint()) for pins in sets]),
+            "options": repr(options),
+        }
+        leaders = self._link.spread_json(own)
+        differ = self._link.add(torch.tensor([int(own[key] != leaders[key]) for key in own]))
+        for key, count in zip(own, differ.tolist(), strict=True):
+            if count:
+                raise ValueError(
+                    f"the processes have different {key}. "
+                    "Make the same call in each; pintune shares out the pins itself"
+                )
+
+    def board(self, runner: Runner, sets: Mapping[str, PinSet], progress: Progress) -> Board:
+        self._boards.append(SharedBoard(runner, sets, progress, self._link))
+        return self._boards[-1]
+
+    def solve(
+        self, work: Callable[[], None], parameters: Sequence[Tensor], history: list[Iteration]
+    ) -> None:
+        board, outcome = self._boards[0], {}
+        if self.leads:
+            try:
+                with board.leading(parameters):
+                    work()
+            except Stuck as stuck:
+                outcome = {"reason": stuck.reason, "pins": stuck.pins.tolist(), "why": str(stuck)}
+            self._link.spread_json({"do": "end"})
+        else:
+            board.follow(parameters)
+        self._link.spread_weights(parameters)
+        outcome, steps = self._link.spread_json([outcome, list(map(astuple, history))])
+        history[:] = [Iteration(*step) for step in steps]
+        if outcome:
+            pins = torch.tensor(outcome["pins"], dtype=torch.long)
+            raise Stuck(Reason(outcome["reason"]), pins, outcome["why"])
+
+
+class SharedBoard(Board):
+    """All ranks call ``slack`` together, except while the leader solves and gives the orders."""
+
+    def __init__(
+        self, runner: Runner, sets: Mapping[str, PinSet], progress: Progress, link: Link
+    ) -> None:
+        super().__init__(runner, sets, progress)
+        self._link, self._call = link, runner.call
+        self._tuned: Sequence[Tensor] | None = None
+
+    def slack(self, pins: Tensor, *, real: bool = False, most: int | None = None) -> Tensor:
+        if most is not None or not len(pins):
+            return super().slack(pins, real=real, most=most)
+        if self._tuned is not None:
+            state = {"wide": self._call.widened, "cached": self.feeds.cached}
+            self._link.spread_json({"do": "sweep", "count": len(pins), "real": real, **state})
+            self._link.spread(pins.contiguous())
+            self._link.spread_weights(self._tuned)
+        own = pins // SHARD_RUN % self._link.size == self._link.rank
+        slack = torch.zeros(len(pins), dtype=torch.float64)
+        slack[own] = super().slack(pins[own], real=real)
+        self.progress.advance(int((~own).sum()))
+        return self._link.add(slack)
+
+    def read(self, pins: Tensor, known: Reading | None = None) -> Reading:
+        if self._tuned is not None:
+            self._link.spread_json({"do": "wait"})  # Keeps the others from timing out.
+        return super().read(pins, known)
+
+    @contextmanager
+    def leading(self, parameters: Sequence[Tensor]) -> Iterator[None]:
+        self._tuned = parameters
+        try:
+            yield
+        finally:
+            self._tuned = None
+
+    def follow(self, parameters: Sequence[Tensor]) -> None:
+        while (order := self._link.spread_json())["do"] != "end":
+            if order["do"] == "sweep":
+                pins = self._link.spread(torch.empty(order["count"], dtype=torch.long))
+                if not order["cached"]:
+                    self.feeds.drop_caches()
+                with widened(self._model) if order["wide"] else nullcontext():
+                    self._link.spread_weights(parameters)
+                    self.slack(pins, real=order["real"])

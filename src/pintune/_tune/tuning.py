@@ -1,0 +1,78 @@
+"""``tune``: the smallest change that teaches a model new samples and keeps its pins."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from pintune._model.budget import DEFAULT_BYTES
+from pintune._model.calling import Forward
+from pintune._pins.base import Pins
+from pintune._tune.job import Job
+from pintune._tune.options import Options
+from pintune._tune.result import Result
+
+
+def tune(
+    model: nn.Module,
+    learn: Pins,
+    keep: Pins = None,
+    *,
+    params: str | Iterable[str] | None = None,
+    metric: str = "whitened",
+    holdout: Pins = None,
+    reference: Any = None,
+    replace: bool = False,
+    forward: Forward | None = None,
+    check: bool = True,
+    progress: bool | None = None,
+    headroom: float | None = None,
+    shrink: bool = False,
+    memory: int = DEFAULT_BYTES,
+    distributed: bool = False,
+) -> Result:
+    """Change ``model`` in place so that ``learn`` holds, and ``keep`` goes on holding.
+
+    The call ends with every pin checked on the real model, or with the model bit for bit as it
+    was. Nothing is promised about other inputs.
+
+    Args:
+        learn: A set of pins, or a list of sets. Afterwards they all hold.
+        keep: Likewise, but those that don't hold now are left out and reported.
+        params: Glob patterns over ``named_parameters()``. By default, all trainable parameters
+            of a small model, and the feed-forward weights of the last block of a large one. For
+            ``Completions``, those that write to the stream in three early blocks.
+        metric: ``"whitened"`` spares the directions that the kept inputs use. ``"euclidean"``
+            measures a change by its plain length.
+        holdout: Pins that the solver never sees, scored before and after.
+        reference: Unlabelled inputs like those the model serves. They shape the whitened metric.
+            For ``Completions``, texts or token ids; by default, text sampled from the model.
+        replace: Let a pin to learn override a stated pin on the same input.
+        forward: ``forward(model, batch)`` gives the outputs, for models called in another way.
+        check: If false, a failure returns its result and doesn't raise.
+        progress: Show a bar. By default, only on a terminal.
+        headroom: The logits by which a fix aims to clear its margin: 0.5 for labels, and 1 for
+            completions. More carries the fix further to similar inputs, and flips more others.
+        shrink: Go on to the smallest parameters that keep the pins. That forgets what isn't pinned.
+        memory: Bytes of working memory for batches, caches, Jacobians and the Gram matrix.
+        distributed: Share the sweeps among the ranks of ``torch.distributed``. Each must make the
+            same call, and all end with the same weights.
+
+    Raises:
+        TuningError: No solution was found. Its ``result`` names the pins at fault.
+        ValueError: The input is malformed.
+    """
+    request = Options(
+        params=params,
+        metric=metric,
+        holdout=holdout,
+        reference=reference,
+        replace=replace,
+        forward=forward,
+        progress=progress,
+        headroom=headroom,
+        shrink=shrink,
+        memory=memory,
+        distributed=distributed,
+    )
+    return Job(model, learn, keep, request).run(check=check)
