@@ -23,26 +23,27 @@ ROWS = 1000
 def by_pintune(model, x, rows):
     """From nothing: the probe of the model and the self-check are timed too."""
     with torch.no_grad():
-        feeds = Feeds([Runner(Caller(model), Budget()).feed(Inputs.of(x))])
+        runner = Runner(Caller(model), Budget())
+        feeds = Feeds(runner, [runner.feed(Inputs.of(x))])
         tape = Tape(list(model.parameters()), x.dtype)
         return Lineariser(feeds, tape, Metric(), Budget())(rows).gram()
 
 
 def by_torch_func(model, x, rows):
-    def margin(parameters, sample, direction):
+    def logit(parameters, sample, direction):
         return functional_call(model, parameters, sample) @ direction
 
     parameters = {name: p.detach() for name, p in model.named_parameters()}
-    directions = torch.eye(10)[rows.plus] - torch.eye(10)[rows.minus]
-    jacobian = vmap(grad(margin), (None, 0, 0))(parameters, x, directions)
+    directions = torch.eye(10)[rows.index]
+    jacobian = vmap(grad(logit), (None, 0, 0))(parameters, x, directions)
     return sum(part.flatten(1) @ part.flatten(1).T for part in jacobian.values())
 
 
 def main():
     arguments(__doc__, data=False, seeds=0).parse_args()
     torch.manual_seed(0)
-    model, x, plus = digits.mlp(), torch.rand(ROWS, 784), torch.randint(10, (ROWS,))
-    rows = Rows.of(torch.arange(ROWS), plus, (plus + 1) % 10, torch.zeros(ROWS), torch.ones(ROWS))
+    model, x, index = digits.mlp(), torch.rand(ROWS, 784), torch.randint(10, (ROWS,))
+    rows = Rows(torch.arange(ROWS), index, torch.zeros(ROWS), torch.ones(ROWS))
     hooked = digits.mlp()
     hooked.load_state_dict(model.state_dict())
     engine = Engine(hooked, batch_dim=0)

@@ -7,16 +7,16 @@ if TYPE_CHECKING:
     from pintune import control
     from pintune import sklearn as sklearn
     from pintune import transformers as transformers
-    from pintune._errors import ConflictError, TuningError
     from pintune._language.completions import Completions
+    from pintune._pins.base import PinSet
     from pintune._pins.labels import Labels
     from pintune._pins.outputs import Outputs
     from pintune._pins.storage import load_pins, save_pins
     from pintune._protect.protection import Guard, protect
     from pintune._protect.selection import select_pins
-    from pintune._solver.outcome import Status
+    from pintune._solver.outcome import Reason, Status
     from pintune._tune.patch import Patch
-    from pintune._tune.result import Result
+    from pintune._tune.result import ConflictError, Result, TuningError
     from pintune._tune.tuning import tune
     from pintune._tune.verification import verify
 
@@ -29,6 +29,8 @@ __all__ = [
     "Labels",
     "Outputs",
     "Patch",
+    "PinSet",
+    "Reason",
     "Result",
     "Status",
     "TuningError",
@@ -44,14 +46,16 @@ __all__ = [
 # Names load on first use, so that the command line starts without torch.
 _HOMES = {
     "Completions": "_language.completions",
-    "ConflictError": "_errors",
+    "ConflictError": "_tune.result",
     "Guard": "_protect.protection",
     "Labels": "_pins.labels",
     "Outputs": "_pins.outputs",
     "Patch": "_tune.patch",
+    "PinSet": "_pins.base",
+    "Reason": "_solver.outcome",
     "Result": "_tune.result",
     "Status": "_solver.outcome",
-    "TuningError": "_errors",
+    "TuningError": "_tune.result",
     "load_pins": "_pins.storage",
     "protect": "_protect.protection",
     "save_pins": "_pins.storage",
@@ -65,7 +69,10 @@ _OPTIONAL = ("sklearn", "transformers")
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(importlib.import_module(f"pintune.{_HOMES[name]}"), name)
+        # All at once, so that every kind of pin is registered.
+        for own, home in _HOMES.items():
+            globals()[own] = getattr(importlib.import_module(f"pintune.{home}"), own)
+        return globals()[name]
     if name in __all__ or name in _OPTIONAL:
         return importlib.import_module(f"pintune.{name}")
     raise AttributeError(f"module 'pintune' has no attribute {name!r}")

@@ -33,7 +33,7 @@ def mapped(x, folder, mode="r"):
 @pytest.fixture(autouse=True)
 def _nothing_is_small(monkeypatch):
     monkeypatch.setattr("pintune._inputs.readers.COPY_BELOW_BYTES", 0)
-    monkeypatch.setattr("pintune._model.feed.JOIN_BELOW_BYTES", 0)
+    monkeypatch.setattr("pintune._pins.bound.JOIN_BELOW_BYTES", 0)
     monkeypatch.setattr("pintune._inputs.inputs.SCAN_ROWS", 64)
 
 

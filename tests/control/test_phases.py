@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pintune import control as ct
-from pintune._errors import ConflictError, TuningError
+from pintune._tune.result import ConflictError, TuningError
 from tests.control.systems import (
     UNICYCLE,
     affine,

@@ -13,7 +13,8 @@ from pintune._jacobian.tape import Tape
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.feed import Feeds, Runner
-from pintune._model.rows import NOTHING, Rows
+from pintune._model.readout import Readout
+from pintune._model.rows import Rows
 from pintune._model.state import borrowed
 from pintune._progress import Progress
 from tests.zoo import ZOO, call, mlp, take
@@ -21,20 +22,25 @@ from tests.zoo import ZOO, call, mlp, take
 SAMPLES = 6
 
 
+class Differences(Readout):
+    """Three outputs, and then each less the next."""
+
+    def _values(self, outputs, rows):
+        return torch.cat([outputs, outputs - outputs.roll(-1, 1)], 1)
+
+
 def some_rows(samples, count):
     """Samples have different numbers of rows, in no order."""
     sample = torch.cat([torch.arange(samples), torch.randint(0, samples // 2, (count - samples,))])
-    plus = torch.randint(0, 3, (count,))
-    minus = torch.where(torch.rand(count) < 0.5, (plus + 1) % 3, NOTHING)
-    rows = Rows.of(sample, plus, minus, torch.zeros(count), torch.ones(count))
+    rows = Rows(sample, torch.randint(0, 6, (count,)), torch.zeros(count), torch.ones(count))
     return rows[torch.randperm(count)]
 
 
 def explicit(model, x, rows):
     parameters, matrix = list(model.parameters()), []
-    for sample, plus, minus in zip(rows.sample, rows.plus, rows.minus, strict=True):
+    for sample, index in zip(rows.sample, rows.index, strict=True):
         out = call(model.eval(), take(x, sample[None]))[0]
-        value = out[plus] - (0 if minus == NOTHING else out[minus])
+        value = out[index % 3] - (out[(index + 1) % 3] if index >= 3 else 0)
         grads = torch.autograd.grad(value, parameters, materialize_grads=True)
         matrix.append(flat([grad.to_dense() for grad in grads]))
     return torch.stack(matrix)
@@ -46,10 +52,11 @@ def flat(tensors):
 
 def lineariser(model, x, budget=None, whiten=False):
     budget, parameters = budget or Budget(), list(model.parameters())
-    feed = Runner(Caller(model), budget).feed(Inputs.of(x))
+    runner = Runner(Caller(model), budget)
+    feed = runner.feed(Inputs.of(x), Differences())
     samples = [(feed, torch.arange(len(feed.inputs)))]
     metric = whitened(parameters, samples, budget, Progress(), margins=True) if whiten else Metric()
-    return Lineariser(Feeds([feed]), Tape(parameters, parameters[0].dtype), metric, budget)
+    return Lineariser(Feeds(runner, [feed]), Tape(parameters, parameters[0].dtype), metric, budget)
 
 
 def doubled(name):

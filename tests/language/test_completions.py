@@ -3,7 +3,7 @@ import torch
 import transformers
 
 import pintune as pt
-from pintune._tune.job import Job
+from pintune._pins.bound import BoundPins
 from tests.language import tiny
 from tests.language.tiny import PLACES, PROMPTS, TEXT, says
 from tests.zoo import Net, bits, flags
@@ -61,14 +61,15 @@ def test_recorded_ties_of_a_half_precision_model_hold_and_are_kept(gpt2):
 def test_a_recorded_completion_that_loses_by_rounding_is_kept(gpt2, monkeypatch, noises, kept):
     model, tokenizer = gpt2
     keep = pt.Completions.record(model, tokenizer, PROMPTS[1:2], max_new_tokens=1)
-    look = Job._first_look
+    honest, before = BoundPins.slack, model.transformer.h[1].mlp.c_proj.weight.clone()
 
-    def unlucky(job, real):
-        slack = look(job, real=real)
-        slack[-1] = -noises * job.board.traits[-1].noise
+    def unlucky(bound, pins, *args, **options):
+        slack = honest(bound, pins, *args, **options)
+        if torch.equal(model.transformer.h[1].mlp.c_proj.weight, before):
+            slack[pins == 1] = -noises * bound.feeds.feeds[-1].traits.noise if len(pins) else 0
         return slack
 
-    monkeypatch.setattr(Job, "_first_look", unlucky)
+    monkeypatch.setattr(BoundPins, "slack", unlucky)
     learn = pt.Completions(tokenizer, PROMPTS[:1], [" Lima"])
     assert pt.tune(model, learn, keep, reference=TEXT).kept == kept
 

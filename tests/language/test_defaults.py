@@ -3,11 +3,11 @@ import torch
 import transformers
 
 import pintune as pt
-from pintune._language.defaults import tuned_for
 from pintune._language.metric import whitened_by_tokens
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._progress import Progress
+from pintune._tune.problem import tuned_for
 from tests.language import tiny
 
 

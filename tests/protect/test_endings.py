@@ -20,7 +20,7 @@ def test_pins_are_repaired_even_if_step_is_never_called():
 
 
 def test_mending_the_tightest_pins_first_leaves_none_of_the_others_broken(monkeypatch):
-    monkeypatch.setattr("pintune._protect.run.COSTLY_SWEEP", 0)
+    monkeypatch.setattr("pintune._protect.guarded.COSTLY_SWEEP", 0)
     model, keep, new = scene()
     before = state(model)
     with pt.protect(model, keep, rehearse=0) as guard:

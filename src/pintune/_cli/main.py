@@ -16,7 +16,7 @@ from pintune._cli import commands
 from pintune._cli.console import note, say_json
 from pintune._cli.jobs.refusal import RefusedError
 from pintune._cli.store.pin_lines import pin_record
-from pintune._errors import TuningError
+from pintune._tune.result import TuningError
 
 BROKEN, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 

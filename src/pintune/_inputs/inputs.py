@@ -32,7 +32,7 @@ class Inputs:
     """
 
     leaves: tuple[Tensor, ...]
-    structure: str  # "tensor", "tuple", "mapping", or that of `language`
+    structure: str  # "tensor", "tuple", "mapping", or a mapping that a kind of pin names
     keys: tuple[str, ...]
     index: Tensor
 

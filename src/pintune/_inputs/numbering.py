@@ -1,6 +1,6 @@
 """Items of several groups, numbered straight through."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +16,11 @@ class Numbering:
         """The group of each item, and its row there."""
         groups = torch.searchsorted(self._starts, items.contiguous(), right=True) - 1
         return groups, items - self._starts[groups]
+
+    def spread(self, per_group: Sequence[float]) -> Tensor:
+        """One value per group, repeated for each of its items."""
+        values = torch.tensor(per_group, dtype=torch.float64)
+        return values.repeat_interleave(self._starts.diff())
 
     def items(self, places: Iterable[tuple[int, int]]) -> list[int]:
         """From ``(group, row)``."""

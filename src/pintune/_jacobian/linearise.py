@@ -39,7 +39,7 @@ class _TooLarge(Exception):
     """A parameter lost its fast path, and the batches as planned no longer fit."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lineariser:
     """Makes Jacobians of one model's rows, in the coordinates of ``metric``."""
 

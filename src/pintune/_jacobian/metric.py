@@ -136,6 +136,10 @@ def _layers(
     with torch.enable_grad():
         outputs = feed.run(rows)
         flat = outputs.reshape(len(rows), -1)
+        if feed.readout.per_token:
+            lengths = feed.lengths[rows, None] if feed.traits.trim else outputs.shape[1]
+            real = (torch.arange(outputs.shape[1]) < lengths).expand(outputs.shape[:2])
+            flat = outputs.reshape(real.numel(), -1)[real.flatten().nonzero()[:, 0]]
         if margins and flat.shape[1] > 1:
             top = flat.topk(2).values
             top = logarithm(top) if feed.traits.probabilities else top

@@ -4,27 +4,36 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from pintune._jacobian.blocks import Block, Dense, Factored, add_products
+from pintune._jacobian.metric import Metric
 from pintune._jacobian.operator import BLOCK_ROWS, PADDING, GramOperator
-from pintune._jacobian.tape import Batch, pull_back
+from pintune._jacobian.tape import Batch, Tape, pull_back
+from pintune._model.budget import Budget
 from pintune._model.rows import Rows
 from pintune._model.state import read, write
 
-if TYPE_CHECKING:
-    from pintune._jacobian.linearise import Lineariser
-
 Panel = dict[int, Block]  # One batch of rows, by parameter position.
+
+
+class Source(Protocol):
+    tape: Tape
+    metric: Metric
+    budget: Budget
+
+    def plan(self, rows: Rows) -> Iterator[tuple[Tensor, Batch]]: ...
+
+    def blocks(self, batch: Batch) -> Panel: ...
 
 
 class Panelled(ABC):
     """A Jacobian held in factored panels while they fit the budget, and else made as needed."""
 
-    def __init__(self, source: "Lineariser", rows: Rows) -> None:
+    def __init__(self, source: Source, rows: Rows) -> None:
         self._source = source
         self._parameters = source.tape.parameters
         self._count = len(rows)

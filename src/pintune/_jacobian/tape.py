@@ -30,7 +30,7 @@ class Batch:
     def values(self) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             outputs = self.feed.run(self.samples)
-            return outputs, self.rows.read(outputs)
+            return outputs, self.rows.read(self.feed.values(outputs, self.samples)).to(outputs)
 
 
 class Tape:

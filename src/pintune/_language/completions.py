@@ -1,7 +1,7 @@
 """Pins on what a causal language model says."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,18 +9,22 @@ from torch import Tensor, nn
 
 from pintune._errors import RowError
 from pintune._inputs.inputs import Inputs
+from pintune._language import decoding, forcing
+from pintune._language.defaults import LanguageDefaults
 from pintune._language.prompts import Encoded, Prompt
-from pintune._model import language
+from pintune._model.calling import Caller
 from pintune._model.probe import Traits
 from pintune._model.rows import Rows
 from pintune._model.state import borrowed
 from pintune._pins.base import PinSet, Room
+from pintune._runtimes.base import Runtime
 
 NO_TOKEN = -1
+KEPT_HEADROOM = 0.1  # Most tokens of free text win by less than a label does.
 TIED = 0.5  # Logits between rivals.
 
 
-class Completions(PinSet):
+class Completions(forcing.TeacherForcing, PinSet):
     """Pins that hold when greedy decoding of each prompt starts with its completion.
 
     Args:
@@ -35,8 +39,10 @@ class Completions(PinSet):
     Only token ids are kept: ``y`` is ``(samples, tokens)``, padded with −1.
     """
 
-    _headroom = 1.0
-    _kept_headroom = 0.1  # Most tokens of free text win by less than a label does.
+    kind = "completions"
+    headroom = 1.0
+    _padding = NO_TOKEN
+    _joinable = True
 
     def __init__(
         self,
@@ -81,11 +87,11 @@ class Completions(PinSet):
         ids = [prompt.ids for prompt in _encoded(tokenizer, prompts, chat)]
         _require_fit(model, [len(prompt) + max_new_tokens for prompt in ids])
         answers: list[list[int]] = [[] for _ in ids]
-        ends = language.end_tokens(model)
+        ends = decoding.end_tokens(model)
         with borrowed(model):
-            for rows in language.alike(ids):
+            for rows in decoding.alike(ids):
                 batch = torch.tensor([ids[row] for row in rows])
-                said = language.generate(model, batch, max_new_tokens).tolist()
+                said = decoding.generate(model, batch, max_new_tokens).tolist()
                 for row, tokens in zip(rows, said, strict=True):
                     last = next((i for i, token in enumerate(tokens) if token in ends), len(tokens))
                     answers[row] = tokens[: last + 1]
@@ -97,64 +103,77 @@ class Completions(PinSet):
     @classmethod
     def _restore(cls, inputs: Inputs, y: Tensor, **settings: Any) -> "Completions":
         pins = cls.__new__(cls)
-        PinSet.__init__(pins, inputs, y, settings["recorded"])
+        PinSet.__init__(pins, inputs, y, **settings)
         pins._tokenizer = None
         return pins
 
     def _fill(
         self, prompts: list[list[int]], answers: list[list[int]], templates: Any, *, recorded: bool
     ) -> None:
-        y = language.padded(answers, max(map(len, answers), default=1), NO_TOKEN)
-        PinSet.__init__(self, language.continuations(prompts, answers, templates), y, recorded)
+        y = forcing.padded(answers, max(map(len, answers), default=1), NO_TOKEN)
+        PinSet.__init__(
+            self, forcing.continuations(prompts, answers, templates), y, recorded=recorded
+        )
 
     def _tokens(self, rows: Tensor) -> tuple[list[list[int]], list[list[int]]]:
         """The prompts and the completions of ``rows``."""
-        batch = self._inputs.assemble(self._inputs.take(rows))
-        lengths = ((batch["answer"] > 0).byte().argmax(1) + 1).tolist()
-        prompts = [ids[:n] for ids, n in zip(batch["input_ids"].tolist(), lengths, strict=True)]
-        return prompts, [[t for t in row if t != NO_TOKEN] for row in self.y[rows].tolist()]
+        texts = forcing.texts(self._inputs, rows)
+        return [prompt for prompt, _ in texts], [completion for _, completion in texts]
 
-    def _settings(self) -> dict[str, Any]:
-        return {"recorded": self.recorded}
+    @classmethod
+    def _defaults(cls, sets: Sequence[PinSet]) -> LanguageDefaults:
+        own = [pins for pins in sets if isinstance(pins, Completions)]
+        tokenizer = next((pins._tokenizer for pins in own if pins._tokenizer is not None), None)
+        return LanguageDefaults(sum(len(pins) for pins in own if not pins.recorded), tokenizer)
 
-    def _check(self, model: nn.Module) -> None:
+    def _runtime(self, call: Caller) -> Runtime:
+        return decoding.Generate() if decoding.decodes(call) else super()._runtime(call)
+
+    def _require_runnable(self, model: nn.Module) -> None:
         assert self._inputs.lengths is not None
         _require_fit(model, (self._inputs.lengths + 1).tolist())
         size = getattr(getattr(model, "config", None), "vocab_size", math.inf)
         if len(bad := (self.y >= size).nonzero()):
             raise RowError(int(bad[0, 0]), "the completion has a token that the model lacks")
 
-    def _bind(self, traits: Traits) -> "Completions":
-        return self
+    def margins(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """``outputs`` are not logits here, but what teacher forcing makes of them."""
+        return outputs[..., :-1]
 
-    def _margins(self, outputs: Tensor) -> Tensor:
-        return outputs.view(len(outputs), -1, language.COLUMNS)[..., :-1]
+    def _slack(self, values: Tensor, rows: Tensor) -> Tensor:
+        return values[..., 0].amin(1)
 
-    def _slack(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        return self._margins(outputs)[..., 0].amin(1)
-
-    def _continued(self, rows: Tensor) -> list[tuple[list[int], list[int]]]:
-        return list(zip(*self._tokens(rows), strict=True))
-
-    def _rows(self, outputs: Tensor, rows: Tensor, below: Tensor, rivals: Tensor) -> Rows:
+    def _rows(self, values: Tensor, rows: Tensor, below: Tensor, rivals: Tensor) -> Rows:
         """One soft row stands for all the rivals of a token, which keeps steps few and cheap.
 
         Where that keeps missing, tied rivals get a row each. They count by rank, so that a row
         stays the same while the tokens behind it change.
         """
-        margins = self._margins(outputs)
-        tokens = torch.arange(margins.shape[1]) < (self.y[rows] != NO_TOKEN).sum(1, keepdim=True)
-        best, stubborn = margins[..., :1], rivals[:, None, None] > 4 * language.RIVALS
-        wanted = stubborn & (margins < best + TIED)
-        wanted[..., language.SOFT] = ~stubborn[..., 0]
+        tokens = torch.arange(values.shape[1]) < (self.y[rows] != NO_TOKEN).sum(1, keepdim=True)
+        best, stubborn = values[..., :1], rivals[:, None, None] > 4 * forcing.RIVALS
+        wanted = stubborn & (values < best + TIED)
+        wanted[..., forcing.SOFT] = ~stubborn[..., 0]
         wanted &= best < below[:, None, None]
         sample, token, rival = (wanted & tokens[..., None]).nonzero(as_tuple=True)
         # The soft margin lies below the true one, and so does its bound.
-        low = (margins - best).clamp(max=0)[sample, token, rival]
-        return Rows.of(sample, token * language.COLUMNS + rival, None, low, low + math.inf)
+        low = (values - best).clamp(max=0)[sample, token, rival]
+        return Rows(sample, token * values.shape[2] + rival, low, low + math.inf)
 
-    def _room(self, traits: Traits, headroom: float) -> Room:
-        return Room(max(headroom, 4 * traits.noise), 2 * traits.noise, math.inf)
+    def _room(self, traits: Traits, headroom: float | None) -> Room:
+        aim, noise = self.headroom if headroom is None else headroom, 2 * traits.noise
+        aim, usual = max(aim, 2 * noise), max(min(aim, KEPT_HEADROOM), 2 * noise)
+        # A recorded near tie may fall the other way in another batch.
+        return Room(aim, usual, noise, forgiven=noise * self.recorded, crowded=True)
+
+    def _choices(self) -> Iterator[tuple[int, Hashable, Hashable]]:
+        for row, (prompt, completion) in enumerate(
+            zip(*self._tokens(torch.arange(len(self))), strict=True)
+        ):
+            context = 0  # A hash of the text so far. A collision only costs a look at `_agrees`.
+            for position, token in enumerate(prompt + completion):
+                if position >= len(prompt):
+                    yield row, context, token
+                context = hash((context, token))
 
     def _agrees(self, row: int, other: PinSet, other_row: int, *, strict: bool) -> bool:
         """Two pins contradict where their texts part, if both have to choose that token."""
@@ -184,7 +203,7 @@ def _one_each(name: str, values: Any, count: int) -> list[Any]:
 
 
 def _require_fit(model: nn.Module, lengths: list[int]) -> None:
-    limit = language.context_length(model) or math.inf
+    limit = decoding.context_length(model) or math.inf
     for row, length in enumerate(lengths):
         if length > limit:
             raise RowError(

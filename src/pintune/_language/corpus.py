@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from pintune._inputs.arrays import MASK
-from pintune._model import language
+from pintune._language import decoding
 from pintune._model.state import borrowed, device_of
 
 WINDOW = 32
@@ -45,14 +45,14 @@ def windows(reference: Any, tokenizer: Any, tokens: int) -> list[list[int]]:
 
 def sampled(model: Any, openings: Sequence[int], tokens: int, seed: int = 0) -> list[list[int]]:
     """Text that the model writes itself, from first tokens drawn among ``openings``."""
-    length = min(WINDOW, language.context_length(model) or WINDOW)
+    length = min(WINDOW, decoding.context_length(model) or WINDOW)
     texts: list[Tensor] = []
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         starts = torch.tensor(openings)[torch.randint(len(openings), (-(-tokens // length), 1))]
         for batch in starts.split(SAMPLING_ROWS):
             options = {"do_sample": True, "temperature": 1.0, "top_k": 500, "top_p": 1.0}
-            more = language.generate(model, batch, length - 1, min_new_tokens=length - 1, **options)
+            more = decoding.generate(model, batch, length - 1, min_new_tokens=length - 1, **options)
             texts.append(torch.cat([batch, more], 1))
     return torch.cat(texts).tolist()
 
@@ -61,7 +61,7 @@ def perplexity(model: Any, texts: Sequence[list[int]]) -> float:
     """Of each window's tokens after its first."""
     total, count = torch.zeros((), dtype=torch.float64), 0
     with borrowed(model):
-        for rows in language.alike(texts, 8):
+        for rows in decoding.alike(texts, 8):
             ids = torch.tensor([texts[row] for row in rows], device=device_of(model))
             logits = model(input_ids=ids, use_cache=False).logits[:, :-1].flatten(0, 1).float()
             total += cross_entropy(logits, ids[:, 1:].flatten(), reduction="sum").cpu()

@@ -19,10 +19,10 @@ from pintune._jacobian.graph import gradients_at, survey
 from pintune._jacobian.metric import Metric, Whitener, balanced
 from pintune._jacobian.moments import Moments
 from pintune._jacobian.uses import Product
-from pintune._model import language
+from pintune._language import forcing
+from pintune._language.forcing import Continued
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
-from pintune._model.language import Continued
 from pintune._progress import Progress
 
 BATCH_TOKENS = 512
@@ -95,8 +95,8 @@ def _inputs(
     call: Caller, parameters: Sequence[Tensor], batch: list[Weighted]
 ) -> Iterator[tuple[Key, Tensor]]:
     width = len(batch[0][0])
-    ids = language.padded([tokens for tokens, _ in batch], width, 0)
-    mask = language.padded([[1] * len(tokens) for tokens, _ in batch], width, 0)
+    ids = forcing.padded([tokens for tokens, _ in batch], width, 0)
+    mask = forcing.padded([[1] * len(tokens) for tokens, _ in batch], width, 0)
     weights = torch.tensor([weight for _, own in batch for weight in own])
     counted, weights = mask.flatten().nonzero()[weights > 0, 0], weights[weights > 0]
     outputs = _up_to_tuned(call, parameters, Inputs.of({"input_ids": ids, MASK: mask}))
@@ -111,9 +111,11 @@ def _gradients(
 ) -> list[tuple[Key, Tensor]]:
     """Of the margins with random signs. They are scaled so that all batches count alike."""
     prompts, completions = zip(*batch, strict=True)
-    inputs = language.continuations(prompts, completions, [[]] * len(batch))
+    inputs = forcing.continuations(prompts, completions, [[]] * len(batch))
     with torch.enable_grad():
-        margins = call(inputs, torch.arange(len(batch)))[..., language.SOFT]
+        margins = call(inputs, torch.arange(len(batch)), forcing.TeacherForcing())[
+            ..., forcing.SOFT
+        ]
         own = torch.arange(margins.shape[1]) < torch.tensor([*map(len, completions)])[:, None]
         total = (margins * (torch.randn(own.shape, generator=draw).sign() * own).to(margins)).sum()
     uses = [(k, u) for k, u in _products(margins, parameters) if u.inputs().is_floating_point()]

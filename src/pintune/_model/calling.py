@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from pintune._inputs.inputs import Inputs
-from pintune._model import language
 from pintune._model.precision import HALVES
+from pintune._model.readout import PLAIN, Readout
 from pintune._model.state import device_of
 
 Forward = Callable[[Any, Any], Any]
@@ -38,14 +38,17 @@ class Caller:
         return self.dtype != self._given
 
     def __call__(
-        self, inputs: Inputs, rows: Tensor, *, width: int | None = None, cast: bool = False
+        self,
+        inputs: Inputs,
+        rows: Tensor,
+        readout: Readout = PLAIN,
+        *,
+        width: int | None = None,
+        cast: bool = False,
     ) -> Tensor:
         """Outputs ``(rows, ...)``. With ``cast``, floating inputs get the model's dtype."""
         batch = inputs.assemble([self._place(leaf, cast) for leaf in inputs.take(rows, width)])
-        if inputs.structure == language.CONTINUATION:
-            options = {"use_cache": False} if hasattr(self.model, "generation_config") else {}
-            return language.margins(self.model, partial(self._run, len(rows), **options), batch)
-        return self._run(len(rows), batch)
+        return readout._outputs(self.model, partial(self._run, len(rows)), batch)
 
     def _run(self, count: int, batch: Any, **options: Any) -> Tensor:
         with _unfused() if self._recurrent and torch.is_grad_enabled() else nullcontext():

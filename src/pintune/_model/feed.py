@@ -1,9 +1,9 @@
 """Feed a model its samples in batches of a good size."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -16,30 +16,28 @@ from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.prefix import Prefix, PrefixCache, find_prefix
 from pintune._model.probe import Traits, probe
+from pintune._model.readout import PLAIN, Readout
 
 # A batch ends before a sequence shorter than this share of its longest, once it has enough tokens.
 EVEN_LENGTHS = 0.85
 ENOUGH_TOKENS = 256
-JOIN_BELOW_BYTES = 8 * 2**20
 
 
 class Feed:
     """One set of inputs, ready to run. Rows are numbered within the set."""
 
-    def __init__(self, call: Caller, inputs: Inputs, traits: Traits, budget: Budget) -> None:
-        self.call = call
-        self.inputs = inputs
-        self.traits = traits
+    def __init__(self, runner: "Runner", inputs: Inputs, readout: Readout, traits: Traits) -> None:
+        self.call, self.budget = runner.call, runner.budget
+        self.inputs, self.readout, self.traits = inputs, readout, traits
         self.cache: PrefixCache | None = None
         lengths = inputs.lengths if traits.trim else None
         self.lengths = torch.ones(len(inputs), dtype=torch.long) if lengths is None else lengths
-        self._budget = budget
 
     @property
     def tokens(self) -> int:
         """Of a batch that runs forward only."""
-        least = ENOUGH_TOKENS * self._budget.share if self.traits.trim else 1
-        return int(max(self._budget.batch(self.call.device) / self.traits.peak, least))
+        least = ENOUGH_TOKENS * self.budget.share if self.traits.trim else 1
+        return int(max(self.budget.batch(self.call.device) / self.traits.peak, least))
 
     def batches(
         self, rows: Tensor, tokens: int, most: int | None = None, enough: int = ENOUGH_TOKENS
@@ -62,21 +60,21 @@ class Feed:
             yield order[start : start + count]
             start += count
 
-    def run(self, rows: Tensor, *, real: bool = False, store: bool = True) -> Tensor:
-        """Outputs ``(rows, ...)`` of one batch. With ``real``, nothing comes from the cache."""
-        cache = None if real else self.cache
+    def run(self, rows: Tensor, *, cached: bool = True, store: bool = True) -> Tensor:
+        """Outputs ``(rows, ...)`` of one batch."""
+        cache = self.cache if cached else None
         if cache is not None and cache.holds(rows):
             with cache.prefix.replaying(cache.get(rows)):
-                return self.run(rows, real=True)
+                return self.run(rows, cached=False)
         if cache is not None and store and cache.fits(rows) and len(rows.unique()) == len(rows):
             with cache.prefix.recording(partial(cache.put, rows)):
-                return self.run(rows, real=True)
+                return self.run(rows, cached=False)
         width = int(self.lengths[rows].max()) if self.traits.trim else None
-        outputs = self.call(self.inputs, rows, width=width, cast=self.traits.cast)
+        outputs = self.call(self.inputs, rows, self.readout, width=width, cast=self.traits.cast)
         return outputs.reshape(len(rows), *self.traits.shape)
 
     def sweep(
-        self, rows: Tensor, *, real: bool = False, most: int | None = None
+        self, rows: Tensor, *, cached: bool = True, most: int | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Positions in ``rows`` and their outputs on the CPU, batch by batch."""
         # A cache too small for a whole sweep is saved for the few rows that run at every step.
@@ -85,24 +83,43 @@ class Feed:
         while pending:
             at = pending.popleft()
             try:
-                outputs = self.run(rows[at], real=real, store=store).cpu()
+                outputs = self.run(rows[at], cached=cached, store=store).cpu()
             except IndexError:
                 self._blame(rows[at])
                 raise
             except RuntimeError as error:
-                if (len(at) == 1 and self.cache is None) or not self._budget.gives_way(error):
+                if (len(at) == 1 and self.cache is None) or not self.budget.gives_way(error):
                     raise
-                if self.cache is not None and self.cache.store.nbytes > 4 * self._budget.cache:
+                if self.cache is not None and self.cache.store.nbytes > 4 * self.budget.cache:
                     self.cache = None
                 rest = torch.cat([at, *pending])
                 pending = deque(rest[own] for own in self.batches(rows[rest], self.tokens, most))
                 continue
             yield at, outputs
 
+    def values(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        return self.readout._values(outputs.cpu().double(), rows)
+
+    def score(self, outputs: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The values of ``rows``, and their slack: −∞ where the outputs aren't finite."""
+        outputs = outputs.cpu()
+        values = self.values(outputs, rows)
+        slack = self.readout._slack(values.detach(), rows)
+        # A logit of −∞ is how models rule a class out. It shows in the slack if it matters.
+        sound = (outputs.reshape(len(rows), -1).amax(1) < math.inf) & ~slack.isnan()
+        return values, slack.where(sound, -math.inf)
+
+    def slack(
+        self, rows: Tensor, *, cached: bool = True, most: int | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Like ``sweep``, with the slack in place of the outputs."""
+        for at, outputs in self.sweep(rows, cached=cached, most=most):
+            yield at, self.score(outputs, rows[at])[1]
+
     def _blame(self, rows: Tensor) -> None:
         for row in rows:
             try:
-                self.run(row[None], real=True)
+                self.run(row[None], cached=False)
             except IndexError as error:
                 raise RowError(int(row), f"the model can't run on it: {error}") from error
 
@@ -118,31 +135,22 @@ class Runner:
         self._prefixes: dict[Any, Prefix | None] = {}
         self._cached_bytes = 0
 
-    def feed(self, inputs: Inputs) -> Feed:
-        return Feed(self.call, inputs, self.traits(inputs), self.budget)
+    def feed(self, inputs: Inputs, readout: Readout = PLAIN) -> Feed:
+        return Feed(self, inputs, readout, self.traits(inputs, readout))
 
-    def traits(self, inputs: Inputs) -> Traits:
+    def traits(self, inputs: Inputs, readout: Readout) -> Traits:
         """Once a model is known to ignore some padding, that holds for sequences of any width."""
-        exact, loose = inputs.signature(), inputs.signature(any_width=True)
+        way = type(readout)._outputs, readout.per_token
+        exact, loose = (way, inputs.signature()), (way, inputs.signature(any_width=True))
         padding = inputs.padding and repr([part.tolist() for part in inputs.padding])
         known = self._trimming.setdefault(loose, {})
         if padding in known or (known and padding is None):
             return known.get(padding) or next(iter(known.values()))
         if (exact, padding) not in self._traits:
-            self._traits[exact, padding] = probe(self.call, inputs)
+            self._traits[exact, padding] = probe(self.call, inputs, readout)
         if (traits := self._traits[exact, padding]).trim:
             known[padding] = traits
         return traits
-
-    def feeds(self, sets: list[Inputs]) -> "Feeds":
-        """Small neighbouring sets of one form share a feed, and so their batches."""
-        feeds = []
-        for traits, alike in groupby(sets, self.traits):
-            for small, group in groupby(alike, lambda inputs: inputs.nbytes < JOIN_BELOW_BYTES):
-                parts = list(group)
-                parts = [Inputs.join(parts, traits.fill)] if small else parts
-                feeds += [Feed(self.call, part, traits, self.budget) for part in parts]
-        return Feeds(feeds)
 
     def add_cache(self, feed: Feed) -> None:
         """Give ``feed`` a cache for the frozen prefix, if the model has one worth skipping."""
@@ -150,7 +158,7 @@ class Runner:
         if key not in self._prefixes:
             rows = feed.lengths.argsort()[[0, len(feed.inputs) // 2]]
             prefix = find_prefix(
-                self.call.model, partial(feed.run, rows, real=True), feed.traits.noise
+                self.call.model, partial(feed.run, rows, cached=False), feed.traits.noise
             )
             width = int(feed.lengths[rows].max())
             if prefix and feed.traits.trim and prefix.example.shape[1:2] != (width,):
@@ -169,14 +177,18 @@ class Runner:
 class Feeds:
     """Several feeds, with their samples numbered straight through."""
 
-    def __init__(self, feeds: list[Feed]) -> None:
-        self.feeds = feeds
+    def __init__(self, runner: Runner, feeds: list[Feed]) -> None:
+        self.runner, self.feeds = runner, feeds
         self.numbering = Numbering([len(feed.inputs) for feed in feeds])
         self.cached = False  # Whether some outputs may not be from the whole model.
 
-    def add_caches(self, runner: Runner) -> None:
+    @property
+    def lengths(self) -> Tensor:
+        return torch.cat([feed.lengths for feed in self.feeds])
+
+    def add_caches(self) -> None:
         for feed in self.feeds:
-            runner.add_cache(feed)
+            self.runner.add_cache(feed)
         self.cached = any(feed.cache is not None for feed in self.feeds)
 
     def drop_caches(self) -> None:

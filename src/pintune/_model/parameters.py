@@ -1,7 +1,7 @@
 """Which parameters to tune."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -10,14 +10,27 @@ from torch import nn
 SMALL_MODEL = 4_000_000
 
 
-def choose(
-    model: nn.Module, patterns: str | Iterable[str] | None, *, language_blocks: int = 0
-) -> dict[str, nn.Parameter]:
-    """The parameters to tune, in the model's order and each tensor once.
+Default = Callable[[nn.Module, set[nn.Parameter]], set[nn.Parameter]]
 
-    ``language_blocks`` is given for a language model: how many of its blocks to tune by default.
-    """
-    chosen = _default(model, language_blocks) if patterns is None else _matching(model, patterns)
+
+def last_block(model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:
+    """All of a small model. Of a large one, the last block, so that the rest can be cached."""
+    blocks = repeated_blocks(model)
+    if size(trainable) <= SMALL_MODEL or len(blocks) < 2:
+        return trainable
+    return (set(feed_forward(blocks[-1])) & trainable) or trainable
+
+
+def choose(
+    model: nn.Module, patterns: str | Iterable[str] | None, default: Default = last_block
+) -> dict[str, nn.Parameter]:
+    """The parameters to tune, in the model's order and each tensor once."""
+    if patterns is not None:
+        chosen = _matching(model, patterns)
+    elif trainable := {p for p in model.parameters() if p.requires_grad and p.numel()}:
+        chosen = default(model, trainable)
+    else:
+        raise ValueError("no parameter has requires_grad=True; name those to tune with params=")
     named = {name: p for name, p in model.named_parameters() if p in chosen}
     starts = Counter((p.device, p.data_ptr()) for p in model.parameters() if p.numel())
     for name, parameter in named.items():
@@ -56,26 +69,7 @@ def _matching(model: nn.Module, patterns: str | Iterable[str]) -> set[nn.Paramet
     return chosen
 
 
-def _default(model: nn.Module, language_blocks: int) -> set[nn.Parameter]:
-    """All of a small model. Of a large one, the last block, so that the rest can be cached.
-
-    A language model recalls facts at the subject's tokens, low in the stack. There it
-    is the last matrix of the feed-forward layer in a few blocks.
-    """
-    trainable = {p for p in model.parameters() if p.requires_grad and p.numel()}
-    if not trainable:
-        raise ValueError("no parameter has requires_grad=True; name those to tune with params=")
-    blocks = _repeated_blocks(model)
-    if language_blocks and blocks and _size(trainable) > _size(model.parameters()) / 2:
-        first = len(blocks) // 8
-        chosen = {_feed_forward(block)[-1] for block in blocks[first : first + language_blocks]}
-        return (chosen & trainable) or trainable
-    if _size(trainable) <= SMALL_MODEL or len(blocks) < 2:
-        return trainable
-    return (set(_feed_forward(blocks[-1])) & trainable) or trainable
-
-
-def _repeated_blocks(model: nn.Module) -> list[nn.Module]:
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     """The most numerous kind of stacked module among the kinds that hold much of the model."""
     kinds: dict[type, list[nn.Module]] = {}
     for stack in model.modules():
@@ -83,16 +77,16 @@ def _repeated_blocks(model: nn.Module) -> list[nn.Module]:
             for block in stack:
                 if sum(p.ndim > 1 for p in block.parameters()) > 1:
                     kinds.setdefault(type(block), []).append(block)
-    least = _size(model.parameters()) / 5
-    large = [b for b in kinds.values() if sum(_size(m.parameters()) for m in b) >= least]
+    least = size(model.parameters()) / 5
+    large = [b for b in kinds.values() if sum(size(m.parameters()) for m in b) >= least]
     return max(large, key=len, default=[])
 
 
-def _feed_forward(block: nn.Module) -> list[nn.Parameter]:
+def feed_forward(block: nn.Module) -> list[nn.Parameter]:
     matrices = {name: p for name, p in block.named_parameters() if p.ndim > 1}
     outside = [p for name, p in matrices.items() if "attn" not in name and "attention" not in name]
     return outside or list(matrices.values())
 
 
-def _size(parameters: Iterable[nn.Parameter]) -> int:
+def size(parameters: Iterable[nn.Parameter]) -> int:
     return sum(parameter.numel() for parameter in parameters)

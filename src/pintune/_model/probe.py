@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from pintune._inputs.inputs import Inputs, Streamed
 from pintune._model.calling import Caller
-from pintune._model.language import CONTINUATION
 from pintune._model.precision import HALVES, rounding_noise
+from pintune._model.readout import Readout
 
 # Batching may move outputs by this share of their size. Beyond it, no input has one answer.
 MOST_BATCH_EFFECT = 0.05
@@ -51,20 +51,20 @@ class _Meter(TorchFunctionMode):
         return result
 
 
-def probe(call: Caller, inputs: Inputs) -> Traits:
+def probe(call: Caller, inputs: Inputs, readout: Readout) -> Traits:
     """Refuse a model that can't run on ``inputs``, is random, or mixes the samples of a batch."""
-    lengths, ragged = inputs.lengths, inputs.structure == CONTINUATION
+    lengths, ragged = inputs.lengths, readout.per_token
     large = sum(p.numel() for p in call.model.parameters()) > 10**7
     picks = torch.linspace(0, len(inputs) - 1, 2 if large else 5).long()
     rows = picks if lengths is None else lengths.argsort(stable=True)[picks]
     meter = _Meter({id(t) for t in (*call.model.parameters(), *call.model.buffers())})
-    cast, together = _first_call(call, inputs, rows, meter)
+    cast, together = _first_call(call, inputs, rows, readout, meter)
     size = max(float(together.nan_to_num(0, 0, 0).abs().max()), 1e-30)
     # Small outputs may be differences of larger numbers, and carry their rounding.
     noise = rounding_noise(together.dtype) * max(size, 1.0)
 
     def gap(count: int, width: int | None = None) -> float:
-        again = call(inputs, rows[:count], width=width, cast=cast)
+        again = call(inputs, rows[:count], readout, width=width, cast=cast)
         before = together[:count, : again.shape[1]] if ragged else together[:count]
         if again.numel() != before.numel():
             return torch.inf
@@ -75,7 +75,9 @@ def probe(call: Caller, inputs: Inputs) -> Traits:
     if lengths is not None and inputs.mask is not None:
         shortest = int(lengths[rows[0]])
         try:
-            trim = (ragged or shortest < inputs.mask.shape[1]) and gap(1, shortest) <= noise
+            trim = (readout._causal or shortest < inputs.mask.shape[1]) and gap(
+                1, shortest
+            ) <= noise
         except Exception:  # Whatever it raises, the model needs the width that it was given.
             trim = False
     if not trim and isinstance(inputs, Streamed) and inputs.filled:
@@ -85,7 +87,7 @@ def probe(call: Caller, inputs: Inputs) -> Traits:
         )
     if not trim and gap(1) > noise:
         # The meter turns some fused kernels off, so compare plain calls from here on.
-        together = call(inputs, rows, cast=cast)
+        together = call(inputs, rows, readout, cast=cast)
         effect = gap(1)
         if gap(len(rows)) > noise:
             raise ValueError(
@@ -112,13 +114,15 @@ def probe(call: Caller, inputs: Inputs) -> Traits:
     return Traits(cast, trim, inputs.padding, shape, together.dtype, softmax, noise, *sizes)
 
 
-def _first_call(call: Caller, inputs: Inputs, rows: Tensor, meter: _Meter) -> tuple[bool, Tensor]:
+def _first_call(
+    call: Caller, inputs: Inputs, rows: Tensor, readout: Readout, meter: _Meter
+) -> tuple[bool, Tensor]:
     """Inputs go in as they are, and are cast only for a model that refuses them so."""
     foreign = any(v.is_floating_point() and v.dtype != call.dtype for v in inputs.leaves)
     for cast in (False, True)[: 1 + foreign]:
         try:
             with meter:
-                return cast, call(inputs, rows, cast=cast)
+                return cast, call(inputs, rows, readout, cast=cast)
         except (RuntimeError, TypeError, IndexError, ValueError, AssertionError) as error:
             if type(error).__module__ != "builtins":
                 raise

@@ -1,12 +1,10 @@
-"""Rows: bounds on linear readings of a model's outputs. They are all that the solver sees."""
+"""Rows: bounds on single values that a readout gives. They are all that the solver sees."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-
-NOTHING = -1
 
 
 def logarithm(probabilities: Tensor) -> Tensor:
@@ -17,32 +15,15 @@ def logarithm(probabilities: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """``low ≤ out[sample, plus] − out[sample, minus] ≤ high``, with each sample's outputs flat.
+    """``low ≤ values[sample, index] ≤ high``, with each sample's values flat.
 
-    Every field has one entry per row. ``minus`` may be ``NOTHING``, and a bound may be infinite.
-    Where ``logs`` is set, the outputs are probabilities and the row reads their logarithms.
+    Every field has one entry per row. A bound may be infinite.
     """
 
     sample: Tensor
-    plus: Tensor
-    minus: Tensor
+    index: Tensor
     low: Tensor
     high: Tensor
-    logs: Tensor
-
-    @classmethod
-    def of(
-        cls,
-        sample: Tensor,
-        plus: Tensor,
-        minus: Tensor | None,
-        low: Tensor,
-        high: Tensor,
-        *,
-        logs: bool = False,
-    ) -> "Rows":
-        minus = torch.full_like(plus, NOTHING) if minus is None else minus
-        return cls(sample, plus, minus, low, high, torch.full(plus.shape, logs))
 
     def __len__(self) -> int:
         return len(self.sample)
@@ -59,14 +40,9 @@ class Rows:
         """The same rows with their samples renumbered."""
         return replace(self, sample=sample)
 
-    def read(self, outputs: Tensor) -> Tensor:
-        """The value of each row, from ``outputs`` of shape ``(samples, ...)``."""
-        flat = outputs.reshape(len(outputs), -1)
-        sample, plus, minus = (v.to(flat.device) for v in (self.sample, self.plus, self.minus))
-        pair = flat[sample, torch.stack([plus, minus])]
-        if self.logs.any():
-            pair = torch.where(self.logs.to(flat.device), logarithm(pair), pair)
-        return pair[0] - torch.where(minus == NOTHING, 0, pair[1])
+    def read(self, values: Tensor) -> Tensor:
+        """The value of each row, from ``values`` of shape ``(samples, ...)``."""
+        return values.reshape(len(values), -1)[self.sample, self.index]
 
     def slack(self, values: Tensor) -> Tensor:
         """How far each value lies inside its bounds."""

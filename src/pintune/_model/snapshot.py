@@ -20,18 +20,19 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 
 class Snapshot:
-    """A training loop may change any tensor, frozen or not, so all of them are copied."""
+    """Of the tensors in ``only``, or for training, which may change anything, of all of it."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.tensors = tensors_of(model)
+    def __init__(self, model: nn.Module, only: Mapping[str, Tensor] | None = None) -> None:
+        self.model, self._whole = model, only is None
+        self.tensors = tensors_of(model) if only is None else dict(only)
         self.values = {name: copy_of(tensor) for name, tensor in self.tensors.items()}
         self._devices = {name: tensor.device for name, tensor in self.tensors.items()}
-        self._modes = [(module, module.training) for module in model.modules()]
-        self._flags = [(p, p.requires_grad, p.grad is None) for p in model.parameters()]
+        modules = list(model.modules()) if self._whole else []
+        self._modes = [(module, module.training) for module in modules]
+        self._flags = [(p, p.requires_grad, p.grad is None) for p in model.parameters() if modules]
         self._members: list[tuple[dict, dict]] = [
             (members, dict(members))
-            for module in model.modules()
+            for module in modules
             for members in (module._parameters, module._buffers, module._modules)
         ]
 
@@ -59,13 +60,14 @@ class Snapshot:
         return {k: old for k, old in self.values.items() if k in now and not _same(old, now[k])}
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The model's present state, safe from what happens to the model next."""
+        """The model's present state, safe from a rollback."""
         copies: dict[int, Tensor] = {}
         for name, tensor in tensors_of(self.model).items():
-            old = self.values.get(name)
-            copies[id(tensor)] = old if old is not None and _same(old, tensor) else copy_of(tensor)
+            if (old := self.values.get(name)) is not None:
+                copies[id(tensor)] = old if _same(old, tensor) else copy_of(tensor)
+        other = copy_of if self._whole else Tensor.detach
         return {
-            name: copies[id(value)] if id(value) in copies else copy_of(value)
+            name: copies[id(value)] if id(value) in copies else other(value)
             for name, value in self.model.state_dict(keep_vars=True).items()
             if isinstance(value, Tensor)
         }

@@ -1,23 +1,31 @@
-"""What every kind of pin provides."""
+"""What every kind of pin provides. docs/pin-kinds.md describes the public part."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pintune._files import digest
-from pintune._inputs.arrays import as_samples
+from pintune._inputs.arrays import MASK, as_samples, padded
 from pintune._inputs.inputs import Inputs, Streamed
 from pintune._inputs.readers import Items, reader_of
+from pintune._model.calling import Caller
 from pintune._model.probe import Traits
-from pintune._model.rows import Rows
+from pintune._model.readout import Readout
+from pintune._pins.anchors import Anchor, SlackAnchor
+from pintune._pins.defaults import Defaults
+from pintune._runtimes.base import Runtime
+from pintune._runtimes.eager import Eager
 
 Set = TypeVar("Set", bound="PinSet")
+KINDS: dict[str, type["PinSet"]] = {}
+NOT_PINNED = -100
 
 
 class PinRef(NamedTuple):
@@ -29,26 +37,52 @@ class PinRef(NamedTuple):
 
 @dataclass(frozen=True)
 class Room:
-    """How far inside its bounds a pin should sit, in units of the model's outputs."""
+    """How far inside its bounds a pin should sit, in the units of its slack."""
 
-    aim: float
+    aim: float  # Of a fix.
+    usual: float  # The most that a pin which holds aims to keep.
     noise: float  # Less slack than this may not survive another batch size.
-    limit: float  # No pin can have more slack than this.
+    limit: float = math.inf  # No pin can have more slack than this.
+    forgiven: float = 0.0  # A kept pin that misses by less is a near tie: it is kept, and mended.
+    crowded: bool = False  # Many such pins hold by less than the error of a step.
 
 
-class PinSet(ABC):
+class PinSet(Readout, ABC):
     """Inputs ``x`` with the answers ``y`` that a model must give them.
 
     ``recorded`` tells answers read from a model from answers that someone stated.
     ``pins[rows]`` is the set of those rows. ``x`` may be a memory map or a ``Dataset``, which is
     read as needed; a dataset of ``(x, y)`` pairs needs no ``y``.
+
+    A new kind of pin is a subclass with ``margins``. It may also set:
+
+    Attributes:
+        kind: Its name in a file of pins. Without one it can't be saved.
+        headroom: The margin that a fix aims for by default.
+        per_token: The second axis of ``y`` and of the outputs follows the tokens of ``x``. Both
+            may then be cut to a batch's longest sequence, and −100 in ``y`` must pin nothing.
     """
 
-    _headroom = 0.5  # What a fix aims for by default.
-    _kept_headroom = 0.5  # The most that a pin which holds aims to keep.
+    kind: ClassVar[str | None] = None
+    headroom: ClassVar[float] = 0.5
+    _fields: ClassVar[tuple[str, ...]] = ("y",)  # Tensors with an entry for each pin.
+    _padding: ClassVar[int] = NOT_PINNED
+    _joinable: ClassVar[bool] = False  # `settings` tell all. A subclass must say so again.
     _memo: Any = None  # What the call that returned this set knew of it.
 
-    def __init__(self, x: Any, y: Any, recorded: bool) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        own = vars(cls)
+        cls._joinable = own.get("_joinable", False)
+        if kind := own.get("kind"):
+            known = KINDS.setdefault(kind, cls)
+            if (known.__module__, known.__qualname__) != (cls.__module__, cls.__qualname__):
+                raise ValueError(f"the kind {kind!r} is taken by {known.__qualname__}")
+            KINDS[kind] = cls
+        elif "margins" in own:
+            cls.kind = None  # Under its parent's name it would load as another promise.
+
+    def __init__(self, x: Any, y: Any = None, *, recorded: bool = False) -> None:
         if y is None:
             x, y = _with_answers(x)
         self._inputs = Inputs.of(x)
@@ -56,6 +90,28 @@ class PinSet(ABC):
         self.recorded = bool(recorded)
         if len(self.y) != len(self._inputs):
             raise ValueError(f"x has {len(self._inputs)} rows but y has {len(self.y)}")
+
+    @abstractmethod
+    def margins(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """``(samples, ...)``, differentiable: a pin holds when all its margins are above zero.
+
+        ``outputs`` are the model's for some samples, in float64 on the CPU, and ``y`` their rows.
+        """
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments beside ``x``, ``y`` and ``recorded``, fit for JSON."""
+        return {}
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        """Raise ``ValueError`` if the pins don't suit one sample's outputs of this shape.
+
+        With ``per_token``, the number of tokens is given as −1.
+        """
+        return
+
+    def agrees(self, y: Tensor, other: Tensor) -> bool:
+        """Can one input have both answers, each a row of ``y``?"""
+        return y.shape == other.shape and bool((y == other).all())
 
     @property
     def x(self) -> Any:
@@ -68,58 +124,93 @@ class PinSet(ABC):
         index = np.arange(len(self))[rows.cpu().numpy() if isinstance(rows, Tensor) else rows]
         picked = torch.from_numpy(np.array(index).reshape(-1))
         subset = copy.copy(self)
-        subset._inputs, subset.y = self._inputs.subset(picked), self.y[picked]
+        subset._inputs = self._inputs.subset(picked)
+        for name in self._fields:
+            setattr(subset, name, getattr(self, name)[picked])
         return subset
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_memo"}
 
     def __repr__(self) -> str:
-        settings = "".join(f", {key}={value}" for key, value in self._settings().items())
-        return f"{type(self).__name__}({len(self)} pins{settings})"
+        settings = "".join(f", {key}={value}" for key, value in self.settings().items())
+        return f"{type(self).__name__}({len(self)} pins{settings}, recorded={self.recorded})"
 
     @classmethod
     def _restore(cls, inputs: Inputs, y: Tensor, **settings: Any) -> "PinSet":
-        """The set that had these ``_settings``."""
         return cls(inputs, y, **settings)
 
     def _fingerprint(self) -> str:
         """Differs between sets with other inputs or answers."""
-        return digest({"x": self._inputs.checksums(), "y": self.y})
+        fields = {name: getattr(self, name) for name in self._fields}
+        return digest({"x": self._inputs.checksums(), **fields})
 
-    def _check(self, model: nn.Module) -> None:
-        """Refuse what the model can't be run on."""
+    def _form(self) -> Any:
+        """Equal for sets that ``_joined`` can make one."""
+        if not self._joinable:
+            return object()
+        return type(self), self.y.shape[1 + self.per_token :], self.y.dtype, self.settings()
+
+    def _joined(self: Set, others: Sequence[Set], fill: Sequence[Tensor] | None) -> Set:
+        sets, joined = [self, *others], copy.copy(self)
+        joined._inputs = Inputs.join([pins._inputs for pins in sets], fill)
+        for name in self._fields if others else ():
+            parts = [getattr(pins, name) for pins in sets]
+            if self.per_token and parts[0].ndim > 1:
+                width = max(part.shape[1] for part in parts)
+                parts = [padded(part, width, torch.tensor(self._padding)) for part in parts]
+            setattr(joined, name, torch.cat(parts))
+        return joined
+
+    @classmethod
+    def _defaults(cls, sets: Sequence["PinSet"]) -> Defaults | None:
+        """For a call on ``sets``, if this kind knows better than the general ones."""
+        return None
+
+    def _require_runnable(self, model: nn.Module) -> None:
         return
 
-    def _continued(self, rows: Tensor) -> list[tuple[list[int], list[int]]]:
-        """Prompts and completions, for the kinds of pin that users see through ``generate()``."""
-        return []
-
-    @abstractmethod
-    def _settings(self) -> dict[str, Any]:
-        """The constructor's arguments beside ``x`` and ``y``."""
-
-    @abstractmethod
     def _bind(self: Set, traits: Traits) -> Set:
         """This set, checked against a model's outputs and with its defaults filled in."""
+        self.check(traits.shape)
+        return self
 
-    @abstractmethod
-    def _slack(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        """Positive exactly where a pin holds. ``outputs`` is ``(rows, outputs)`` in float64."""
+    def _runtime(self, call: Caller) -> Runtime:
+        """How users serve this kind of answer."""
+        return Eager()
 
-    @abstractmethod
-    def _rows(self, outputs: Tensor, rows: Tensor, below: Tensor, rivals: Tensor) -> Rows:
-        """Each pin's rows with less slack than ``below``, with samples numbered as in ``outputs``.
+    def _values(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        y = self.y[rows]
+        return self.margins(outputs, y[:, : outputs.shape[1]] if self.per_token else y)
 
-        Of rows that one change tends to mend together, the worst ``rivals`` are enough.
-        """
+    def _room(self, traits: Traits, headroom: float | None) -> Room:
+        noise = 2 * traits.noise  # A margin is mostly the difference of two outputs.
+        aim = self.headroom if headroom is None else headroom
+        return Room(max(aim, 2 * noise), max(min(aim, self.headroom), 2 * noise), noise)
 
-    @abstractmethod
-    def _room(self, traits: Traits, headroom: float) -> Room: ...
+    def _anchor(self, values: Tensor | None, slack: Tensor, held: Sequence["PinSet"]) -> Anchor:
+        """For rehearsal, from before training. ``held`` are all the pins that are protected."""
+        return SlackAnchor(self, slack)
 
-    @abstractmethod
     def _agrees(self, row: int, other: "PinSet", other_row: int, *, strict: bool) -> bool:
         """Can one output satisfy both pins? With ``strict``, not counting on any tolerance."""
+        if other._banded:
+            return other._agrees(other_row, self, row, strict=strict)
+        related = isinstance(other, type(self)) or isinstance(self, type(other))
+        return not related or self.agrees(self._answer(row), other._answer(other_row))
+
+    def _answer(self, row: int) -> Tensor:
+        if not self.per_token or self._inputs.mask is None:
+            return self.y[row]
+        return self.y[row][self[row].x[MASK][0].cpu() != 0]
+
+    def _choices(self) -> Iterator[tuple[int, Hashable, Hashable]]:
+        """Rows, contexts and what they choose there, where pins on different inputs can clash."""
+        return iter(())
+
+    def _fixed_outputs(self, row: int) -> Tensor | None:
+        """All the outputs for one sample, if its pin leaves no choice of them."""
+        return None
 
 
 def _with_answers(x: Any) -> tuple[Inputs, Tensor]:
@@ -144,3 +235,7 @@ def as_sets(pins: Pins, name: str) -> list[PinSet]:
                 f"got {type(item).__name__}"
             )
     return sets
+
+
+def defaults_for(sets: Sequence[PinSet]) -> Defaults:
+    return next(filter(None, (pins._defaults(sets) for pins in sets)), Defaults())

@@ -1,8 +1,7 @@
 """Find pins that give one input two answers."""
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
 from itertools import chain
 
 import torch
@@ -10,29 +9,21 @@ from torch import Tensor
 
 from pintune._inputs.arrays import MASK
 from pintune._inputs.inputs import Inputs, Streamed
-from pintune._language.completions import Completions
-from pintune._pins.board import Board
-from pintune._pins.outputs import Outputs
+from pintune._pins.bound import BoundPins
 
 
-@dataclass(frozen=True)
-class Clashes:
-    replaced: list[int]  # Kept pins that give way to a pin to learn.
-    conflicts: list[tuple[int, int]]  # Pairs of which neither gives way.
+def find_clashes(
+    bound: BoundPins, learned: int, *, replace: bool
+) -> tuple[list[int], list[tuple[int, int]]]:
+    """Kept pins that give way to a pin to learn, and pairs of which neither gives way.
 
-    def describe(self, board: Board) -> str:
-        first, second = (board.describe(torch.tensor([pin])) for pin in self.conflicts[0])
-        more = f" ({len(self.conflicts) - 1:,} more pairs do too)" if self.conflicts[1:] else ""
-        return f"{first} and {second} give one input two answers{more}."
-
-
-def find_clashes(board: Board, learned: int, *, replace: bool, dtype: torch.dtype) -> Clashes:
-    """The first ``learned`` pins of ``board`` are to be learnt, and the rest kept."""
+    The first ``learned`` pins are to be learnt, and the rest kept.
+    """
     replaced, conflicts = [], []
-    for group in chain(_same_inputs(board, dtype), _same_contexts(board)):
+    for group in chain(_same_inputs(bound), _same_contexts(bound)):
         lead = None  # The first pin whose answer can't give way. Pins to learn come first.
         for pin, number, row in group:
-            pins = board.sets[number]
+            pins = bound.sets[number]
             recorded = pin >= learned and pins.recorded
             if lead is None:
                 lead = None if recorded else (pin, pins, row)
@@ -45,30 +36,34 @@ def find_clashes(board: Board, learned: int, *, replace: bool, dtype: torch.dtyp
                     replaced.append(pin)
                 else:
                     conflicts.append((lead[0], pin))
-    return Clashes(sorted(set(replaced)), sorted(set(conflicts)))
+    return sorted(set(replaced)), sorted(set(conflicts))
 
 
-def equal_targets(board: Board, pins: Tensor) -> Tensor | None:
-    """Two of ``pins`` that ask for the same outputs, from a model that could be invertible."""
+def equal_targets(bound: BoundPins, pins: Tensor) -> str:
+    """A sentence on two of ``pins`` that ask for the same outputs, if there are such."""
     first: dict[bytes, int] = {}
-    which, rows = board.numbering.locate(pins)
+    which, rows = bound.numbering.locate(pins)
     for pin, number, row in zip(pins.tolist(), which.tolist(), rows.tolist(), strict=True):
-        own = board.sets[number]
-        width = sum(leaf[0].numel() for leaf in own._inputs.leaves)
-        if isinstance(own, Outputs) and own.y[row].numel() >= width:
-            other = first.setdefault(own.y[row].double().numpy().tobytes(), pin)
+        own = bound.sets[number]
+        width, target = sum(v[0].numel() for v in own._inputs.leaves), own._fixed_outputs(row)
+        if target is not None and target.numel() >= width:
+            other = first.setdefault(target.double().numpy().tobytes(), pin)
             if other != pin:
-                return torch.tensor([other, pin])
-    return None
+                return (
+                    f" Two have equal targets ({bound.describe(torch.tensor([other, pin]))}), "
+                    "which an invertible model, such as a flow with fixed end-points, can't give "
+                    "to different inputs."
+                )
+    return ""
 
 
-def _same_inputs(board: Board, dtype: torch.dtype) -> Iterator[list[tuple[int, int, int]]]:
-    """Groups of ``(pin, set, row)`` with equal inputs, as a model of ``dtype`` sees them."""
+def _same_inputs(bound: BoundPins) -> Iterator[list[tuple[int, int, int]]]:
+    """Groups of ``(pin, set, row)`` with equal inputs, as the model sees them."""
     # Two checksums, the quicker first, leave few rows that need a real hash.
-    suspects = torch.arange(len(board))
-    streamed = any(isinstance(pins._inputs, Streamed) for pins in board.sets)
+    suspects = torch.arange(len(bound))
+    streamed = any(isinstance(pins._inputs, Streamed) for pins in bound.sets)
     for thorough in (True,) if streamed else (False, True):
-        parts = [(board.sets[n]._inputs, rows) for n, _, rows in board.numbering.split(suspects)]
+        parts = [(bound.sets[n]._inputs, rows) for n, _, rows in bound.numbering.split(suspects)]
         if not parts:
             return
         sums = torch.cat(
@@ -77,28 +72,22 @@ def _same_inputs(board: Board, dtype: torch.dtype) -> Iterator[list[tuple[int, i
         _, kind, counts = sums.unique(return_inverse=True, return_counts=True)
         suspects = suspects[counts[kind] > 1]
     groups: dict[bytes, list[tuple[int, int, int]]] = {}
-    which, rows = board.numbering.locate(suspects)
+    which, rows = bound.numbering.locate(suspects)
     for pin, number, row in zip(suspects.tolist(), which.tolist(), rows.tolist(), strict=True):
-        digest = _digest(board.sets[number]._inputs, row, dtype)
+        digest = _digest(bound.sets[number]._inputs, row, bound.feeds.runner.call.dtype)
         groups.setdefault(digest, []).append((pin, number, row))
     yield from (group for group in groups.values() if len(group) > 1)
 
 
-def _same_contexts(board: Board) -> Iterator[list[tuple[int, int, int]]]:
-    """Groups of completions that choose different tokens after the same text."""
-    nodes: dict[tuple[int, int], int] = {}  # A trie: (text, next token) to text.
-    choices: dict[int, list[tuple[int, tuple[int, int, int]]]] = {}
-    for number, pins, rows in board.numbering.split(torch.arange(len(board))):
-        if not isinstance(own := board.sets[number], Completions):
-            continue
-        for row, (prompt, completion) in enumerate(zip(*own._tokens(rows), strict=True)):
-            node, place = -1, (int(pins[row]), number, row)
-            for position, token in enumerate(prompt + completion):
-                if position >= len(prompt):
-                    choices.setdefault(node, []).append((token, place))
-                node = nodes.setdefault((node, token), len(nodes))
+def _same_contexts(bound: BoundPins) -> Iterator[list[tuple[int, int, int]]]:
+    """Groups of pins that make different choices in the same context."""
+    choices: dict[Hashable, list[tuple[Hashable, tuple[int, int, int]]]] = {}
+    for number, pins in enumerate(bound.sets):
+        (first,) = bound.numbering.items([(number, 0)])
+        for row, context, choice in pins._choices():
+            choices.setdefault(context, []).append((choice, (first + row, number, row)))
     for made in choices.values():
-        if len({token for token, _ in made}) > 1:
+        if len({choice for choice, _ in made}) > 1:
             yield [place for _, place in made]
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from pintune._inputs.inputs import Inputs
 from pintune._model.answers import answers
 from pintune._model.calling import Forward
 from pintune._model.probe import Traits
-from pintune._model.rows import Rows, logarithm
-from pintune._pins.base import PinSet, Room
+from pintune._model.rows import logarithm
+from pintune._pins.anchors import Anchor, MarginAnchor
+from pintune._pins.base import PinSet
 
 
 class Labels(PinSet):
@@ -22,10 +24,13 @@ class Labels(PinSet):
     like the logits (multi-label), each logit must lie more than ``margin`` to its side of zero.
     """
 
+    kind = "labels"
+    _joinable = True
+
     def __init__(
         self, x: Any, y: Any = None, margin: float = 0.0, *, recorded: bool = False
     ) -> None:
-        super().__init__(x, y, recorded)
+        super().__init__(x, y, recorded=recorded)
         if not 0 <= margin < math.inf:
             raise ValueError(f"margin must be zero or a positive number, not {margin}")
         self.margin = float(margin)
@@ -56,8 +61,8 @@ class Labels(PinSet):
             first = tuple(bad.nonzero()[0].tolist())
             raise ValueError(f"y has {self.y[first].item()} in row {first[0]}, which {problem}")
 
-    def _settings(self) -> dict[str, Any]:
-        return {"margin": self.margin, "recorded": self.recorded}
+    def settings(self) -> dict[str, Any]:
+        return {"margin": self.margin}
 
     def _bind(self, traits: Traits) -> "Labels":
         logits = [n for n in traits.shape if n != 1]
@@ -74,41 +79,26 @@ class Labels(PinSet):
         bound._logs = traits.probabilities and given != logits and self.margin == 0
         return bound
 
-    def _margins(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        """The slack of every comparison, shaped like ``outputs``."""
-        y = self.y[rows].reshape(len(rows), -1)
+    def margins(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """``(samples, classes)``, infinite for a pin's own; or ``(samples, logits, 1)``."""
+        outputs, y = outputs.reshape(len(y), -1), y.reshape(len(y), -1)
         if y.shape == outputs.shape:
-            return outputs * (2 * y - 1) - self.margin
+            return (outputs * (2 * y - 1) - self.margin)[..., None]
         outputs = logarithm(outputs) if self._logs else outputs
         return (outputs.gather(1, y) - outputs - self.margin).scatter_(1, y, math.inf)
 
-    def _slack(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        return self._margins(outputs, rows).amin(1)
-
-    def _rows(self, outputs: Tensor, rows: Tensor, below: Tensor, rivals: Tensor) -> Rows:
-        margins = self._margins(outputs, rows)
-        y = self.y[rows].reshape(len(rows), -1)
-        if y.shape == outputs.shape:
-            sample, logit = (margins < below[:, None]).nonzero(as_tuple=True)
-            on = y[sample, logit] == 1
-            margin = outputs.new_full(on.shape, self.margin)
-            low, high = margin.where(on, -math.inf), (-margin).where(~on, math.inf)
-            return Rows.of(sample, logit, None, low, high)
-        worst, rival = margins.topk(min(int(rivals.max()), outputs.shape[1]), largest=False)
-        wanted = (worst < below[:, None]) & (torch.arange(worst.shape[1]) < rivals[:, None])
-        sample = wanted.nonzero()[:, 0]
-        low = outputs.new_full(sample.shape, self.margin)
-        return Rows.of(sample, y[sample, 0], rival[wanted], low, low + math.inf, logs=self._logs)
-
-    def _room(self, traits: Traits, headroom: float) -> Room:
-        noise = 2 * traits.noise  # A margin is the difference of two logits.
-        return Room(max(headroom, 2 * noise), noise, math.inf)
-
-    def _agrees(self, row: int, other: PinSet, other_row: int, *, strict: bool) -> bool:
-        if not isinstance(other, Labels):
-            return other._agrees(other_row, self, row, strict=strict)
-        mine, theirs = sorted((self.y[row].flatten(), other.y[other_row].flatten()), key=len)
+    def agrees(self, y: Tensor, other: Tensor) -> bool:
+        mine, theirs = sorted((y.flatten(), other.flatten()), key=len)
         if len(mine) == len(theirs):
             return torch.equal(mine, theirs)
         # A class against a multi-label row: its logit can't be the largest, off, while one is on.
         return bool(theirs[mine] == 1 or not theirs.any())
+
+    def _anchor(self, values: Tensor | None, slack: Tensor, held: Sequence[PinSet]) -> Anchor:
+        if values is None:
+            return super()._anchor(values, slack, held)
+        pinned = [pins.y.flatten() for pins in held if isinstance(pins, Labels)]
+        classes = torch.cat([self.y.flatten()[:0], *pinned]).unique()
+        return MarginAnchor(
+            values, slack, None if self.y[0].numel() == values.shape[1] else classes
+        )

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from pintune._model.answers import answers
 from pintune._model.calling import Forward
 from pintune._model.probe import Traits
 from pintune._model.rows import Rows
+from pintune._pins.anchors import Anchor, TargetAnchor
 from pintune._pins.base import PinSet, Room
 
 DEFAULT_ATOL = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 0.15}
@@ -24,10 +26,13 @@ class Outputs(PinSet):
     float32, 0.02 for float16 and 0.15 for bfloat16.
     """
 
+    kind = "outputs"
+    _joinable = _banded = True
+
     def __init__(
         self, x: Any, y: Any = None, atol: float | None = None, *, recorded: bool = False
     ) -> None:
-        super().__init__(x, y, recorded)
+        super().__init__(x, y, recorded=recorded)
         if atol is not None and not 0 < atol < math.inf:
             raise ValueError(f"atol must be a positive number, not {atol}")
         self.atol = None if atol is None else float(atol)
@@ -46,11 +51,16 @@ class Outputs(PinSet):
         assert self.atol is not None, "the set is not bound to a model"
         return self.atol
 
+    def settings(self) -> dict[str, Any]:
+        return {"atol": self.atol}
+
+    def margins(self, outputs: Tensor, y: Tensor) -> Tensor:
+        error = (outputs.reshape(len(y), -1) - y.reshape(len(y), -1)).abs()
+        atol = self.atol or DEFAULT_ATOL[outputs.dtype]
+        return math.nextafter(atol, math.inf) - error  # An error of exactly atol holds.
+
     def _targets(self, rows: Tensor) -> Tensor:
         return self.y[rows].reshape(len(rows), -1).double()
-
-    def _settings(self) -> dict[str, Any]:
-        return {"atol": self.atol, "recorded": self.recorded}
 
     def _bind(self, traits: Traits) -> "Outputs":
         if [n for n in self.y.shape[1:] if n != 1] != [n for n in traits.shape if n != 1]:
@@ -64,23 +74,34 @@ class Outputs(PinSet):
         bound.atol = DEFAULT_ATOL[traits.dtype]
         return bound
 
-    def _slack(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        error = (outputs - self._targets(rows)).abs().amax(1)
-        return math.nextafter(self._atol, math.inf) - error  # An error of exactly atol holds.
+    def _values(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        """A margin has a kink at the target, so a row bounds the output itself, on both sides."""
+        return outputs.reshape(len(rows), -1)
 
-    def _rows(self, outputs: Tensor, rows: Tensor, below: Tensor, rivals: Tensor) -> Rows:
+    def _slack(self, values: Tensor, rows: Tensor) -> Tensor:
+        return self.margins(values, self._targets(rows)).amin(1)
+
+    def _rows(self, values: Tensor, rows: Tensor, below: Tensor, rivals: Tensor) -> Rows:
         targets = self._targets(rows)
-        wanted = self._atol - (outputs - targets).abs() < below[:, None]
+        wanted = self._atol - (values - targets).abs() < below[:, None]
         sample, output = wanted.nonzero(as_tuple=True)
-        low, high = targets[wanted] - self._atol, targets[wanted] + self._atol
-        return Rows.of(sample, output, None, low, high)
+        return Rows(sample, output, targets[wanted] - self._atol, targets[wanted] + self._atol)
 
-    def _room(self, traits: Traits, headroom: float) -> Room:
+    def _loss(self, values: Tensor, rows: Tensor) -> Tensor:
+        return (values - self._targets(rows)).square().mean(1)
+
+    def _room(self, traits: Traits, headroom: float | None) -> Room:
         noise = min(max(traits.noise, self._atol / 50), self._atol / 8)
-        return Room(self._atol / 2, noise, self._atol)
+        return Room(self._atol / 2, self._atol / 2, noise, self._atol)
+
+    def _anchor(self, values: Tensor | None, slack: Tensor, held: Sequence[PinSet]) -> Anchor:
+        return TargetAnchor(self.y, self._atol)
 
     def _agrees(self, row: int, other: PinSet, other_row: int, *, strict: bool) -> bool:
-        slack = float(other._slack(self._targets(torch.tensor([row])), torch.tensor([other_row])))
+        rows = torch.tensor([other_row])
+        slack = float(other._slack(other._values(self.y[row][None].double(), rows), rows))
         # Between two logits, tolerance counts on both sides.
-        give = self._atol * (1 if isinstance(other, Outputs) else 2)
-        return slack + (0 if strict else give) > 0
+        return slack + (0 if strict else self._atol * (1 if other._banded else 2)) > 0
+
+    def _fixed_outputs(self, row: int) -> Tensor:
+        return self.y[row]

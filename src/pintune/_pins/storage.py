@@ -4,14 +4,10 @@ import torch
 
 from pintune import _files
 from pintune._inputs.inputs import Inputs, Streamed
-from pintune._language.completions import Completions
-from pintune._pins.base import Pins, PinSet, as_sets
-from pintune._pins.labels import Labels
-from pintune._pins.outputs import Outputs
+from pintune._pins.base import KINDS, Pins, PinSet, as_sets
 
 VERSION = 1
 MOST_STREAMED_BYTES = 2**30  # A file is put together in memory.
-KINDS: dict[str, type[PinSet]] = {"labels": Labels, "outputs": Outputs, "completions": Completions}
 
 
 def save_pins(pins: Pins, path: _files.FilePath) -> None:
@@ -19,6 +15,8 @@ def save_pins(pins: Pins, path: _files.FilePath) -> None:
     sets, tensors = [], {}
     for i, item in enumerate(as_sets(pins, "pins")):
         inputs = item._inputs
+        if item.kind is None:
+            raise ValueError(f"{type(item).__name__} can't be saved: give the class a `kind`")
         if isinstance(inputs, Streamed) and inputs.nbytes > MOST_STREAMED_BYTES:
             raise ValueError(
                 f"set {i} is streamed, and its inputs have {inputs.nbytes:,} bytes: more than the "
@@ -26,8 +24,8 @@ def save_pins(pins: Pins, path: _files.FilePath) -> None:
             )
         sets.append(
             {
-                "kind": next(name for name, kind in KINDS.items() if isinstance(item, kind)),
-                "settings": item._settings(),
+                "kind": item.kind,
+                "settings": item.settings() | {"recorded": item.recorded},
                 "structure": inputs.structure,
                 "keys": inputs.keys,
                 "leaves": len(inputs.leaves),
@@ -46,7 +44,14 @@ def load_pins(path: _files.FilePath) -> tuple[PinSet, ...]:
             leaves = tuple(tensors[f"{i}.x.{j}"] for j in range(entry["leaves"]))
             index = torch.arange(len(leaves[0]))
             inputs = Inputs(leaves, entry["structure"], tuple(entry["keys"]), index)
+            if entry["kind"] not in KINDS:
+                raise ValueError(
+                    f"it has pins of the kind {entry['kind']!r}; "
+                    "import the class that defines it first, or upgrade pintune"
+                )
+            recorded = entry["settings"].pop("recorded")
             sets.append(
                 KINDS[entry["kind"]]._restore(inputs, tensors[f"{i}.y"], **entry["settings"])
             )
+            sets[-1].recorded = recorded
     return tuple(sets)

@@ -10,16 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, SGD, Optimizer
 
-from pintune._model.budget import Budget
 from pintune._model.precision import is_half
-from pintune._model.snapshot import Snapshot
 from pintune._model.state import read
-from pintune._protect.drills import Drill
+from pintune._pins.anchors import Anchor
 from pintune._protect.lbfgs import told
 from pintune._protect.projection import Account, Projection
 from pintune._protect.rates import Rates
 from pintune._protect.rehearsal import Pace, Pull, Rehearsal, norm
 from pintune._protect.watch import Diverged, Watch, as_served
+from pintune._tune.problem import Problem
 
 # Projecting a step that isn't along the gradient, such as Adam's, may lead uphill. If rehearsal is
 # at work, pins with one bound are then projected only once in this many steps.
@@ -29,30 +28,21 @@ Named = dict[str, nn.Parameter]
 
 
 class Keeper:
-    """Changes only the parameters in ``named``, or else only those that training changes.
+    """Changes only the parameters that the user named, or else only those that training changes.
 
-    Of the latter, projection prefers ``usual``.
+    Of the latter, projection prefers the usual ones.
     """
 
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        watch: Watch,
-        drills: Sequence[Drill],
-        *,
-        named: Named | None,
-        usual: Named,
-        rehearse: int | None,
-        budget: Budget,
-    ) -> None:
-        self._snapshot, self._model, self.watch = snapshot, snapshot.model, watch
-        self._named, self._usual = named, usual
+    def __init__(self, problem: Problem, watch: Watch, anchors: Sequence[Anchor]) -> None:
+        self._snapshot, self._model, self.watch = problem.snapshot, problem.model, watch
+        self._named = None if problem.options.params is None else problem.tuned
+        self._usual, rehearse = problem.tuned, problem.options.rehearse
         self._parameters: Named = dict(self._model.named_parameters())
         self._names = {parameter: name for name, parameter in self._parameters.items()}
-        self._rehearsal = Rehearsal(watch, drills, rehearse)
+        self._rehearsal = Rehearsal(watch, anchors, rehearse)
         # A correction would mostly be lost in rounding to half precision.
         self._projects = not is_half(self._model)
-        self._projection = Projection(watch, budget)
+        self._projection = Projection(watch, problem.budget)
         self._rates = Rates()
         self._moving: set[str] = set()
         self._heard = False  # Whether an optimizer takes the steps.

@@ -16,7 +16,7 @@ from pintune._jacobian.metric import Metric
 from pintune._jacobian.tape import Tape
 from pintune._model.budget import Budget
 from pintune._model.rows import Rows
-from pintune._pins.board import Reading
+from pintune._pins.reading import Reading
 from pintune._protect.watch import Watch
 from pintune._solver.dual import DirectDual
 from pintune._solver.step import FIRST_DAMPING, Step
@@ -69,7 +69,7 @@ class Projection:
     def project(self, pins: Tensor, parameters: Sequence[nn.Parameter]) -> None:
         """Look at ``pins`` on the borrowed model, and mend them."""
         watch, account, goals = self._watch, self.account, self._watch.goals
-        reading = watch.board.read(pins)
+        reading = watch.bound.read(pins)
         watch.note(pins, reading.slack)
         taken = torch.zeros(len(pins), dtype=torch.bool)
         for attempt in range(STEPS):
@@ -85,7 +85,7 @@ class Projection:
                 break
             account.credit = max(0.0, account.credit - work)
             aim = goals.aim[pins[rows.sample]]
-            step = Step(watch.board, self._lineariser(parameters), reading, rows, aim)
+            step = Step(watch.bound, self._lineariser(parameters), reading, rows, aim)
             trial, damping = step.take(account.damping, goals.floor[pins])
             account.damping = FIRST_DAMPING if trial is None else damping
             if trial is None:
@@ -102,7 +102,7 @@ class Projection:
         An optimizer such as Adam steps along ``−P g`` for some ``P`` of its own, and ``−Π P g``
         may lead uphill. ``−Π P Π g`` never does.
         """
-        reading = self._watch.board.read(torch.tensor(self.account.binding))
+        reading = self._watch.bound.read(torch.tensor(self.account.binding))
         rows = self._rows(reading, torch.ones(len(reading.pins), dtype=torch.bool))
         jacobian = self._lineariser(parameters)(rows.on(reading.pins[rows.sample]))
         gram, moves = jacobian.gram(), jacobian.apply(grads).cpu().double()
@@ -128,6 +128,6 @@ class Projection:
         if known is None or list(map(id, known.tape.parameters)) != list(map(id, parameters)):
             tape = Tape.of(parameters, close=bool(self._watch.banded.any()))
             # Not whitened: that metric would mend the pins alone, and leave their neighbours.
-            known = Lineariser(self._watch.board.feeds, tape, Metric(), self._budget)
+            known = Lineariser(self._watch.bound.feeds, tape, Metric(), self._budget)
         self._linearise = known
         return known

@@ -8,16 +8,17 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from pintune._errors import TuningError
 from pintune._files import FilePath
 from pintune._model.budget import DEFAULT_BYTES
 from pintune._model.calling import Forward
 from pintune._pins.base import Pins, as_sets
+from pintune._protect import checkpoint
+from pintune._protect.guarded import GuardedTraining
 from pintune._protect.listening import listen
-from pintune._protect.run import Run
 from pintune._protect.watch import Diverged
 from pintune._tune.options import Options
-from pintune._tune.result import Result
+from pintune._tune.problem import Problem
+from pintune._tune.result import Result, TuningError
 
 
 def protect(
@@ -80,7 +81,7 @@ class Guard:
         self.result: Result | None = None
         self._model, self._options, self._check = model, options, check
         self._keep = as_sets(keep, "keep")
-        self._run: Run | None = None
+        self._training: GuardedTraining | None = None
         self._hook: RemovableHandle | None = None
         self._failure: TuningError | None = None
 
@@ -103,58 +104,61 @@ class Guard:
 
     def step(self) -> None:
         """Call after each step of the optimizer. It brings back the pins that the step broke."""
-        run = self._running("step")
+        training = self._running("step")
         try:
-            run.keeper.after_step()
+            training.keeper.after_step()
         except Diverged as cause:
-            self._diverged(run, cause)
+            self._diverged(training, cause)
 
     def save(self, path: FilePath) -> None:
         """Write what ``protect(..., resume=path)`` needs. Save the model and optimizer with it."""
-        self._running("save").save(path)
+        training = self._running("save")
+        checkpoint.save(path, training.problem.snapshot, training.keeper, self._keep)
 
     def _begin(self) -> None:
-        if self._run is not None or self.result is not None:
+        if self._training is not None or self.result is not None:
             raise ValueError("a guard serves one block; call protect() again for the next")
         try:
-            self._run = Run(self._model, self._keep, self._options)
+            self._training = GuardedTraining(
+                Problem(self._model, None, self._keep, self._options, trains=True)
+            )
         except TuningError as error:
             self.result = error.result
             raise
 
-    def _running(self, method: str) -> Run:
+    def _running(self, method: str) -> GuardedTraining:
         if self._failure is not None:
             raise self._failure
-        if self._run is None:
+        if self._training is None:
             raise ValueError(f"call guard.{method}() inside `with protect(model, keep) as guard:`")
-        return self._run
+        return self._training
 
     def _before_step(self, optimizer: Optimizer) -> None:
-        if (run := self._run) is not None:
+        if (training := self._training) is not None:
             try:
-                run.keeper.before_step(optimizer)
+                training.keeper.before_step(optimizer)
             except Diverged as cause:
-                self._diverged(run, cause)
+                self._diverged(training, cause)
 
-    def _diverged(self, run: Run, cause: Diverged) -> NoReturn:
+    def _diverged(self, training: GuardedTraining, cause: Diverged) -> NoReturn:
         """The model stays with the loop until the block ends, in case the loop catches this."""
-        self.result = run.diverged(cause)
+        self.result = training.diverged(cause)
         self._failure = TuningError(self.result.message, self.result)
         raise self._failure from None
 
     def _end(self, error: BaseException | None) -> None:
-        run = self._run
-        if run is None:
+        training = self._training
+        if training is None:
             return
         try:
             if self.result is None:
-                self.result = run.close() if error is None else run.interrupted(error)
+                self.result = training.close() if error is None else training.interrupted(error)
                 if error is None and not self.result.ok:
                     self._failure = TuningError(self.result.message, self.result)
         except BaseException as late:
-            self.result = run.interrupted(late)
+            self.result = training.interrupted(late)
             raise
         finally:
-            self._run = None
+            self._training = None
             if self.result is None or not self.result.ok:
-                run.roll_back()
+                training.problem.roll_back()

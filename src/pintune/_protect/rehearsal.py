@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from pintune._protect.drills import Drill
+from pintune._pins.anchors import Anchor
 from pintune._protect.watch import Watch
 
 MOST_PULL = 2.0  # Times the length of the training gradient.
@@ -49,8 +49,8 @@ class Pull:
 
 
 class Rehearsal:
-    def __init__(self, watch: Watch, drills: Sequence[Drill], per_step: int | None) -> None:
-        self._watch, self._drills, self._per_step = watch, drills, per_step
+    def __init__(self, watch: Watch, anchors: Sequence[Anchor], per_step: int | None) -> None:
+        self._watch, self._anchors, self._per_step = watch, anchors, per_step
         work = float(watch.work[watch.held].mean()) if len(watch.held) else 0.0
         self._usual = min(max(WORK / max(work, 1), FEWEST_PINS), MOST_PINS)
         self._shuffle = -1, watch.held
@@ -75,18 +75,18 @@ class Rehearsal:
 
     def pull(self, pins: Tensor, by_turn: int, parameters: Sequence[nn.Parameter]) -> Pull | None:
         """Run ``pins`` on the borrowed model. ``None`` if there is nothing to gain."""
-        board = self._watch.board
+        bound = self._watch.bound
         total: list[Tensor | None] = [None] * len(parameters)
         slack, squares, strain = torch.empty(len(pins), dtype=torch.float64), 0.0, 0.0
-        for at, outputs in board.differentiable(pins):
+        for batch in bound.differentiable(pins):
+            slack[batch.at] = batch.slack
             with torch.enable_grad():
-                loss = outputs.new_zeros(())
-                for number, own, rows in board.numbering.split(pins[at]):
-                    slack[at[own]] = board.sets[number]._slack(outputs.detach()[own], rows)
-                    drill = self._drills[number]
-                    errors = drill.residuals(outputs[own], rows).square()
+                loss = batch.values.new_zeros(())
+                for number, own, rows in bound.numbering.split(pins[batch.at]):
+                    anchor = self._anchors[number]
+                    errors = anchor.residuals(batch.values[own], rows).square()
                     loss += errors.sum()
-                    tolerance = drill.tolerance(self.pace.steps)
+                    tolerance = anchor.tolerance(self.pace.steps)
                     strain += len(rows) * float(errors.detach().mean()) / tolerance**2
                 loss = loss / 2
             squares += 2 * float(loss.detach())

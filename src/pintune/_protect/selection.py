@@ -13,7 +13,7 @@ from pintune._model.calling import Caller, Forward
 from pintune._model.feed import Runner
 from pintune._model.state import borrowed
 from pintune._pins.base import PinSet
-from pintune._pins.board import Board
+from pintune._pins.bound import BoundPins
 from pintune._pins.labels import Labels
 from pintune._pins.outputs import Outputs
 from pintune._progress import Progress
@@ -45,24 +45,25 @@ def select_pins(
     pins = _all_pins(x, y, atol)
     generator = torch.Generator().manual_seed(0)
     with borrowed(model), Progress(None) as bar:
-        board = Board(Runner(Caller(model, forward), Budget()), {"samples": pins}, bar)
+        bound = BoundPins(Runner(Caller(model, forward), Budget()), {"samples": pins}, bar)
         bar.stage("selecting pins", len(pins))
         slack, features = torch.empty(len(pins), dtype=torch.float64), Features(model, len(pins))
         with features.recording():
-            for part in board.sweep(torch.arange(len(pins)), real=True, most=None):
-                slack[part.at] = part.slack()
-                features.keep(part.at, part.outputs)
-                bar.advance(len(part.at))
+            for feed in bound.feeds.feeds:
+                for at, outputs in feed.sweep(torch.arange(len(pins))):
+                    slack[at] = feed.score(outputs, at)[1]
+                    features.keep(at, outputs.reshape(len(at), -1))
+                    bar.advance(len(at))
     right = (slack > 0).nonzero()[:, 0]
     right = right[torch.randperm(len(right), generator=generator)]
     if not len(right):
         return pins[right]
     classes = pins.y[right].reshape(len(right), -1)
-    one_class_each = isinstance(pins, Labels) and classes.shape[1] == 1
+    one_class_each = atol is None and classes.shape[1] == 1
     groups = [right[classes[:, 0] == c] for c in classes.unique()] if one_class_each else [right]
     quotas, vectors = _shares([len(group) for group in groups], int(budget)), features.vectors()
     chosen = [
-        group[_choose(vectors[group], slack[group], quota, EDGE * isinstance(pins, Labels))]
+        group[_choose(vectors[group], slack[group], quota, EDGE * (atol is None))]
         for group, quota in zip(groups, quotas, strict=True)
     ]
     rank = torch.cat([torch.arange(len(rows)) for rows in chosen])

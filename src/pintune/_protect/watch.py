@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pintune._model.state import borrowed
-from pintune._pins.board import Board
+from pintune._pins.bound import BoundPins
 from pintune._solver.goals import Goals
 
 # Work is counted in multiply-adds, and not in seconds, so that a run can be repeated exactly.
@@ -23,19 +23,19 @@ class Diverged(Exception):
 class Watch:
     """``slack`` is as last measured, which for a pin far from its limit may be long ago."""
 
-    def __init__(self, board: Board, slack: Tensor) -> None:
-        self.board = board
+    def __init__(self, bound: BoundPins, slack: Tensor) -> None:
+        self.bound = bound
         self.held = (slack > 0).nonzero()[:, 0]
         self.slack = slack.clone()
-        self.goals = Goals.of(board, slack, None)
-        self.banded = self.goals.limit.isfinite()  # Bounded on both sides, as outputs are.
-        self.widths = board.spread([math.prod(traits.shape) for traits in board.traits])
-        activations = [feed.lengths.double() * feed.traits.total for feed in board.feeds.feeds]
+        self.goals = Goals.of(bound, slack, None)
+        self.banded = self.goals.banded
+        self.widths = bound.numbering.spread([math.prod(traits.shape) for traits in bound.traits])
+        activations = [feed.lengths.double() * feed.traits.total for feed in bound.feeds.feeds]
         self.work = WORK_PER_BYTE * torch.cat([slack[:0], *activations])  # Of one forward pass.
 
     def note(self, pins: Tensor, slack: Tensor) -> None:
         if len(lost := pins[~(slack > -math.inf)]):
-            raise Diverged(f"the output is NaN or infinite for {self.board.describe(lost)}")
+            raise Diverged(f"the output is NaN or infinite for {self.bound.describe(lost)}")
         self.slack[pins] = slack
 
     def tightest(self, pins: Tensor, count: int) -> Tensor:

@@ -1,11 +1,14 @@
-"""The last word: every pin on the model's own forward path, in the dtype that it is saved in."""
+"""The last word: every pin in every runtime, with the weights in the dtype that is saved."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from pintune._model.precision import is_half, rounded, widened
 from pintune._model.state import read, write
-from pintune._solver import shrink as shrinking
+from pintune._runtimes.base import Runtime
+from pintune._solver.objective import LeastChange, Objective
 from pintune._solver.outcome import Reason, Stuck
 from pintune._solver.solve import Solver
 from pintune._solver.working import WorkingSet
@@ -14,41 +17,44 @@ ROUNDS = 12
 ALONE = 4  # The tightest pins are also run one at a time, as a server would.
 
 
-def solve_and_confirm(solver: Solver, model: nn.Module, *, shrink: bool, confirm: bool) -> None:
+def solve_and_confirm(
+    solver: Solver, objectives: Sequence[Objective], model: nn.Module, *, confirm: bool
+) -> None:
     """Solve, check for real, and solve again with more slack for pins that fell short.
 
-    The solver's view differs from the real model by rounding to half precision, by a cached
-    prefix, and by the batches that pins run in. Without ``confirm`` the caller sweeps for real.
+    The solver's view differs from a runtime's by rounding to half precision, by a cached prefix,
+    and by the batches that pins run in. Without ``confirm``, the caller sweeps without the cache.
     """
-    working, parameters = solver.working, solver.parameters
-    half, feeds = is_half(model), solver.board.feeds
+    working, parameters, bound = solver.working, solver.parameters, solver.bound
     pins, point = working.wanted, read(parameters)
     least = working.goals.least[pins]
-    for attempt in range(ROUNDS):
+    inexact = [is_half(model) or bool(bound.noise(runtime).any()) for runtime in bound.runtimes]
+    for _ in range(ROUNDS):
         try:
             with widened(model):
                 write(parameters, point)
                 try:
-                    solver.solve()
-                    if shrink and attempt == 0:
-                        shrinking.shrink(solver)
+                    for objective in objectives:
+                        solver = solver.under(objective.metric)
+                        objective.minimise(solver)
                 finally:
                     point = read(parameters)
         finally:
             write(parameters, rounded(point, parameters))
-        seen = working.slack[pins]
-        real = seen.clone()
-        if half or solver.board.decodes or (feeds.cached and confirm):
-            solver.board.progress.stage("verifying", len(pins))
-            real = solver.board.slack(pins, real=True)
-        real = _also_alone(working, real)
+        objectives, seen, verdicts = [LeastChange(objectives[-1].metric)], working.slack[pins], []
+        for runtime, differs in zip(bound.runtimes, inexact, strict=True):
+            runtime.prepare(model)
+            bound.progress.stage("verifying", len(pins))
+            sweep = differs or (bound.feeds.cached and confirm)
+            slack = _also_alone(working, runtime, bound.slack(pins, runtime) if sweep else seen)
+            if not differs and ((seen - slack)[slack <= least / 4] > 10 * least.max()).any():
+                bound.feeds.drop_caches()  # They don't tell the whole story of this model.
+            verdicts.append(slack)
+        real = torch.stack(verdicts).amin(0)
         short = real <= least / 4
         if not short.any():
             break
-        deficit = (seen - real)[short]
-        if not (half or solver.board.decodes) and deficit.max() > 10 * least.max():
-            feeds.drop_caches()  # They don't tell the whole story of this model.
-        working.goals.raise_by(pins[short], deficit.nan_to_num(posinf=0))
+        working.goals.raise_by(pins[short], (seen - real)[short].nan_to_num(posinf=0))
         working.admit(pins[short], len(pins))
     if (real <= 0).any():
         raise Stuck(
@@ -60,13 +66,13 @@ def solve_and_confirm(solver: Solver, model: nn.Module, *, shrink: bool, confirm
     working.slack[pins] = real
 
 
-def _also_alone(working: WorkingSet, slack: Tensor) -> Tensor:
+def _also_alone(working: WorkingSet, runtime: Runtime, slack: Tensor) -> Tensor:
     """``slack`` of the wanted pins, lowered to what the tightest of them have when run alone."""
-    pins, board = working.wanted, working.board
+    pins = working.wanted
     slack, todo = slack.clone(), (slack / working.goals.usual[pins]).argsort()[:ALONE]
     done = torch.zeros(len(pins), dtype=torch.bool)
     while len(todo):
-        alone = board.slack(pins[todo], real=True, most=1)
+        alone = working.bound.slack(pins[todo], runtime, alone=True)
         effect = (alone - slack[todo]).abs().max()
         slack[todo], done[todo] = slack[todo].minimum(alone), True
         todo = (~done & (slack < 2 * effect)).nonzero()[:, 0]

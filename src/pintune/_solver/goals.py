@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pintune._pins.board import Board
+from pintune._pins.bound import BoundPins
 
 WIDE_GAP = 1.0
 
@@ -23,22 +23,21 @@ class Goals:
     least: Tensor
     limit: Tensor
     usual: Tensor  # The most that a pin of its set aims to keep.
+    banded: Tensor  # Bounded on both sides, as outputs are.
+    crowded: bool
     relaxed: bool = False
 
     @classmethod
-    def of(cls, board: Board, slack: Tensor, headroom: float | None) -> "Goals":
+    def of(cls, bound: BoundPins, slack: Tensor, headroom: float | None) -> "Goals":
         """A pin that holds keeps what slack it has, up to a point. A fix gets the full headroom."""
-        asked = [pins._headroom if headroom is None else headroom for pins in board.sets]
-        sets = list(zip(board.sets, board.traits, asked, strict=True))
-        rooms = [pins._room(traits, min(own, pins._kept_headroom)) for pins, traits, own in sets]
-        full = board.spread([pins._room(traits, own).aim for pins, traits, own in sets])
-        usual = board.spread([room.aim for room in rooms])
-        least = board.spread([room.noise for room in rooms])
-        limit = board.spread([room.limit for room in rooms])
+        rooms, spread = bound.rooms(headroom), bound.numbering.spread
+        full, usual = spread([room.aim for room in rooms]), spread([room.usual for room in rooms])
+        least, limit = spread([r.noise for r in rooms]), spread([r.limit for r in rooms])
+        banded = spread([pins._banded for pins in bound.sets]).bool()
         holds = slack > 0
         aim = torch.where(holds, slack.clamp(2 * least, usual), full)
         floor = torch.maximum(least, aim * torch.where(holds, 0.1, 0.5))
-        return cls(aim, floor, least, limit, usual)
+        return cls(aim, floor, least, limit, usual, banded, any(r.crowded for r in rooms))
 
     def overshoot(self, pins: Tensor) -> None:
         """Steps keep falling short for ``pins``, so aim further than the little that they had."""
@@ -47,7 +46,7 @@ class Goals:
 
     def relax(self) -> bool:
         """Ask for less headroom, where bounded outputs may not allow it. False at the minimum."""
-        aim = torch.where(self.limit.isinf(), self.aim / 20, self.aim / 2)
+        aim = torch.where(self.banded, self.aim / 2, self.aim / 20)
         aim = torch.maximum(aim, 2 * self.least).minimum(self.aim)
         changed = not torch.equal(self.floor, self.least) or bool((aim < self.aim / 4).any())
         self.aim, self.floor, self.relaxed = aim, self.least.clone(), True

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -19,29 +18,33 @@ SMALLEST_SHARE = 1e-3
 LEAST_GAIN = 1e-3
 
 
-def shrink(solver: Solver) -> None:
-    """Pull the parameters towards zero along the pins' constraints, then mend what that bends.
+class Shrink:
+    """The objective ``‖θ‖²``."""
 
-    Starts and ends with every pin holding. A round that doesn't shrink the norm is undone.
-    """
-    working, parameters = solver.working, solver.parameters
-    solver.linearise = replace(solver.linearise, metric=Metric())
-    working.admit(working.wanted, working.most_rows // 8)
-    share = 0.25
-    for _ in range(ROUNDS):
-        before, slack = read(parameters), working.slack.clone()
-        size = _size(before)
-        if share < SMALLEST_SHARE or size == 0:
-            return
-        gain = 1 - _size(parameters) / size if _pull(solver, share) else -1
-        if gain <= 0:
-            write(parameters, before)
-            working.slack = slack
-            share /= 3
-        elif gain < LEAST_GAIN * share:
-            return
-        else:
-            share = min(0.5, share * 1.5)
+    metric = Metric()
+
+    def minimise(self, solver: Solver) -> None:
+        """Pull the parameters towards zero along the pins' constraints, and mend what bends.
+
+        Starts and ends with every pin holding. A round that doesn't shrink the norm is undone.
+        """
+        working, parameters = solver.working, solver.parameters
+        working.admit(working.wanted, working.most_rows // 8)
+        share = 0.25
+        for _ in range(ROUNDS):
+            before, slack = read(parameters), working.slack.clone()
+            size = _size(before)
+            if share < SMALLEST_SHARE or size == 0:
+                return
+            gain = 1 - _size(parameters) / size if _pull(solver, share) else -1
+            if gain <= 0:
+                write(parameters, before)
+                working.slack = slack
+                share /= 3
+            elif gain < LEAST_GAIN * share:
+                return
+            else:
+                share = min(0.5, share * 1.5)
 
 
 def _pull(solver: Solver, share: float) -> bool:

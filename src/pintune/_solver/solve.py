@@ -1,15 +1,18 @@
 """The solver's main loop."""
 
+import copy
 import time
 from collections import deque
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from pintune._jacobian.linearise import Lineariser
+from pintune._jacobian.metric import Metric
 from pintune._model.state import read, write
-from pintune._pins.board import Reading
+from pintune._pins.reading import Reading
 from pintune._solver.outcome import Iteration, Reason, Stuck
 from pintune._solver.step import FIRST_DAMPING, Step, Trial
 from pintune._solver.working import WorkingSet
@@ -27,13 +30,19 @@ class Solver:
     ) -> None:
         self.working = working
         self.linearise = linearise
-        self.board, self.goals = working.board, working.goals
+        self.bound, self.goals = working.bound, working.goals
         self.parameters = linearise.tape.parameters
         self.history = history
         self.damping = FIRST_DAMPING
         self._began = began
         self._looked = False
         self._sound = read(self.parameters)  # Weights at which every pin had finite outputs.
+
+    def under(self, metric: Metric) -> "Solver":
+        """One that goes on from here, and measures its steps by ``metric``."""
+        solver = copy.copy(self)
+        solver.linearise = replace(self.linearise, metric=metric)
+        return solver
 
     def solve(self) -> None:
         """Return when every wanted pin has its floor of slack, or raise ``Stuck``."""
@@ -67,7 +76,7 @@ class Solver:
             reading = working.read()
         shortfalls: deque[float] = deque(maxlen=PATIENCE)
         while (short := working.short(working.pins)).any():
-            self.board.progress.stage(
+            self.bound.progress.stage(
                 f"step {len(self.history) + 1}", len(short), int((~short).sum())
             )
             step, trial = self.linearise.budget.fitting(partial(self._advance, reading))
@@ -91,7 +100,7 @@ class Solver:
     def linearised(self, reading: Reading) -> Step:
         rows = self.working.rows(reading)
         aim = self.goals.aim[reading.pins[rows.sample]]
-        return Step(self.board, self.linearise, reading, rows, aim)
+        return Step(self.bound, self.linearise, reading, rows, aim)
 
     def record(self, step: Step, trial: Trial) -> None:
         self.working.update(trial.reading, step.rows)

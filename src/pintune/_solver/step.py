@@ -10,7 +10,8 @@ from torch import Tensor
 from pintune._jacobian.linearise import Lineariser
 from pintune._model.rows import Rows
 from pintune._model.state import read, write
-from pintune._pins.board import Board, Reading
+from pintune._pins.bound import BoundPins
+from pintune._pins.reading import Reading
 from pintune._solver.dual import DirectDual, Dual, Solution
 from pintune._solver.iterative import IterativeDual
 
@@ -39,9 +40,9 @@ class Step:
     """The rows of a reading, linearised at the present weights."""
 
     def __init__(
-        self, board: Board, linearise: Lineariser, reading: Reading, rows: Rows, aim: Tensor
+        self, bound: BoundPins, linearise: Lineariser, reading: Reading, rows: Rows, aim: Tensor
     ) -> None:
-        self._board, self._linearise = board, linearise
+        self._bound, self._linearise = bound, linearise
         self._parameters = linearise.tape.parameters
         self._start = read(self._parameters)
         self.reading, self.rows, self._aim = reading, rows, aim
@@ -145,7 +146,7 @@ class Step:
             for i, (start, step) in enumerate(zip(self._start, steps, strict=True))
         ]
         write(self._parameters, point)
-        reading = self._board.read(self.reading.pins)
+        reading = self._bound.read(self.reading.pins)
         values = reading.values(self.rows)
         error = values - predicted
         # A row with one bound can overshoot it by any amount at no cost in merit, so a step that

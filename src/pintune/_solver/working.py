@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from pintune._model.rows import Rows
-from pintune._pins.board import Board, Reading
+from pintune._pins.bound import BoundPins
+from pintune._pins.reading import Reading
 from pintune._solver.goals import Goals
 from pintune._solver.outcome import Reason, Stuck
 
@@ -25,25 +26,25 @@ NEARLY, FEW_MORE = 0.1, 5
 class WorkingSet:
     """Pins join and never leave, so the solver can't cycle. Their rows come and go."""
 
-    def __init__(self, board: Board, wanted: Tensor, slack: Tensor, goals: Goals, most: int):
-        self.board = board
+    def __init__(self, bound: BoundPins, wanted: Tensor, slack: Tensor, goals: Goals, most: int):
+        self.bound = bound
         self.wanted = wanted
         self.slack = slack.clone()  # As last measured.
         self.goals = goals
         self.most_rows = most
         self.pins = wanted[:0]
-        self._inside = torch.zeros(len(board), dtype=torch.bool)
+        self._inside = torch.zeros(len(bound), dtype=torch.bool)
         # How often a row that was left out broke each pin. Every time, twice as many are taken.
-        self._misses = torch.zeros(len(board), dtype=torch.long)
-        widths = board.spread([math.prod(traits.shape) for traits in board.traits])
-        self._cost = widths.where(goals.limit.isfinite(), RIVALS)
+        self._misses = torch.zeros(len(bound), dtype=torch.long)
+        widths = bound.numbering.spread([math.prod(traits.shape) for traits in bound.traits])
+        self._cost = widths.where(goals.banded, RIVALS)
 
     def start(self) -> None:
         """Admit the broken pins, and those that mending them is sure to break."""
         short = self.wanted[self.short(self.wanted)]
         broken = short[self.slack[short] <= 0]
         # A pin with one bound needs at least one row. One with two needs a row for each output.
-        needed = int(self._cost[broken].where(self.goals.limit[broken].isfinite(), 1).sum())
+        needed = int(self._cost[broken].where(self.goals.banded[broken], 1).sum())
         if needed > self.most_rows:
             reason = (
                 f"they need {needed:,} rows at once, more than the {self.most_rows:,} that fit in "
@@ -72,14 +73,14 @@ class WorkingSet:
         self._misses[pins] = MOST_MISSES
 
     def read(self, known: Reading | None = None) -> Reading:
-        reading = self.board.read(self.pins, known)
+        reading = self.bound.read(self.pins, known)
         self.slack[self.pins] = reading.slack
         return reading
 
     def rows(self, reading: Reading) -> Rows:
         effort = 2 ** self._misses[self.pins].clamp(max=MOST_MISSES)
         reach = self.goals.usual[self.pins] * REACH * effort
-        reach = reach.where(self.goals.limit[self.pins].isinf(), math.inf)
+        reach = reach.where(~self.goals.banded[self.pins], math.inf)
         rows = reading.rows(self.goals.aim[self.pins] + reach, RIVALS * effort)
         if len(rows) > self.most_rows:
             spare = rows.slack(reading.values(rows)) - self.goals.aim[self.pins[rows.sample]]
@@ -98,7 +99,7 @@ class WorkingSet:
     def worth_a_look(self) -> bool:
         """Whether to search now, so that the last few edits and the pins they broke share steps."""
         nearly = (self.slack[self.pins] <= 0).double().mean() <= NEARLY
-        return self.board.decodes and bool(nearly) and len(self.wanted) <= FEW_MORE * len(self.pins)
+        return self.goals.crowded and bool(nearly) and len(self.wanted) <= FEW_MORE * len(self.pins)
 
     def search(self) -> bool:
         """Run the other pins until some fall short, and admit those. False if none does."""
@@ -108,13 +109,13 @@ class WorkingSet:
         for share in TIERS:
             end = min(len(others), max(SMALLEST_TIER, math.ceil(len(others) * share)))
             tier, start = others[start:end].sort().values, end
-            self.board.progress.stage("checking pins", len(others), end - len(tier))
-            self.slack[tier] = self.board.slack(tier)
+            self.bound.progress.stage("checking pins", len(others), end - len(tier))
+            self.slack[tier] = self.bound.slack(tier)
             if self.short(tier).any():
                 near = tier[self.slack[tier] < (self.goals.aim + NEAR * self.goals.usual)[tier]]
                 self.admit(tier[self.short(tier)], max(QUOTA, len(self.pins)))
                 self.admit(near, QUOTA)
-                if self.board.decodes:  # Many tokens win by less than a step's error.
+                if self.goals.crowded:
                     self.goals.overshoot(near[self._inside[near]])
                 return True
         return False

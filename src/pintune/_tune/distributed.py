@@ -17,32 +17,34 @@ from pintune._files import digest
 from pintune._model.feed import Runner
 from pintune._model.precision import widened
 from pintune._pins.base import PinSet
-from pintune._pins.board import Board, Reading
+from pintune._pins.bound import BoundPins
+from pintune._pins.reading import Reading
 from pintune._progress import Progress
+from pintune._runtimes.base import Runtime
 from pintune._solver.outcome import Iteration, Reason, Stuck
 from pintune._tune.link import LEADER, Link
 
 SHARD_RUN = 32  # Pins are dealt out in runs, which lie together in a file.
 
 
-class Team(Protocol):
+class Processes(Protocol):
     leads: bool
 
     def require_same(self, model: nn.Module, sets: Sequence[PinSet], options: object) -> None: ...
 
-    def board(self, runner: Runner, sets: Mapping[str, PinSet], progress: Progress) -> Board: ...
+    def bind(self, runner: Runner, sets: Mapping[str, PinSet], progress: Progress) -> BoundPins: ...
 
-    def solve(
+    def lead(
         self, work: Callable[[], None], parameters: Sequence[Tensor], history: list[Iteration]
     ) -> None:
-        """The leader does ``work`` on the first board. All get its weights, history and error."""
+        """The leader does ``work`` on the pins bound first. All get its weights and its outcome."""
 
 
 @contextmanager
-def assembled(distributed: bool) -> Iterator[Team]:
+def assembled(distributed: bool) -> Iterator[Processes]:
     """The block ends well only if it has for all."""
     if not distributed:
-        yield Solo()
+        yield OneProcess()
         return
     link = Link()
     try:
@@ -52,16 +54,16 @@ def assembled(distributed: bool) -> Iterator[Team]:
         link.close()
 
 
-class Solo:
+class OneProcess:
     leads = True
 
     def require_same(self, model: nn.Module, sets: Sequence[PinSet], options: object) -> None:
         return
 
-    def board(self, runner: Runner, sets: Mapping[str, PinSet], progress: Progress) -> Board:
-        return Board(runner, sets, progress)
+    def bind(self, runner: Runner, sets: Mapping[str, PinSet], progress: Progress) -> BoundPins:
+        return BoundPins(runner, sets, progress)
 
-    def solve(
+    def lead(
         self, work: Callable[[], None], parameters: Sequence[Tensor], history: list[Iteration]
     ) -> None:
         work()
@@ -70,7 +72,7 @@ class Solo:
 class Ranks:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._boards: list[SharedBoard] = []
+        self._bound: list[ShardedPins] = []
         self.leads = link.rank == LEADER
 
     def require_same(self, model: nn.Module, sets: Sequence[PinSet], options: object) -> None:
@@ -91,23 +93,23 @@ class Ranks:
                     "Make the same call in each; pintune shares out the pins itself"
                 )
 
-    def board(self, runner: Runner, sets: Mapping[str, PinSet], progress: Progress) -> Board:
-        self._boards.append(SharedBoard(runner, sets, progress, self._link))
-        return self._boards[-1]
+    def bind(self, runner: Runner, sets: Mapping[str, PinSet], progress: Progress) -> BoundPins:
+        self._bound.append(ShardedPins(runner, sets, progress, self._link))
+        return self._bound[-1]
 
-    def solve(
+    def lead(
         self, work: Callable[[], None], parameters: Sequence[Tensor], history: list[Iteration]
     ) -> None:
-        board, outcome = self._boards[0], {}
+        bound, outcome = self._bound[0], {}
         if self.leads:
             try:
-                with board.leading(parameters):
+                with bound.leading(parameters):
                     work()
             except Stuck as stuck:
                 outcome = {"reason": stuck.reason, "pins": stuck.pins.tolist(), "why": str(stuck)}
             self._link.spread_json({"do": "end"})
         else:
-            board.follow(parameters)
+            bound.follow(parameters)
         self._link.spread_weights(parameters)
         outcome, steps = self._link.spread_json([outcome, list(map(astuple, history))])
         history[:] = [Iteration(*step) for step in steps]
@@ -116,7 +118,7 @@ class Ranks:
             raise Stuck(Reason(outcome["reason"]), pins, outcome["why"])
 
 
-class SharedBoard(Board):
+class ShardedPins(BoundPins):
     """All ranks call ``slack`` together, except while the leader solves and gives the orders."""
 
     def __init__(
@@ -126,17 +128,19 @@ class SharedBoard(Board):
         self._link, self._call = link, runner.call
         self._tuned: Sequence[Tensor] | None = None
 
-    def slack(self, pins: Tensor, *, real: bool = False, most: int | None = None) -> Tensor:
-        if most is not None or not len(pins):
-            return super().slack(pins, real=real, most=most)
+    def slack(self, pins: Tensor, runtime: Runtime | None = None, alone: bool = False) -> Tensor:
+        if alone or not len(pins):
+            return super().slack(pins, runtime, alone)
         if self._tuned is not None:
-            state = {"wide": self._call.widened, "cached": self.feeds.cached}
-            self._link.spread_json({"do": "sweep", "count": len(pins), "real": real, **state})
+            order = {"do": "sweep", "count": len(pins), "in": [None, *self.runtimes].index(runtime)}
+            self._link.spread_json(
+                order | {"wide": self._call.widened, "cached": self.feeds.cached}
+            )
             self._link.spread(pins.contiguous())
             self._link.spread_weights(self._tuned)
         own = pins // SHARD_RUN % self._link.size == self._link.rank
         slack = torch.zeros(len(pins), dtype=torch.float64)
-        slack[own] = super().slack(pins[own], real=real)
+        slack[own] = super().slack(pins[own], runtime)
         self.progress.advance(int((~own).sum()))
         return self._link.add(slack)
 
@@ -159,6 +163,8 @@ class SharedBoard(Board):
                 pins = self._link.spread(torch.empty(order["count"], dtype=torch.long))
                 if not order["cached"]:
                     self.feeds.drop_caches()
-                with widened(self._model) if order["wide"] else nullcontext():
+                with widened(self._call.model) if order["wide"] else nullcontext():
                     self._link.spread_weights(parameters)
-                    self.slack(pins, real=order["real"])
+                    if runtime := [None, *self.runtimes][order["in"]]:
+                        runtime.prepare(self._call.model)
+                    self.slack(pins, runtime)

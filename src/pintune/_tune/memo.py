@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from pintune._model.prefix import PrefixCache
 from pintune._pins.base import PinSet
-from pintune._pins.board import Board
+from pintune._pins.bound import BoundPins
 from pintune._tune.patch import Patch
+from pintune._tune.result import Result
 
 SPOT_CHECKS = 8
 
@@ -25,35 +26,36 @@ class Memo:
     cached_rows: Tensor
 
 
-def remember(pins: PinSet, numbers: Tensor, board: Board, slack: Tensor, patch: Patch) -> None:
-    """``pins`` are those ``numbers`` of the board. A set lies within one feed."""
-    ((feed, _, rows),) = board.feeds.split(numbers)
-    pins._memo = Memo(patch, slack[numbers], feed.cache, rows)
+def remember(result: Result, bound: BoundPins, wanted: Tensor, slack: Tensor) -> None:
+    assert result.patch is not None
+    for pins, numbers in zip(result.pins, wanted.split(list(map(len, result.pins))), strict=True):
+        ((feed, _, rows),) = bound.feeds.split(numbers)  # A set lies within one feed.
+        pins._memo = Memo(result.patch, slack[numbers], feed.cache, rows)
 
 
-def recall(model: nn.Module, board: Board, keep: Sequence[PinSet]) -> Tensor:
-    """The slack of the board's pins, which end with ``keep``. NaN where it isn't known."""
-    slack = torch.full((len(board),), torch.nan, dtype=torch.float64)
+def recall(model: nn.Module, bound: BoundPins, keep: Sequence[PinSet]) -> Tensor:
+    """The slack of the bound's pins, which end with ``keep``. NaN where it isn't known."""
+    slack = torch.full((len(bound),), torch.nan, dtype=torch.float64)
     sizes = [len(pins) for pins in keep]
-    spans = torch.arange(len(board) - sum(sizes), len(board)).split(sizes)
+    spans = torch.arange(len(bound) - sum(sizes), len(bound)).split(sizes)
     memos = [(pins._memo, span) for pins, span in zip(keep, spans, strict=True) if pins._memo]
     fits = {patch: patch._has_made(model) for patch in {memo.patch for memo, _ in memos}}
     memos = [(memo, span) for memo, span in memos if fits[memo.patch]]
     for memo, span in memos:
         slack[span] = memo.slack
-    if not memos or not _borne_out(board, slack):
+    if not memos or not _borne_out(bound, slack):
         return slack.fill_(torch.nan)
     for memo, span in memos:
-        ((feed, _, rows),) = board.feeds.split(span)
+        ((feed, _, rows),) = bound.feeds.split(span)
         if feed.cache is not None and memo.cache is not None:
             feed.cache.adopt(rows, memo.cache, memo.cached_rows)
         memo.cache = None  # So that a list of old results doesn't hold a cache each.
     return slack
 
 
-def _borne_out(board: Board, slack: Tensor) -> bool:
+def _borne_out(bound: BoundPins, slack: Tensor) -> bool:
     """Equal weights may give other outputs, as with another ``forward``."""
     known = (~slack.isnan()).nonzero()[:, 0]
     some = known[torch.linspace(0, len(known) - 1, SPOT_CHECKS).long().clamp(max=len(known) - 1)]
-    noise = 4 * max(traits.noise for traits in board.traits)
-    return bool(((board.slack(some, real=True) - slack[some]).abs() <= noise).all())
+    noise = 4 * max(traits.noise for traits in bound.traits)
+    return bool(((bound.slack(some, bound.native) - slack[some]).abs() <= noise).all())

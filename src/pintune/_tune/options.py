@@ -10,6 +10,7 @@ from pintune._files import FilePath
 from pintune._model.budget import DEFAULT_BYTES, Budget
 from pintune._model.calling import Forward
 from pintune._pins.base import Pins, as_sets
+from pintune._runtimes.base import Runtime
 
 METRICS = ("whitened", "euclidean")
 
@@ -23,7 +24,7 @@ class Options:
     progress: bool | None = None
     memory: int = DEFAULT_BYTES
     distributed: bool = False
-    runtimes: Sequence[Any] = ()  # Where the pins must hold, beside each set's own.
+    runtimes: Sequence[Runtime] = ()  # Where the pins must hold, beside each set's own.
     # The solver's:
     metric: str = "whitened"
     reference: Any = None

@@ -30,6 +30,7 @@ class Patch:
     def _between(cls, before: Mapping[str, Tensor], model: nn.Module) -> "Patch":
         """From the values ``before`` of some of the model's tensors, to the model as it is."""
         state = _state(model)
+        before = {name: value for name, value in before.items() if name in state}
         flips = {k: _files.raw_bytes(v) ^ _files.raw_bytes(state[k]) for k, v in before.items()}
         flips = {name: bits for name, bits in flips.items() if bits.any()}
         after = {name: state.pop(name) for name in flips}

@@ -1,14 +1,18 @@
-"""What a call to ``tune`` did."""
+"""What a call did, or why it failed. The command line imports this before it has need of torch."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from torch import Tensor
-
-from pintune._pins.base import PinRef, PinSet
-from pintune._pins.board import Board
 from pintune._solver.outcome import Iteration, Reason, Status
-from pintune._tune.patch import Patch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pintune._pins.base import PinRef, PinSet
+    from pintune._tune.patch import Patch
 
 
 @dataclass(frozen=True)
@@ -20,14 +24,6 @@ class Holdout:
     after: float
     negative: list[PinRef] = field(repr=False)  # Right before, wrong after.
     positive: list[PinRef] = field(repr=False)
-
-    @classmethod
-    def _of(cls, board: Board, before: Tensor, after: Tensor) -> "Holdout | None":
-        """From whether each pin of ``board`` held."""
-        if not len(board):
-            return None
-        flips = (board.refs(f.nonzero()[:, 0]) for f in (before & ~after, after & ~before))
-        return cls(len(board), float(before.double().mean()), float(after.double().mean()), *flips)
 
     @property
     def negative_flips(self) -> int:
@@ -84,3 +80,19 @@ class Result:
             advice = "" if self.holdout else "; measure them with holdout="
             lines.append(f"Nothing is promised about inputs that aren't pinned{advice}.")
         return "\n".join(lines)
+
+
+class TuningError(RuntimeError):
+    """No weights were found that satisfy every pin. The model is as it was.
+
+    ``result`` is the failed ``Result``: its ``reason``, ``conflicts`` and ``candidate`` say more.
+    From the phases of ``pintune.control``, it is their ``History``.
+    """
+
+    def __init__(self, message: str, result: Result | None = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class ConflictError(TuningError, ValueError):
+    """One input has two answers that cannot both hold. That is also malformed input."""

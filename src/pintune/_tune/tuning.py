@@ -8,9 +8,9 @@ from torch import nn
 from pintune._model.budget import DEFAULT_BYTES
 from pintune._model.calling import Forward
 from pintune._pins.base import Pins
-from pintune._tune.job import Job
 from pintune._tune.options import Options
 from pintune._tune.result import Result
+from pintune._tune.solving import solve
 
 
 def tune(
@@ -62,7 +62,7 @@ def tune(
         TuningError: No solution was found. Its ``result`` names the pins at fault.
         ValueError: The input is malformed.
     """
-    request = Options(
+    options = Options(
         params=params,
         metric=metric,
         holdout=holdout,
@@ -75,4 +75,4 @@ def tune(
         memory=memory,
         distributed=distributed,
     )
-    return Job(model, learn, keep, request).run(check=check)
+    return solve(model, learn, keep, options, check=check)

@@ -10,7 +10,7 @@ from pintune._model.calling import Caller, Forward
 from pintune._model.feed import Runner
 from pintune._model.state import borrowed
 from pintune._pins.base import PinRef, Pins, as_sets
-from pintune._pins.board import named
+from pintune._pins.bound import named
 from pintune._progress import Progress
 from pintune._tune.distributed import assembled
 
@@ -48,13 +48,13 @@ def verify(
         raise ValueError("there are no pins to verify")
     sets = named("pins", as_sets(pins, "pins"))
     with (
-        assembled(distributed) as team,
+        assembled(distributed) as processes,
         borrowed(model),
-        Progress(progress if team.leads else False) as bar,
+        Progress(progress if processes.leads else False) as bar,
     ):
-        team.require_same(model, list(sets.values()), None)
-        board = team.board(Runner(Caller(model, forward), Budget()), sets, bar)
-        everyone = torch.arange(len(board))
-        bar.stage("verifying", len(board))
-        slack = board.slack(everyone, real=True)
-    return Verification(len(board), board.refs(everyone[slack <= 0]), slack.split(board.sizes))
+        processes.require_same(model, list(sets.values()), None)
+        bound = processes.bind(Runner(Caller(model, forward), Budget()), sets, bar)
+        everyone = torch.arange(len(bound))
+        bar.stage("verifying", len(bound))
+        slack = bound.slack(everyone, bound.native)
+    return Verification(len(bound), bound.refs(everyone[slack <= 0]), slack.split(bound.sizes))

@@ -11,8 +11,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from pintune._errors import TuningError
 from pintune._progress import Progress
+from pintune._tune.result import TuningError
 from pintune.control._checks import Array, count, first_twin, positive
 from pintune.control._controls import control_to_change, l2_norm
 from pintune.control._history import History, Run
@@ -231,5 +231,5 @@ class _Phases(Run):
             f"{phase} left row {row} with an error of {self.errors[row]:.2g}, above "
             f"atol={self.atol:g}. The model is unchanged. Raise {budget}, change step_size, or "
             "pass strict=False to keep what was reached",
-            self.history(converged=False),
+            self.history(converged=False),  # type: ignore[arg-type]
         )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pintune._errors import ConflictError
+from pintune._tune.result import ConflictError
 from pintune.control._checks import Array, first, first_twin, matrix
 from pintune.control._controls import get_control
 from pintune.control._fields import BATCH_ADVICE, TanhField

@@ -15,11 +15,11 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from pintune._errors import TuningError
+from pintune._model.descent import descend
 from pintune._pins.base import PinSet
 from pintune._protect.protection import protect
 from pintune._protect.selection import select_pins
-from pintune._protect.training import one_cycle
+from pintune._tune.result import TuningError
 from pintune.sklearn._network import Network
 
 EPOCHS, FEWEST_STEPS, MOST_STEPS = 60, 300, 6000
@@ -96,8 +96,7 @@ class PinnedEstimator(BaseEstimator, ABC):
             new = new[0][fresh], new[1][fresh]
         decides = atol is not None or network.head.out_features > 1
         if len(new[0]) and decides:
-            with torch.enable_grad():
-                self._train(network, new, old if old and len(old[0]) else None, atol, seed)
+            self._train(network, new, old if old and len(old[0]) else None, atol, seed)
         x, y = new if old is None else (torch.cat([old[0], new[0]]), torch.cat([old[1], new[1]]))
         right = self._right(_outputs(network, x), y, atol)
         x, y = x[right], y[right]
@@ -136,14 +135,13 @@ class PinnedEstimator(BaseEstimator, ABC):
 
     def _descend(
         self, network: Network, new: Rows, old: Rows | None, rate: float, seed: int
-    ) -> Iterator[None]:
-        """AdamW over one cycle of the learning rate. Yields after each step."""
+    ) -> Iterator[int]:
+        """Yields after each step."""
         generator = torch.Generator().manual_seed(seed)
         size, count = self.batch_size, len(new[0])
         steps = self.steps or min(max(EPOCHS * math.ceil(count / size), FEWEST_STEPS), MOST_STEPS)
         # Old rows count by their number, but never for less than half.
         share = 0.0 if old is None else min(max(len(old[0]) / (len(old[0]) + count), 0.5), 0.9)
-        optimizer = torch.optim.AdamW(network.parameters(), rate, weight_decay=0.05, fused=True)
 
         def loss(x: Tensor, y: Tensor) -> Tensor:
             if len(x) > size:
@@ -151,13 +149,10 @@ class PinnedEstimator(BaseEstimator, ABC):
                 x, y = x[rows], y[rows]
             return self._loss(network, x, y)
 
-        for step in range(steps):
-            optimizer.param_groups[0]["lr"] = rate * one_cycle(step, steps)
-            total = loss(*new) if old is None else torch.lerp(loss(*new), loss(*old), share)
-            total.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            yield
+        def losses() -> list[Tensor]:
+            return [loss(*new) if old is None else torch.lerp(loss(*new), loss(*old), share)]
+
+        return descend(network.parameters(), losses, steps, rate, decay=0.05, clip=False)
 
     def _predicted(self, X: Any) -> Tensor:
         check_is_fitted(self)

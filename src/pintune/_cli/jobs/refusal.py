@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pintune._cli.formats.pins import Pin
-from pintune._errors import TuningError
+from pintune._tune.result import TuningError
 
 _LISTED = 20
 

@@ -10,15 +10,14 @@ from pintune._cli.formats.pins import Pin
 from pintune._cli.jobs.lessons import Lessons
 from pintune._cli.jobs.refusal import RefusedError
 from pintune._cli.jobs.running import Group, groups
-from pintune._errors import ConflictError, TuningError
-from pintune._language.defaults import tuned_for
 from pintune._model.budget import DEFAULT_BYTES
 from pintune._pins.base import PinSet
 from pintune._protect.training import train
-from pintune._tune.job import Job
 from pintune._tune.options import Options
 from pintune._tune.patch import Patch
-from pintune._tune.result import Result
+from pintune._tune.problem import tuned_for
+from pintune._tune.result import ConflictError, Result, TuningError
+from pintune._tune.solving import solve as tune
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ def _attempt(
     )
     try:
         if dials.schedule is None:
-            result = Job(module, to_learn, to_keep, request).run(check=True)
+            result = tune(module, to_learn, to_keep, request)
         else:
             request = replace(
                 request,
@@ -134,6 +133,7 @@ def _pins_at(places: Sequence[tuple[int, int]], among: Sequence[Group]) -> list[
 def _refusal(
     error: TuningError, pins: Sequence[Pin], learn: Sequence[Pin], held: int, dials: Dials
 ) -> RefusedError:
+    assert error.result
     status = error.result.status.value
     if not isinstance(error, ConflictError):
         advice = (

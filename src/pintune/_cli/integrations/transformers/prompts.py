@@ -82,7 +82,7 @@ class Continuing:
                     tokens.append(self._tokens(Encoded.of(self.tokenizer, prompt, chat), answer))
             subjects = [answer.subject for answer in wanted]
             pins = Completions(self.tokenizer, prompts, tokens, subjects, chat=chat)
-            pins._check(self.model)
+            pins._require_runnable(self.model)
         pins.recorded = recorded
         return pins
 

@@ -1,0 +1,104 @@
+"""Decoding with ``generate()``: the runtime that has the last word on a completion."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pintune._language.forcing import Continued, Tokens, padded, texts
+from pintune._model.calling import Caller
+from pintune._model.feed import Feed
+from pintune._model.state import device_of
+from pintune._runtimes.base import Runtime
+
+BARELY = 1e-9  # The slack of a token that wins a tie, as is common in half precision.
+DECODING_ROWS, DECODING_TOKENS = 128, 4096
+
+# Entries of a generation config that leave greedy decoding as teacher forcing sees it.
+HARMLESS = re.compile(
+    r"_.*|.*_token_id|output_.*|transformers_version|use_cache|max_length|max_new_tokens"
+    r"|do_sample|temperature|top_[kp]"
+)
+
+
+class Generate(Runtime):
+    def slack(self, feed: Feed, rows: Tensor, most: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+        yield torch.arange(len(rows)), feed.budget.fitting(partial(self._slack, feed, rows, most))
+
+    def noise(self, feed: Feed) -> float:
+        return 4 * feed.traits.noise if decodes_plainly(feed.call.model) else math.inf
+
+    def _slack(self, feed: Feed, rows: Tensor, most: int | None) -> Tensor:
+        most = most or max(1, int(DECODING_ROWS * feed.budget.share))
+        wanted, slack = texts(feed.inputs, rows), torch.empty(len(rows), dtype=torch.float64)
+        for at in alike([prompt for prompt, _ in wanted], most):
+            slack[at] = decoded_slack(feed.call.model, [wanted[i] for i in at])
+        return slack
+
+
+def context_length(model: Any) -> int | None:
+    return getattr(getattr(model, "config", None), "max_position_embeddings", None)
+
+
+def end_tokens(model: Any) -> list[int]:
+    ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+
+
+def decodes(call: Caller) -> bool:
+    return call.forward is None and hasattr(call.model, "generate")
+
+
+def decodes_plainly(model: Any) -> bool:
+    """Whether greedy ``generate()`` takes the top logit, with no penalty or ban in between."""
+    config = getattr(model, "generation_config", None)
+    return config is not None and all(map(HARMLESS.fullmatch, config.to_diff_dict()))
+
+
+def generate(model: Any, prompts: Tensor, count: int, **options: Any) -> Tensor:
+    """Up to ``count`` new tokens for prompts of one length: greedy, with the model's settings."""
+    prompts = prompts.to(device_of(model))
+    settings = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1} | options
+    tokens = model.generate(
+        input_ids=prompts,
+        attention_mask=torch.ones_like(prompts),
+        max_new_tokens=count,
+        pad_token_id=next(iter(end_tokens(model)), 0),
+        return_dict_in_generate=False,
+        **settings,
+    )
+    return tokens[:, prompts.shape[1] :].cpu()
+
+
+def alike(prompts: Sequence[Tokens], most: int | None = None) -> Iterator[list[int]]:
+    """Positions of prompts in batches of one length. No padding means no side to get wrong."""
+    by_length: dict[int, list[int]] = {}
+    for position, prompt in enumerate(prompts):
+        by_length.setdefault(len(prompt), []).append(position)
+    for length, positions in by_length.items():
+        size = max(1, min(most or DECODING_ROWS, DECODING_TOKENS // length))
+        yield from (positions[start : start + size] for start in range(0, len(positions), size))
+
+
+def decoded_slack(model: Any, continued: Sequence[Continued]) -> Tensor:
+    """Each completion's least margin as ``generate()`` decodes: positive only if it came out."""
+    prompts, completions = zip(*continued, strict=True)
+    wanted = padded(completions, max(map(len, completions)), -1)
+    slack = torch.full((len(wanted),), math.inf, dtype=torch.float64)
+
+    def watch(tokens: Tensor, scores: Tensor) -> Tensor:
+        target = wanted[:, tokens.shape[1] - len(prompts[0]), None]
+        index = target.clamp(min=0).to(scores.device)
+        margin = scores.gather(1, index)[:, 0] - scores.scatter(1, index, -math.inf).amax(1)
+        margin = margin.double().cpu().nan_to_num(-1.0)
+        slack.copy_(slack.minimum(margin).where((target[:, 0] >= 0) & (slack > 0), slack))
+        return scores
+
+    tokens = generate(model, torch.tensor(prompts), wanted.shape[1], logits_processor=[watch])
+    tokens = nn.functional.pad(tokens, (0, wanted.shape[1] - tokens.shape[1]), value=-1)
+    came_out = ((tokens == wanted) | (wanted < 0)).all(1)
+    return slack.clamp(min=BARELY).where(came_out, slack.clamp(max=0))

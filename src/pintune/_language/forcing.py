@@ -1,0 +1,96 @@
+"""The margins of a completion by teacher forcing: one forward pass for all its tokens.
+
+Inputs of the structure ``CONTINUATION`` are right-padded token ids with two more sequences:
+``answer`` has one more than the wanted next token at each position that must predict one, and
+``template`` marks the prompt's tokens outside its subject. Both are zero elsewhere.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pintune._inputs.arrays import MASK
+from pintune._inputs.inputs import Inputs
+from pintune._model.readout import Readout
+
+CONTINUATION = "continuation"
+RIVALS = 6
+SOFT, COLUMNS = RIVALS, RIVALS + 2  # See `margins`.
+SOFTNESS = 0.5  # In logits.
+
+Tokens = Sequence[int]
+Continued = tuple[list[int], list[int]]  # A prompt, and its completion.
+
+
+class TeacherForcing(Readout):
+    per_token = _causal = True
+
+    def _outputs(self, model: nn.Module, run: Callable[..., Tensor], batch: Any) -> Tensor:
+        options = {"use_cache": False} if hasattr(model, "generation_config") else {}
+        return margins(model, partial(run, **options), batch)
+
+
+def continuations(
+    prompts: Sequence[Tokens], completions: Sequence[Tokens], templates: Sequence[Tokens]
+) -> Inputs:
+    columns: dict[str, list[list[int]]] = {"answer": [], MASK: [], "input_ids": [], "template": []}
+    for prompt, completion, template in zip(prompts, completions, templates, strict=True):
+        ids = [*prompt, *completion[:-1]]
+        columns["input_ids"].append(ids)
+        columns[MASK].append([1] * len(ids))
+        columns["answer"].append([0] * (len(prompt) - 1) + [token + 1 for token in completion])
+        columns["template"].append(list(template))
+    width = max(map(len, columns[MASK]), default=1)
+    leaves = tuple(padded(rows, width, 0) for rows in columns.values())
+    return Inputs(leaves, CONTINUATION, tuple(columns), torch.arange(len(prompts)))
+
+
+def padded(rows: Sequence[Tokens], width: int, fill: int) -> Tensor:
+    flat = torch.tensor([[*row, *[fill] * (width - len(row))] for row in rows], dtype=torch.long)
+    return flat.view(len(rows), width)
+
+
+def margins(
+    model: Any, run: Callable[[dict[str, Any]], Tensor], batch: Mapping[str, Tensor]
+) -> Tensor:
+    """``(samples, tokens, COLUMNS)``: by how much each wanted token beats its best rivals.
+
+    Then come its margin over a soft maximum of many rivals, and its own logit, which shows the
+    scale of the rounding. A shorter completion repeats its last token. The output layer sees only
+    the positions that count.
+    """
+    wanted = batch["answer"] > 0
+    counts, first = wanted.sum(1, keepdim=True), wanted.byte().argmax(1, keepdim=True)
+    at = first + torch.arange(int(counts.max()), device=first.device).minimum(counts - 1)
+    sample, picked = torch.arange(len(at), device=at.device)[:, None], []
+
+    def pick(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        picked.append(True)
+        return args[0][sample, at], *args[1:]
+
+    with ExitStack() as stack:
+        if head := getattr(model, "get_output_embeddings", lambda: None)():
+            stack.enter_context(head.register_forward_pre_hook(pick))
+        logits = run({"input_ids": batch["input_ids"], MASK: batch[MASK]})
+    if logits.ndim != 3:
+        raise ValueError(f"Completions need a causal language model, not logits {logits.shape}")
+    logits = logits if picked else logits[sample, at]
+    target = (batch["answer"][sample, at] - 1)[..., None]
+    own = logits.gather(2, target)
+    best = logits.detach().scatter(2, target, -math.inf).topk(min(64, logits.shape[2] - 1)).indices
+    rivals = logits.gather(2, best)
+    soft = (rivals / SOFTNESS).logsumexp(2, keepdim=True) * SOFTNESS
+    return torch.cat([own - rivals[..., :RIVALS], own - soft, own], 2)
+
+
+def texts(inputs: Inputs, rows: Tensor) -> list[Continued]:
+    batch, found = inputs.assemble(inputs.take(rows)), []
+    for ids, answer in zip(batch["input_ids"].tolist(), batch["answer"].tolist(), strict=True):
+        last = next(position for position, token in enumerate(answer) if token)
+        found.append((ids[: last + 1], [token - 1 for token in answer if token]))
+    return found

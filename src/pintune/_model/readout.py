@@ -1,0 +1,55 @@
+"""From a batch to the values that pins bound. It is all that the model layer knows of pins."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from pintune._model.rows import Rows
+
+
+class Readout:
+    """This one gives the outputs as they are, and wants them all positive.
+
+    ``rows`` number the samples within their set. Values are in float64 on the CPU, samples first.
+    """
+
+    per_token: ClassVar[bool] = False  # The outputs' second axis varies with the batch.
+    _causal: ClassVar[bool] = False  # Padding on the right can't matter, whatever it holds.
+    _banded: ClassVar[bool] = False  # Values are bounded on both sides.
+
+    def _outputs(self, model: nn.Module, run: Callable[..., Tensor], batch: Any) -> Tensor:
+        """``run(batch, **options)`` is the model's own forward path."""
+        return run(batch)
+
+    def _values(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        return outputs
+
+    def _slack(self, values: Tensor, rows: Tensor) -> Tensor:
+        """Positive exactly where a pin holds."""
+        return values.reshape(len(values), -1).amin(1)
+
+    def _rows(self, values: Tensor, rows: Tensor, below: Tensor, rivals: Tensor) -> Rows:
+        """Each pin's rows with less slack than ``below``, with samples numbered as in ``values``.
+
+        One change tends to mend those along the last axis together, so the worst ``rivals`` do.
+        """
+        size = values.shape[-1] if values.ndim > 1 else 1
+        groups = values.reshape(len(values), -1, size)
+        worst, rival = groups.topk(min(int(rivals.max()), size), largest=False)
+        rank = torch.arange(worst.shape[2])
+        wanted = (worst < below[:, None, None]) & (rank < rivals[:, None, None])
+        sample, group, _ = wanted.nonzero(as_tuple=True)
+        low = values.new_zeros(sample.shape)
+        return Rows(sample, group * size + rival[wanted], low, low + math.inf)
+
+    def _loss(self, values: Tensor, rows: Tensor) -> Tensor:
+        """Of each pin, for training: cross-entropy written in margins."""
+        groups = values.reshape(len(values), -1, values.shape[-1] if values.ndim > 1 else 1)
+        losses = nn.functional.softplus((-groups.clamp(max=1e4)).logsumexp(2))
+        return losses.sum(1) / groups.isfinite().any(2).sum(1).clamp(min=1)
+
+
+PLAIN = Readout()

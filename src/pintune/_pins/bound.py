@@ -1,0 +1,159 @@
+"""Sets of pins bound to a model, numbered straight through."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+
+from pintune._errors import RowError
+from pintune._inputs.numbering import Numbering
+from pintune._model.feed import Feed, Feeds, Runner
+from pintune._model.probe import Traits
+from pintune._pins.base import PinRef, PinSet, Room
+from pintune._pins.reading import Batch, Reading
+from pintune._progress import Progress
+from pintune._runtimes.base import Runtime
+
+# Each backward pass writes a gradient the size of the model, so it is worth more padding.
+ENOUGH_FOR_GRADIENTS = 640  # Tokens.
+JOIN_BELOW_BYTES = 8 * 2**20
+
+
+def named(role: str, sets: list[PinSet]) -> dict[str, PinSet]:
+    """Sets by the names that messages give them."""
+    return {role if len(sets) == 1 else f"{role}[{i}]": pins for i, pins in enumerate(sets)}
+
+
+class Native(Runtime):
+    """Each set in the runtime of its kind."""
+
+    def __init__(self, runtimes: Mapping[Feed, Runtime]) -> None:
+        self._runtimes = runtimes
+
+    def prepare(self, model: nn.Module) -> None:
+        for runtime in self._runtimes.values():
+            runtime.prepare(model)
+
+    def slack(self, feed: Feed, rows: Tensor, most: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+        return self._runtimes[feed].slack(feed, rows, most)
+
+    def noise(self, feed: Feed) -> float:
+        return self._runtimes[feed].noise(feed)
+
+
+class BoundPins:
+    """Measures pins on the model as it is now. Empty sets are passed over."""
+
+    def __init__(self, runner: Runner, sets: Mapping[str, PinSet], progress: Progress) -> None:
+        self.progress = progress
+        self.names = list(sets)
+        self.positions = [i for i, pins in enumerate(sets.values()) if len(pins)]
+        self.sizes = [len(pins) for pins in sets.values()]
+        self.sets: list[PinSet] = []
+        self.traits: list[Traits] = []
+        for name, pins in sets.items():
+            if len(pins):
+                try:
+                    pins._require_runnable(runner.call.model)
+                    self.traits.append(runner.traits(pins._inputs, pins))
+                    self.sets.append(pins._bind(self.traits[-1]))
+                except ValueError as error:
+                    raise ValueError(f"{name}: {error}") from error
+        self.numbering = Numbering([len(pins) for pins in self.sets])
+        runtimes = {
+            Feed(runner, pins._inputs, pins, traits): pins._runtime(runner.call)
+            for pins, traits in self._joined()
+        }
+        self.feeds, self.native = Feeds(runner, list(runtimes)), Native(runtimes)
+        self.runtimes: list[Runtime] = [self.native]  # All that the pins must hold in.
+
+    def _joined(self) -> Iterator[tuple[PinSet, Traits]]:
+        """After many rounds there are many small sets. Neighbours of one form share batches."""
+
+        def form(entry: tuple[PinSet, Traits]) -> object:
+            pins, traits = entry
+            return (pins._form(), traits) if pins._inputs.nbytes < JOIN_BELOW_BYTES else object()
+
+        for _, alike in groupby(zip(self.sets, self.traits, strict=True), form):
+            (first, traits), *others = alike
+            yield first._joined([pins for pins, _ in others], traits.fill), traits
+
+    def __len__(self) -> int:
+        return self.numbering.total
+
+    def refs(self, pins: Tensor, first_set: int = 0) -> list[PinRef]:
+        """Sets count from ``first_set``."""
+        which, rows = self.numbering.locate(pins)
+        pairs = zip(which.tolist(), rows.tolist(), strict=True)
+        return [PinRef(self.positions[number] - first_set, row) for number, row in pairs]
+
+    def subsets(self, pins: Tensor) -> tuple[PinSet, ...]:
+        """What each set has of ``pins``. Sets that have none are left out."""
+        return tuple(self.sets[number][rows] for number, _, rows in self.numbering.split(pins))
+
+    def describe(self, pins: Tensor, most: int = 6) -> str:
+        words = [f"{self.names[ref.set]} row {ref.row}" for ref in self.refs(pins[:most])]
+        return ", ".join(words) + (f" and {len(pins) - most} more" if len(pins) > most else "")
+
+    def rooms(self, headroom: float | None) -> Sequence[Room]:
+        return [p._room(traits, headroom) for p, traits in zip(self.sets, self.traits, strict=True)]
+
+    def noise(self, runtime: Runtime) -> Tensor:
+        return self.feeds.numbering.spread([runtime.noise(feed) for feed in self.feeds.feeds])
+
+    def slack(self, pins: Tensor, runtime: Runtime | None = None, alone: bool = False) -> Tensor:
+        """Each pin's slack: positive if it holds, and −∞ if its outputs aren't finite.
+
+        Without a runtime, this is the solver's view: a forward pass that may use caches.
+        """
+        slack = torch.full((len(pins),), -math.inf, dtype=torch.float64)
+        for feed, positions, rows in self.feeds.split(pins):
+            parts = runtime.slack(feed, rows, 1 if alone else None) if runtime else feed.slack(rows)
+            with self._naming(pins[positions], rows):
+                for at, found in parts:
+                    slack[positions[at]] = found.where(~found.isnan(), -math.inf)
+                    self.progress.advance(len(at))
+        return slack
+
+    def require_sound(self, pins: Tensor, slack: Tensor) -> Tensor:
+        if len(bad := pins[slack == -math.inf]):
+            raise ValueError(f"the model's output is NaN or infinite for {self.describe(bad)}")
+        return slack
+
+    def read(self, pins: Tensor, known: Reading | None = None) -> Reading:
+        """Run a few pins, and keep their values.
+
+        ``known`` has some of them at these same weights. The pins must then be ascending.
+        """
+        if known is None:
+            return Reading(pins, list(self.sweep(pins)))
+        old = torch.searchsorted(pins, known.pins)
+        new = (~torch.isin(pins, known.pins)).nonzero()[:, 0]
+        parts = [replace(part, at=old[part.at]) for part in known.batches]
+        return Reading(pins, parts + [replace(p, at=new[p.at]) for p in self.sweep(pins[new])])
+
+    def sweep(self, pins: Tensor) -> Iterator[Batch]:
+        for feed, positions, rows in self.feeds.split(pins):
+            with self._naming(pins[positions], rows):
+                for at, outputs in feed.sweep(rows):
+                    score = feed.score(outputs, rows[at])
+                    yield Batch(feed.readout, positions[at], rows[at], *score)
+
+    @torch.enable_grad()
+    def differentiable(self, pins: Tensor) -> Iterator[Batch]:
+        """Like ``sweep``, but the values keep their graph."""
+        for feed, positions, rows in self.feeds.split(pins):
+            for at in feed.batches(rows, feed.tokens, enough=ENOUGH_FOR_GRADIENTS):
+                score = feed.score(feed.run(rows[at]), rows[at])
+                yield Batch(feed.readout, positions[at], rows[at], *score)
+
+    @contextmanager
+    def _naming(self, pins: Tensor, rows: Tensor) -> Iterator[None]:
+        try:
+            yield
+        except RowError as error:
+            raise ValueError(f"{self.describe(pins[rows == error.row])}: {error.cause}") from error

@@ -1,0 +1,53 @@
+"""What a call tunes, and what it takes a change to cost, unless the user says otherwise."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pintune._inputs.inputs import Inputs
+from pintune._jacobian.metric import Metric, whitened
+from pintune._model.feed import Feeds
+from pintune._model.parameters import last_block
+from pintune._progress import Progress
+
+TOKENS = 2048  # Enough for a classifier's moments; more would cost as much as a sweep.
+SAMPLES = 1024  # But at least this many sequences, as often only one token of each counts.
+
+
+class Defaults:
+    """These suit any model. A kind of pin may bring a subclass."""
+
+    def parameters(self, model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:
+        return last_block(model, trainable)
+
+    def reference(self, feeds: Feeds, given: Any) -> Any:
+        """The user's ``reference``, checked and in the form that ``metric`` takes."""
+        inputs = Inputs.of(given)
+        return feeds.runner.feed(inputs, feeds.feeds[0].readout) if inputs and feeds.feeds else None
+
+    def metric(
+        self,
+        parameters: Sequence[Tensor],
+        feeds: Feeds,
+        pins: Tensor,
+        holds: Tensor,
+        reference: Any,
+        progress: Progress,
+    ) -> Metric:
+        """The whitened metric. ``holds`` says which of ``pins`` hold now."""
+        pins = draw(pins, feeds.lengths, TOKENS, SAMPLES)
+        samples = [(feed, rows) for feed, _, rows in feeds.split(pins)]
+        if reference is not None:
+            everyone = torch.arange(len(reference.inputs))
+            samples.append((reference, draw(everyone, reference.lengths, 4 * TOKENS, 4 * SAMPLES)))
+        progress.stage("measuring the metric", sum(len(rows) for _, rows in samples))
+        margins = not any(feed.readout._banded for feed in feeds.feeds)
+        return whitened(parameters, samples, feeds.runner.budget, progress, margins=margins)
+
+
+def draw(rows: Tensor, lengths: Tensor, tokens: int, least: int = 1) -> Tensor:
+    """A fixed draw of ``rows`` with up to ``tokens`` tokens, but at least ``least`` rows."""
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    return rows[: max(least, int((lengths[rows].cumsum(0) <= tokens).sum()))].sort().values

@@ -1,0 +1,1 @@
+"""Where a pin must hold: the calls that users serve a model with."""

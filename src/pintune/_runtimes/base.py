@@ -1,0 +1,25 @@
+"""What every runtime provides."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from pintune._model.feed import Feed
+
+
+class Runtime(ABC):
+    """A way to run a model. The solver works on a faster one, and a runtime has the last word."""
+
+    def prepare(self, model: nn.Module) -> None:
+        """Called before ``slack`` whenever the weights have changed, to export or convert them."""
+        return
+
+    @abstractmethod
+    def slack(self, feed: Feed, rows: Tensor, most: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Positions in ``rows`` and the slack of those pins, run up to ``most`` at a time."""
+
+    def noise(self, feed: Feed) -> float:
+        """How far that slack may lie from a plain forward pass's. Zero if it is that pass."""
+        return math.inf

@@ -1,0 +1,160 @@
+"""A model, the pins that must hold on it, and the way back if they can't be made to."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pintune._model import parameters
+from pintune._model.budget import Budget
+from pintune._model.calling import Caller
+from pintune._model.feed import Runner
+from pintune._model.snapshot import Snapshot
+from pintune._model.state import borrowed, finish
+from pintune._pins.base import PinRef, Pins, PinSet, as_sets, defaults_for
+from pintune._pins.bound import named
+from pintune._pins.clashes import find_clashes
+from pintune._progress import Progress
+from pintune._solver.outcome import Iteration, Reason, Status
+from pintune._tune.distributed import OneProcess, Processes
+from pintune._tune.options import Options
+from pintune._tune.patch import Patch
+from pintune._tune.result import ConflictError, Holdout, Result
+
+BARELY = 1e-9
+
+
+def tuned_for(
+    model: nn.Module, patterns: str | Iterable[str] | None, sets: Sequence[PinSet]
+) -> dict[str, nn.Parameter]:
+    """The parameters that ``patterns`` name, or else the default for a call on ``sets``."""
+    return parameters.choose(model, patterns, defaults_for(sets).parameters)
+
+
+class Problem:
+    """What ``tune``, ``protect`` and ``fix --train`` share. Only the change of weights is theirs.
+
+    On a borrowed model they call ``bind`` and ``look``, change the weights, and call
+    ``score_holdout``. They end with ``solved``, or with ``failed`` and ``roll_back``.
+    Pins are numbered through ``learn`` and then ``keep``.
+    """
+
+    def __init__(
+        self, model: nn.Module, learn: Pins, keep: Pins, options: Options, *, trains: bool = False
+    ) -> None:
+        self.began = time.perf_counter()
+        self.model, self.options, self.budget = model, options, Budget(options.memory)
+        self.learn, self.keep = as_sets(learn, "learn"), as_sets(keep, "keep")
+        self.learned = sum(map(len, self.learn))
+        self.budget.require_room(self.learned + sum(map(len, self.keep)))
+        with borrowed(model):  # It refuses what isn't a model with weights.
+            parameters.require_finite(model)
+        self.tuned = tuned_for(model, options.params, self.learn + self.keep)
+        self.snapshot = Snapshot(model, None if trains else self.tuned)
+        self.history: list[Iteration] = []
+        self.wanted = self._replaced = torch.arange(0)  # Those that must hold, and that gave way.
+        self._skipped: list[PinRef] = []
+        self._holdout: Holdout | None = None
+
+    def bind(self, progress: Progress, processes: Processes | None = None) -> None:
+        """Check the pins against the model, and against each other."""
+        options, processes = self.options, processes or OneProcess()
+        holdout = as_sets(options.holdout, "holdout")
+        call = list(self.tuned), options.replace, len(self.learn), len(self.keep)
+        processes.require_same(self.model, self.learn + self.keep + holdout, call)
+        runner = Runner(Caller(self.model, options.forward), self.budget)
+        sets = named("learn", self.learn) | named("keep", self.keep)
+        self.bound = processes.bind(runner, sets, progress)
+        self.bound.runtimes += options.runtimes
+        self.unseen = processes.bind(runner, named("holdout", holdout), progress)
+        replaced, pairs = find_clashes(self.bound, self.learned, replace=options.replace)
+        self._replaced = torch.tensor(replaced, dtype=torch.long)
+        if pairs:
+            first, second = (self.bound.describe(torch.tensor([pin])) for pin in pairs[0])
+            more = f" ({len(pairs) - 1:,} more pairs do too)" if pairs[1:] else ""
+            message = f"{first} and {second} give one input two answers{more}. Remove one of them"
+            if pairs[0][0] < self.learned <= pairs[0][1]:
+                message += ", or pass replace=True to let the new answer win"
+            message += ". The model is unchanged."
+            result = self.failed(Reason.TWO_ANSWERS, message, torch.tensor(pairs).flatten())
+            raise ConflictError(message, result)
+
+    def look(self, slack: Tensor) -> Tensor:
+        """Settle which pins count, given their ``slack`` in a forward pass. Returns it, corrected.
+
+        Only a pin's own runtime may leave it out. With nothing to fix, this look is also the last.
+        """
+        bound, pins = self.bound, torch.arange(len(slack))
+        kept, noise = pins >= self.learned, bound.noise(bound.native)
+        bound.require_sound(pins, slack)
+        doubtful = kept & (slack <= noise) if (slack[~kept] <= 0).any() else torch.ones_like(kept)
+        doubtful = pins[doubtful & (noise > 0)]
+        slack[doubtful] = bound.slack(doubtful, bound.native)
+        forgiven = bound.numbering.spread([room.forgiven for room in bound.rooms(None)])
+        slack = slack.masked_fill((slack <= 0) & (slack > -forgiven), BARELY)
+        staying = ~torch.isin(pins, self._replaced)
+        self._skipped = bound.refs(pins[staying & kept & (slack <= 0)], len(self.learn))
+        self.wanted = pins[staying & (~kept | (slack > 0))]
+        self.unseen_before = self._unseen_slack()
+        return slack
+
+    def score_holdout(self) -> None:
+        if len(self.unseen):
+            before, after = self.unseen_before > 0, self._unseen_slack() > 0
+            flips = (self.unseen.refs(f.nonzero()[:, 0]) for f in (before > after, after > before))
+            shares = (float(right.double().mean()) for right in (before, after))
+            self._holdout = Holdout(len(before), *shares, *flips)  # type: ignore[arg-type]
+
+    def _unseen_slack(self) -> Tensor:
+        unseen = self.unseen
+        unseen.progress.stage("scoring the held-out set", len(unseen))
+        quick = self.bound.feeds.cached and not unseen.noise(unseen.native).any()
+        return unseen.slack(torch.arange(len(unseen)), None if quick else unseen.native)
+
+    def solved(self, message: str | None = None) -> Result:
+        """Call only when every wanted pin has been checked on the model as it is."""
+        kept = len(self.wanted) - self.learned
+        return self._result(
+            Status.SOLVED,
+            message or f"{self.learned:,} learned and {kept:,} kept, all checked on the model",
+            self.bound.subsets(self.wanted),
+            patch=Patch._between(self.snapshot.changed(), self.model),
+            holdout=self._holdout,
+            learned=self.learned,
+            kept=kept,
+            replaced=self.bound.refs(self._replaced, len(self.learn)),
+        )
+
+    def failed(self, reason: Reason, message: str, at_fault: Tensor | None = None) -> Result:
+        """Call before ``roll_back``, so that the result has the weights that were reached."""
+        kept = self.wanted[self.learned :]
+        return self._result(
+            reason.status,
+            message,
+            self.bound.subsets(kept) if len(kept) else (),
+            reason=reason,
+            candidate=self.snapshot.state_dict(),
+            conflicts=[] if at_fault is None else list(dict.fromkeys(self.bound.refs(at_fault))),
+        )
+
+    def roll_back(self) -> None:
+        finish(self.snapshot.restore)
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.roll_back()
+            raise
+
+    def _result(
+        self, status: Status, message: str, pins: tuple[PinSet, ...], **more: Any
+    ) -> Result:
+        seconds, history = time.perf_counter() - self.began, tuple(self.history)
+        return Result(
+            status, message, pins, history=history, skipped=self._skipped, seconds=seconds, **more
+        )

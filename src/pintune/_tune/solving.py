@@ -1,0 +1,122 @@
+"""Solve a problem by Gauss-Newton steps, from the first look at the pins to commit or rollback."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pintune._jacobian.linearise import Lineariser
+from pintune._jacobian.metric import Metric
+from pintune._jacobian.tape import Tape
+from pintune._model.precision import is_half, widened
+from pintune._model.state import borrowed
+from pintune._pins.base import Pins, defaults_for
+from pintune._pins.clashes import equal_targets
+from pintune._progress import Progress
+from pintune._solver.confirm import solve_and_confirm
+from pintune._solver.goals import Goals
+from pintune._solver.objective import LeastChange, Objective
+from pintune._solver.outcome import Reason, Stuck
+from pintune._solver.shrink import Shrink
+from pintune._solver.solve import Solver
+from pintune._solver.working import WorkingSet
+from pintune._tune.distributed import Processes, assembled
+from pintune._tune.link import LinkLost
+from pintune._tune.memo import recall, remember
+from pintune._tune.options import Options
+from pintune._tune.problem import Problem
+from pintune._tune.result import Result, TuningError
+
+UNCHANGED = "The model is unchanged."
+
+
+def solve(
+    model: nn.Module, learn: Pins, keep: Pins, options: Options, *, check: bool = True
+) -> Result:
+    problem = Problem(model, learn, keep, options)
+    try:
+        with problem.undone_on_error():
+            slack = _among_processes(problem)
+            result = problem.solved()
+            if not options.distributed:
+                remember(result, problem.bound, problem.wanted, slack)
+            return result
+    except TuningError as error:
+        if check or error.result is None:
+            raise
+        return error.result
+
+
+def _among_processes(problem: Problem) -> Tensor:
+    try:
+        with (
+            assembled(problem.options.distributed) as processes,
+            borrowed(problem.model, list(problem.tuned.values())),
+            Progress(problem.options.progress if processes.leads else False) as bar,
+        ):
+            problem.bind(bar, processes)
+            return _tune(problem, processes)
+    except LinkLost as lost:
+        result = problem.failed(Reason.PROCESS_LOST, f"{lost} {UNCHANGED}")
+        raise TuningError(result.message, result) from None
+
+
+def _tune(problem: Problem, processes: Processes) -> Tensor:
+    """Returns the slack that the pins end with."""
+    bound, unseen, options = problem.bound, problem.unseen, problem.options
+    reference, half = options.reference, is_half(problem.model)
+    try:
+        if reference is not None:
+            reference = defaults_for(problem.learn + problem.keep).reference(bound.feeds, reference)
+    except ValueError as error:
+        raise ValueError(f"reference: {error}") from error
+    with widened(problem.model):
+        bound.feeds.add_caches()
+        if not half:
+            unseen.feeds.add_caches()
+    slack = problem.look(_first_slack(problem, half))
+    unseen.require_sound(torch.arange(len(unseen)), problem.unseen_before)
+    goals = Goals.of(bound, slack, options.headroom)
+    working = WorkingSet(bound, problem.wanted, slack, goals, problem.budget.most_rows)
+    work = partial(_minimise, problem, working, reference)
+    try:
+        processes.lead(work, list(problem.tuned.values()), problem.history)
+    except Stuck as stuck:
+        message = f"no solution for {bound.describe(stuck.pins)}: {stuck}"
+        message += f"{equal_targets(bound, stuck.pins)} {UNCHANGED}"
+        raise TuningError(message, problem.failed(stuck.reason, message, stuck.pins)) from None
+    problem.score_holdout()
+    return working.slack
+
+
+def _first_slack(problem: Problem, half: bool) -> Tensor:
+    """The caches hold float32, so a half-precision model runs without them."""
+    bound, learned, runtime = problem.bound, problem.learned, problem.bound.native if half else None
+    pins, slack = torch.arange(len(bound)), torch.full((len(bound),), torch.nan).double()
+    if not problem.options.distributed and any(own._memo for own in problem.keep):
+        fixes = bound.slack(pins[:learned], runtime)
+        if (fixes <= 0).any():  # With nothing to fix, this look is also the last, and must be real.
+            slack = recall(problem.model, bound, problem.keep)
+        slack[:learned] = fixes
+    unknown = pins[slack.isnan()]
+    bound.progress.stage("reading the pins", len(unknown))
+    slack[unknown] = bound.slack(unknown, runtime)
+    return slack
+
+
+def _minimise(problem: Problem, working: WorkingSet, reference: Any) -> None:
+    bound, options, parameters = problem.bound, problem.options, list(problem.tuned.values())
+    working.start()
+    if not (len(working.pins) or ((options.shrink or options.runtimes) and len(working.wanted))):
+        return
+    with widened(problem.model):
+        tape, metric = Tape.of(parameters, close=bool(working.goals.banded.any())), Metric()
+        if options.metric == "whitened":
+            pins, measure = working.wanted, defaults_for(problem.learn + problem.keep).metric
+            given = parameters, bound.feeds, pins, working.slack[pins] > 0, reference
+            metric = problem.budget.fitting(partial(measure, *given, bound.progress))
+    objectives: list[Objective] = [LeastChange(metric), *([Shrink()] if options.shrink else [])]
+    linearise = Lineariser(bound.feeds, tape, metric, problem.budget)
+    solver = Solver(working, linearise, problem.began, problem.history)
+    solve_and_confirm(solver, objectives, problem.model, confirm=options.confirm)
