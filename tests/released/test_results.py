@@ -1,0 +1,18 @@
+"""The solver finds the weights that the release found."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.released import cases
+
+TOLERANCE = 1e-4  # Relative to the length of the change.
+
+
+@pytest.mark.parametrize("name", cases.PROBLEMS)
+def test_the_change_is_that_of_the_release(name):
+    then = load_file(cases.DATA / "changes" / f"{name.replace(' ', '-')}.safetensors")
+    now = cases.change(name)
+    assert now.keys() == then.keys()
+    old, new = (torch.cat([change[key].flatten() for key in then]) for change in (then, now))
+    assert (new - old).norm() / old.norm() < TOLERANCE
