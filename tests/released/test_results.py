@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from tests.released import cases
 
-TOLERANCE = 1e-4  # Relative to the length of the change.
+TOLERANCE = 1e-6  # Relative to the length of the change. Other CPU kernels move it by under 1e-12.
 
 
 @pytest.mark.parametrize("name", cases.PROBLEMS)
