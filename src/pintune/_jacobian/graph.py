@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from pintune._jacobian.uses import Product, Use, recognise
 
@@ -26,7 +26,7 @@ class Graph:
 
 
 def survey(outputs: Tensor, parameters: Sequence[Tensor]) -> Graph:
-    position = {id(parameter): i for i, parameter in enumerate(parameters)}
+    position = {get_gradient_edge(p).node: i for i, p in enumerate(parameters) if p.requires_grad}
     uses: dict[int, list[Use]] = {}
     opaque, custom = set(), set()
     pending: list[Any] = [outputs.grad_fn] if outputs.grad_fn else []
@@ -39,9 +39,8 @@ def survey(outputs: Tensor, parameters: Sequence[Tensor]) -> Graph:
             if child is None:
                 continue
             leaf, transposed = _through_transposes(child)
-            if id(leaf) in position:
-                index = position[id(leaf)]
-                if use := recognise(node, slot, leaf.shape, transposed):
+            if (index := position.get(leaf)) is not None:
+                if use := recognise(node, slot, parameters[index].shape, transposed):
                     uses.setdefault(index, []).append(use)
                 else:
                     opaque.add(index)
@@ -69,10 +68,10 @@ def gradients_at(uses: Sequence[Use], totals: Sequence[Tensor]) -> dict[Any, Ten
 def _through_transposes(node: Any) -> tuple[Any, bool]:
     transposed = False
     while node.name() == "TBackward0" or (
-        node.name() == "PermuteBackward0" and node._saved_dims == (1, 0)
+        node.name() == "PermuteBackward0" and getattr(node, "_saved_dims", None) == (1, 0)
     ):
         node, transposed = node.next_functions[0][0], not transposed
-    return getattr(node, "variable", None), transposed
+    return node, transposed
 
 
 def _form(use: Use) -> tuple[bool, bool] | None:

@@ -3,12 +3,15 @@
 A use turns the gradient at its node's output into the gradient of its parameter, kept apart by
 *position*: the entries of the node's leading axes, each of which belongs to one sample. Gradients
 arrive stacked, ``(passes, *output shape)``. The ``_saved_*`` attributes are those of PyTorch's
-"Autograd mechanics"; if one changes its meaning, the self-check notices.
+"Autograd mechanics", and vary between its versions. If one changes its meaning, the self-check
+notices. If one is missing, the use is not recognised: so a reader takes settings at once and
+tensors through ``_saved``, and its closures never touch the node.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,18 +43,27 @@ Use = Product | Direct
 def recognise(node: Any, slot: int, shape: torch.Size, transposed: bool) -> Use | None:
     """The use of a parameter of ``shape`` as argument ``slot`` of ``node``, if it is known."""
     name = node.name()
-    if name in ("MmBackward0", "AddmmBackward0") and slot == len(node.next_functions) - 1:
-        return _matrix(node, flipped=not transposed)
-    reader = None if transposed else _READERS.get(name)
-    return reader(node, slot, shape) if reader else None
+    try:
+        if name in ("MmBackward0", "AddmmBackward0") and slot == len(node.next_functions) - 1:
+            return _matrix(node, flipped=not transposed)
+        reader = None if transposed else _READERS.get(name)
+        return reader(node, slot, shape) if reader else None
+    except AttributeError:
+        return None
+
+
+def _saved(node: Any, *names: str) -> list[Callable[[], Tensor]]:
+    """Saved tensors, looked up now and read later: under checkpointing, reading recomputes them."""
+    return [partial(getattr(type(node), f"_saved_{name}").__get__, node) for name in names]
 
 
 def _matrix(node: Any, flipped: bool) -> Use:
     biased = node.name() == "AddmmBackward0"
     alpha = node._saved_alpha if biased else 1
+    (x,) = _saved(node, "mat1" if biased else "self")
     return Product(
         node,
-        lambda: (node._saved_mat1 if biased else node._saved_self)[:, None],
+        lambda: x()[:, None],
         lambda g: (g if alpha == 1 else g * alpha)[:, :, None],
         flipped,
     )
@@ -79,14 +91,14 @@ def _sum(node: Any, slot: int, shape: torch.Size) -> Use | None:
 
 
 def _scale(node: Any, slot: int, shape: torch.Size) -> Use:
-    return _broadcast(node, shape, lambda: node._saved_self if slot else node._saved_other)
+    return _broadcast(node, shape, *_saved(node, "self" if slot else "other"))
 
 
 def _layer_norm(node: Any, slot: int, shape: torch.Size) -> Use | None:
-    def normalised() -> Tensor:
-        return (node._saved_input - node._saved_result1) * node._saved_result2
-
-    return _broadcast(node, shape, normalised if slot == 1 else None) if slot else None
+    if slot != 1:
+        return _broadcast(node, shape) if slot else None
+    x, mean, rstd = _saved(node, "input", "result1", "result2")
+    return _broadcast(node, shape, lambda: (x() - mean()) * rstd())
 
 
 def _per_channel(node: Any, factor: Callable[[], Tensor] | None = None) -> Use:
@@ -98,20 +110,25 @@ def _per_channel(node: Any, factor: Callable[[], Tensor] | None = None) -> Use:
 
 
 def _batch_norm(node: Any, slot: int, shape: torch.Size) -> Use | None:
-    def normalised() -> Tensor:
-        mean, variance = node._saved_running_mean, node._saved_running_var
-        return F.batch_norm(node._saved_input, mean, variance, eps=node._saved_eps)
-
     if slot == 0 or node._saved_training:
         return None
-    return _per_channel(node, normalised if slot == 1 else None)
+    if slot == 2:
+        return _per_channel(node)
+    x, mean, variance = _saved(node, "input", "running_mean", "running_var")
+    eps = node._saved_epsilon if node.name() == "CudnnBatchNormBackward0" else node._saved_eps
+    return _per_channel(node, lambda: F.batch_norm(x(), mean(), variance(), eps=eps))
 
 
 def _group_norm(node: Any, slot: int, shape: torch.Size) -> Use | None:
-    def normalised() -> Tensor:
-        return F.group_norm(node._saved_input, node._saved_group, eps=node._saved_eps)
+    if slot != 1:
+        return _per_channel(node) if slot else None
+    x, mean, rstd = _saved(node, "input", "result1", "result2")
 
-    return _per_channel(node, normalised if slot == 1 else None) if slot else None
+    def normalised() -> Tensor:
+        centre = mean().reshape(-1, 1)  # One for each group of each sample.
+        return (x().reshape(len(centre), -1) - centre) * rstd().reshape(-1, 1)
+
+    return _per_channel(node, normalised)
 
 
 def _convolution(node: Any, slot: int, shape: torch.Size) -> Use | None:
@@ -120,11 +137,13 @@ def _convolution(node: Any, slot: int, shape: torch.Size) -> Use | None:
     if slot == 0 or node._saved_transposed:
         return None
     kernel, groups = shape[2:], node._saved_groups
+    padding = [p for p in reversed(node._saved_padding) for _ in range(2)]
+    spans = list(zip(kernel, node._saved_stride, node._saved_dilation, strict=True))
+    (images,) = _saved(node, "input")
 
     def patches() -> Tensor:
         """``(images, places, channels × kernel)``, for any number of spatial axes."""
-        x = F.pad(node._saved_input, [p for p in reversed(node._saved_padding) for _ in range(2)])
-        spans = zip(kernel, node._saved_stride, node._saved_dilation, strict=True)
+        x = F.pad(images(), padding)
         for axis, (size, stride, dilation) in enumerate(spans):
             x = x.unfold(2 + axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
         return x.movedim(1, 1 + len(kernel)).reshape(len(x), -1, x.shape[1] * math.prod(kernel))
@@ -142,13 +161,14 @@ def _convolution(node: Any, slot: int, shape: torch.Size) -> Use | None:
 def _embedding(node: Any, slot: int, shape: torch.Size) -> Use | None:
     if node._saved_scale_grad_by_freq:
         return None
+    padding = node._saved_padding_idx  # With none, −1 comes back unsigned.
+    (indices,) = _saved(node, "indices")
 
     def ids() -> Tensor:
-        return node._saved_indices.reshape(-1, 1, 1).long()
+        return indices().reshape(-1, 1, 1).long()
 
     def grads(g: Tensor) -> Tensor:
         g = g.reshape(len(g), -1, 1, shape[1])
-        padding = node._saved_padding_idx  # With none, −1 comes back unsigned.
         return g * (ids() != padding) if 0 <= padding < shape[0] else g
 
     return Product(node, ids, grads, True)
