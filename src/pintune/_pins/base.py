@@ -149,7 +149,8 @@ class PinSet(Readout, ABC):
         """Equal for sets that ``_joined`` can make one."""
         if not self._joinable:
             return object()
-        return type(self), self.y.shape[1 + self.per_token :], self.y.dtype, self.settings()
+        ragged = self.per_token and self._inputs.mask is not None
+        return type(self), self.y.shape[1 + ragged :], self.y.dtype, self.settings()
 
     def _joined(self: Set, others: Sequence[Set], fill: Sequence[Tensor] | None) -> Set:
         sets, joined = [self, *others], copy.copy(self)
@@ -181,7 +182,12 @@ class PinSet(Readout, ABC):
 
     def _values(self, outputs: Tensor, rows: Tensor) -> Tensor:
         y = self.y[rows]
-        return self.margins(outputs, y[:, : outputs.shape[1]] if self.per_token else y)
+        if self.per_token:
+            tokens = outputs.shape[1]
+            if tokens > y.shape[1] or (y[:, tokens:] != self._padding).any():
+                raise ValueError(f"y is for {y.shape[1]} tokens, but the model gives {tokens}")
+            y = y[:, :tokens]
+        return self.margins(outputs, y)
 
     def _room(self, traits: Traits, headroom: float | None) -> Room:
         noise = 2 * traits.noise  # A margin is mostly the difference of two outputs.
