@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pintune._pins.labels import Labels
     from pintune._pins.outputs import Outputs
     from pintune._pins.storage import load_pins, save_pins
+    from pintune._pins.token_labels import TokenLabels
     from pintune._protect.protection import Guard, protect
     from pintune._protect.selection import select_pins
     from pintune._solver.outcome import Reason, Status
@@ -33,6 +34,7 @@ __all__ = [
     "Reason",
     "Result",
     "Status",
+    "TokenLabels",
     "TuningError",
     "control",
     "load_pins",
@@ -55,6 +57,7 @@ _HOMES = {
     "Reason": "_solver.outcome",
     "Result": "_tune.result",
     "Status": "_solver.outcome",
+    "TokenLabels": "_pins.token_labels",
     "TuningError": "_tune.result",
     "load_pins": "_pins.storage",
     "protect": "_protect.protection",
