@@ -116,7 +116,11 @@ def _minimise(problem: Problem, working: WorkingSet, reference: Any) -> None:
             pins, measure = working.wanted, defaults_for(problem.learn + problem.keep).metric
             given = parameters, bound.feeds, pins, working.slack[pins] > 0, reference
             metric = problem.budget.fitting(partial(measure, *given, bound.progress))
-    objectives: list[Objective] = [LeastChange(metric), *([Shrink()] if options.shrink else [])]
+    objectives = objectives_for(problem, metric)
     linearise = Lineariser(bound.feeds, tape, metric, problem.budget)
     solver = Solver(working, linearise, problem.began, problem.history)
     solve_and_confirm(solver, objectives, problem.model, confirm=options.confirm)
+
+
+def objectives_for(problem: Problem, metric: Metric) -> list[Objective]:
+    return [LeastChange(metric), Shrink()] if problem.options.shrink else [LeastChange(metric)]

@@ -1,0 +1,144 @@
+"""Every kind of pin, each with a model and a judge that owes nothing to pintune."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import transformers
+from torch import nn
+
+import pintune as pt
+from tests.language import tiny
+from tests.zoo import mlp
+
+COUNT = 16
+
+
+class Ordered(pt.PinSet):
+    """A kind from outside the package: output ``y[0]`` lies over ``gap`` above output ``y[1]``."""
+
+    kind = "tests.ordered"
+
+    def __init__(self, x, y=None, gap=0.0):
+        super().__init__(x, y)
+        self.gap = gap
+
+    def settings(self):
+        return {"gap": self.gap}
+
+    def margins(self, outputs, y):
+        above, below = outputs.gather(1, y).unbind(1)
+        return above - below - self.gap
+
+    def agrees(self, y, other):
+        return not torch.equal(y, other.flip(0))
+
+
+@dataclass
+class Case:
+    model: nn.Module
+    x: list  # One entry for each sample, as the model takes it alone.
+    right: list  # Answers that the model gives,
+    wrong: list  # and answers that contradict those.
+    make: Callable  # From such lists to a set.
+    holds: Callable  # Of one input and one answer, by running the model on it alone.
+    stream: Callable | None = None  # From a dataset of such pairs to a set.
+
+    def pins(self, rows, answers):
+        return self.make([self.x[i] for i in rows], [answers[i] for i in rows])
+
+    @torch.no_grad()
+    def holding(self, rows, answers):
+        return [bool(self.holds(self.x[i], answers[i])) for i in rows]
+
+
+def plain(kind, right, wrong, holds, **settings):
+    model, x = mlp(8, 48, 4).eval(), torch.randn(COUNT, 8)
+    outputs = model(x).detach()
+    return Case(
+        model,
+        list(x),
+        list(right(outputs)),
+        list(wrong(outputs)),
+        lambda x, y: kind(torch.stack(x), torch.stack(y), **settings),
+        lambda x, y: holds(model(x[None])[0], y),
+        lambda dataset: kind(dataset, **settings),
+    )
+
+
+def labels():
+    return plain(
+        pt.Labels, lambda o: o.argmax(1), lambda o: o.argmin(1), lambda o, y: o.argmax() == y
+    )
+
+
+def multi_labels():
+    return plain(pt.Labels, lambda o: o > 0, lambda o: o < 0, lambda o, y: torch.equal(o > 0, y))
+
+
+def outputs():
+    return plain(
+        pt.Outputs,
+        lambda o: o,
+        lambda o: o + 0.3,
+        lambda o, y: (o - y).abs().max() <= 0.01,
+        atol=0.01,
+    )
+
+
+def ordered():
+    def ends(outputs):
+        return outputs.argsort(1)[:, [-1, 0]]
+
+    return plain(Ordered, ends, lambda o: ends(-o), lambda o, y: o[y[0]] > o[y[1]] + 0.01, gap=0.01)
+
+
+def token_labels():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.BertConfig(
+        vocab_size=60, num_hidden_layers=2, num_labels=5, initializer_range=0.2, **sizes
+    )
+    model = transformers.BertForTokenClassification(config).eval()
+    x = [torch.randint(1, 60, (3 + i % 6,)) for i in range(COUNT)]
+    right = [model(ids[None]).logits[0].argmax(1) for ids in x]
+    wrong = [torch.cat([torch.tensor([-100]), (y[1:2] + 1) % 5, y[2:]]) for y in right]
+
+    def make(x, y):
+        ids = nn.utils.rnn.pad_sequence(x, True)
+        y = nn.utils.rnn.pad_sequence(y, True, -100)
+        return pt.TokenLabels({"input_ids": ids, "attention_mask": (ids > 0).long()}, y)
+
+    def holds(ids, y):
+        return ((model(ids[None]).logits[0].argmax(1) == y) | (y == -100)).all()
+
+    def stream(dataset):
+        whole = make(*map(list, zip(*(dataset[i] for i in range(len(dataset))), strict=True)))
+        rows = [({k: v[i] for k, v in whole.x.items()}, y) for i, y in enumerate(whole.y)]
+        return pt.TokenLabels(type(dataset)(rows))
+
+    return Case(model, x, right, wrong, make, holds, stream)
+
+
+def completions():
+    model, tokenizer = tiny.model("gpt2"), tiny.tokenizer("gpt2")
+    x = [*tiny.PROMPTS, *(f"{city} is" for city in tiny.CITIES)]
+
+    def said(prompt, count):
+        ids = torch.tensor([tokenizer(prompt)["input_ids"]])
+        for _ in range(count):
+            ids = torch.cat([ids, model(ids).logits[:, -1:].argmax(2)], 1)
+        return ids[0, -count:].tolist()
+
+    right = [said(prompt, 1 + i % 2) for i, prompt in enumerate(x)]
+    wrong = [[4 + (tokens[0] + 1) % 300] for tokens in right]
+    return Case(
+        model,
+        x,
+        right,
+        wrong,
+        lambda x, y: pt.Completions(tokenizer, x, y),
+        lambda prompt, y: said(prompt, len(y)) == y,
+    )
+
+
+KINDS = [labels, multi_labels, outputs, token_labels, completions, ordered]

@@ -1,0 +1,74 @@
+"""A runtime and an objective written as docs/solver.md says."""
+
+import copy
+
+import pytest
+import torch
+
+import pintune as pt
+from pintune._jacobian.metric import Metric
+from pintune._runtimes.base import Runtime
+from pintune._tune import solving
+from pintune._tune.options import Options
+from tests.zoo import bits, mlp
+
+
+def coarse(model, step):
+    served = copy.deepcopy(model)
+    for parameter in served.parameters():
+        parameter.data = (parameter.data / step).round() * step
+    return served
+
+
+class Coarse(Runtime):
+    def __init__(self, step):
+        self.step = step
+
+    def prepare(self, model):
+        self.served = coarse(model, self.step)
+
+    def slack(self, feed, rows, most):
+        for at in feed.batches(rows, feed.tokens, most):
+            outputs = self.served(feed.inputs.assemble(feed.inputs.take(rows[at])))
+            yield at, feed.score(outputs, rows[at])[1]
+
+
+@pytest.fixture
+def task():
+    model, x = mlp(8, 64, 3), torch.randn(60, 8)
+    y = torch.cat([model(x[:3]).argmin(1), model(x[3:]).argmax(1)])
+    return model, x, y, pt.Labels(x, y)
+
+
+@pytest.mark.parametrize("first", [0, 3], ids=["with fixes", "with nothing to fix"])
+def test_pins_hold_in_a_runtime_that_would_have_broken_them(task, first):
+    model, x, y, pins = task
+    plain = pt.tune(model, pins[first:3], pins[3:])
+    assert not torch.equal(coarse(model, 0.1)(x).argmax(1)[first:], y[first:])
+    plain.patch.revert(model)
+    solving.solve(model, pins[first:3], pins[3:], Options(runtimes=[Coarse(0.1)]))
+    for served in (model, coarse(model, 0.1)):
+        assert torch.equal(served(x).argmax(1)[first:], y[first:])
+
+
+def test_a_runtime_that_never_agrees_rolls_back(task):
+    model, _, _, pins = task
+    before = bits(model)
+    result = solving.solve(model, pins[:3], pins[3:], Options(runtimes=[Coarse(1e6)]), check=False)
+    assert result.reason is pt.Reason.NOT_CONFIRMED
+    assert bits(model) == before
+
+
+def test_an_objective_moves_the_weights_and_the_pins_still_hold(task, monkeypatch):
+    class Doubled:
+        metric = Metric()
+
+        def minimise(self, solver):
+            solver.parameters[0].data.mul_(2)
+
+    model, x, y, pins = task
+    size, usual = model[0].weight.norm(), solving.objectives_for
+    monkeypatch.setattr(solving, "objectives_for", lambda *given: [Doubled(), *usual(*given)])
+    pt.tune(model, pins[:3], pins[3:])
+    assert model[0].weight.norm() > 1.8 * size
+    assert torch.equal(model(x).argmax(1), y)
