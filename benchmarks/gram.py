@@ -14,7 +14,7 @@ from pintune._jacobian.metric import Metric
 from pintune._jacobian.tape import Tape
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
-from pintune._model.feed import Feeds, Runner
+from pintune._model.evaluator import Evaluators, Runner
 from pintune._model.rows import Rows
 
 ROWS = 1000
@@ -24,9 +24,9 @@ def by_pintune(model, x, rows):
     """From nothing: the probe of the model and the self-check are timed too."""
     with torch.no_grad():
         runner = Runner(Caller(model), Budget())
-        feeds = Feeds(runner, [runner.feed(Inputs.of(x))])
+        evaluators = Evaluators(runner, [runner.evaluator(Inputs.of(x))])
         tape = Tape(list(model.parameters()), x.dtype)
-        return Lineariser(feeds, tape, Metric(), Budget())(rows).gram()
+        return Lineariser(evaluators, tape, Metric(), Budget())(rows).gram()
 
 
 def by_torch_func(model, x, rows):

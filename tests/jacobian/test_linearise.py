@@ -12,7 +12,7 @@ from pintune._jacobian.metric import Metric, whitened
 from pintune._jacobian.tape import Tape
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
-from pintune._model.feed import Feeds, Runner
+from pintune._model.evaluator import Evaluators, Runner
 from pintune._model.readout import Readout
 from pintune._model.rows import Rows
 from pintune._model.state import borrowed
@@ -53,10 +53,12 @@ def flat(tensors):
 def lineariser(model, x, budget=None, whiten=False):
     budget, parameters = budget or Budget(), list(model.parameters())
     runner = Runner(Caller(model), budget)
-    feed = runner.feed(Inputs.of(x), Differences())
-    samples = [(feed, torch.arange(len(feed.inputs)))]
+    evaluator = runner.evaluator(Inputs.of(x), Differences())
+    samples = [(evaluator, torch.arange(len(evaluator.inputs)))]
     metric = whitened(parameters, samples, budget, Progress(), margins=True) if whiten else Metric()
-    return Lineariser(Feeds(runner, [feed]), Tape(parameters, parameters[0].dtype), metric, budget)
+    return Lineariser(
+        Evaluators(runner, [evaluator]), Tape(parameters, parameters[0].dtype), metric, budget
+    )
 
 
 def doubled(name):

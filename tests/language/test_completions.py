@@ -66,7 +66,7 @@ def test_a_recorded_completion_that_loses_by_rounding_is_kept(gpt2, monkeypatch,
     def unlucky(bound, pins, *args, **options):
         slack = honest(bound, pins, *args, **options)
         if torch.equal(model.transformer.h[1].mlp.c_proj.weight, before):
-            slack[pins == 1] = -noises * bound.feeds.feeds[-1].traits.noise if len(pins) else 0
+            slack[pins == 1] = -noises * bound.evaluators.each[-1].traits.noise if len(pins) else 0
         return slack
 
     monkeypatch.setattr(BoundPins, "slack", unlucky)

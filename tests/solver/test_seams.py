@@ -27,10 +27,10 @@ class Coarse(Runtime):
     def prepare(self, model):
         self.served = coarse(model, self.step)
 
-    def slack(self, feed, rows, most):
-        for at in feed.batches(rows, feed.tokens, most):
-            outputs = self.served(feed.inputs.assemble(feed.inputs.take(rows[at])))
-            yield at, feed.score(outputs, rows[at])[1]
+    def slack(self, evaluator, rows, most):
+        for at in evaluator.batches(rows, evaluator.tokens, most):
+            outputs = self.served(evaluator.inputs.assemble(evaluator.inputs.take(rows[at])))
+            yield at, evaluator.score(outputs, rows[at])[1]
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from pintune._jacobian.operator import GramOperator
 from pintune._jacobian.panels import MatrixFree, Panel, WithGram
 from pintune._jacobian.tape import Batch, Tape
 from pintune._model.budget import Budget
-from pintune._model.feed import Feeds
+from pintune._model.evaluator import Evaluators
 from pintune._model.rows import Rows
 
 PANEL_ROWS = 512
@@ -43,7 +43,7 @@ class _TooLarge(Exception):
 class Lineariser:
     """Makes Jacobians of one model's rows, in the coordinates of ``metric``."""
 
-    feeds: Feeds
+    evaluators: Evaluators
     tape: Tape
     metric: Metric
     budget: Budget
@@ -69,24 +69,24 @@ class Lineariser:
 
     def plan(self, rows: Rows) -> Iterator[tuple[Tensor, Batch]]:
         """Batches, each with the positions of its rows in ``rows``."""
-        for feed, at, local in self.feeds.split(rows.sample):
+        for evaluator, at, local in self.evaluators.split(rows.sample):
             local, order = local.sort(stable=True)
             samples, counts = local.unique_consecutive(return_counts=True)
             turns = _turns(counts, self.panel_rows)
             rank = torch.arange(len(at)) - (counts.cumsum(0) - counts).repeat_interleave(counts)
             copy = (rank % turns == 0).cumsum(0) - 1
             samples = local[rank % turns == 0]
-            tokens = int(self.budget.jacobian / (2 * (2 + turns) * feed.traits.total))
-            if feed.traits.trim:
+            tokens = int(self.budget.jacobian / (2 * (2 + turns) * evaluator.traits.total))
+            if evaluator.traits.trim:
                 # With few tokens, a batch costs as much as reading the weights, whatever its size.
-                graph = feed.traits.total * (1 + turns / 8)
+                graph = evaluator.traits.total * (1 + turns / 8)
                 tokens = max(tokens, min(FULL_SPEED_TOKENS, int(self.budget.jacobian / graph)))
-            for chosen in feed.batches(samples, tokens, self.panel_rows // turns):
+            for chosen in evaluator.batches(samples, tokens, self.panel_rows // turns):
                 chosen = chosen.sort().values
                 own = torch.isin(copy, chosen)
                 positions = at[order[own]]
                 batch_rows = rows[positions].on(torch.searchsorted(chosen, copy[own]))
-                yield positions, Batch(feed, samples[chosen], batch_rows, rank[own] % turns)
+                yield positions, Batch(evaluator, samples[chosen], batch_rows, rank[own] % turns)
 
     def blocks(self, batch: Batch) -> Panel:
         """Not yet in the coordinates of the metric."""

@@ -23,7 +23,7 @@ from pintune._jacobian.graph import gradients_at, survey
 from pintune._jacobian.moments import Diagonal, Factor, Moments
 from pintune._jacobian.uses import Product
 from pintune._model.budget import Budget
-from pintune._model.feed import Feed
+from pintune._model.evaluator import Evaluator
 from pintune._model.rows import logarithm
 from pintune._progress import Progress
 
@@ -82,21 +82,21 @@ class Metric:
 
 def whitened(
     parameters: Sequence[Tensor],
-    samples: Iterable[tuple[Feed, Tensor]],
+    samples: Iterable[tuple[Evaluator, Tensor]],
     budget: Budget,
     progress: Progress,
     *,
     margins: bool = False,
 ) -> Metric:
-    """The whitened metric, from the given rows of each feed. ``margins`` is for a classifier."""
+    """The whitened metric, from some rows of each evaluator. ``margins`` is for a classifier."""
     room = budget.jacobian // max(1, sum(p.ndim > 1 for p in parameters))
     moments: dict[tuple[int, bool], tuple[Moments, Moments]] = {}
     generator = torch.Generator().manual_seed(0)
-    for feed, rows in samples:
-        for at in feed.batches(
-            rows, min(feed.tokens, int(budget.jacobian / 4 / feed.traits.total))
+    for evaluator, rows in samples:
+        for at in evaluator.batches(
+            rows, min(evaluator.tokens, int(budget.jacobian / 4 / evaluator.traits.total))
         ):
-            for key, a, g in _layers(parameters, feed, rows[at], margins, generator):
+            for key, a, g in _layers(parameters, evaluator, rows[at], margins, generator):
                 if key not in moments:
                     shape = parameters[key[0]].shape
                     width = shape[0] if key[1] else math.prod(shape[1:])
@@ -130,19 +130,23 @@ def _output_ridge(diagonal: Tensor) -> float:
 
 
 def _layers(
-    parameters: Sequence[Tensor], feed: Feed, rows: Tensor, margins: bool, draw: torch.Generator
+    parameters: Sequence[Tensor],
+    evaluator: Evaluator,
+    rows: Tensor,
+    margins: bool,
+    draw: torch.Generator,
 ) -> Iterator[tuple[tuple[int, bool], Tensor, Tensor | None]]:
     """Each weight matrix's inputs and output gradients, less tokens without one (padding)."""
     with torch.enable_grad():
-        outputs = feed.run(rows)
+        outputs = evaluator.run(rows)
         flat = outputs.reshape(len(rows), -1)
-        if feed.readout.per_token:
-            lengths = feed.lengths[rows, None] if feed.traits.trim else outputs.shape[1]
+        if evaluator.readout.per_token:
+            lengths = evaluator.lengths[rows, None] if evaluator.traits.trim else outputs.shape[1]
             real = (torch.arange(outputs.shape[1]) < lengths).expand(outputs.shape[:2])
             flat = outputs.reshape(real.numel(), -1)[real.flatten().nonzero()[:, 0]]
         if margins and flat.shape[1] > 1:
             top = flat.topk(2).values
-            top = logarithm(top) if feed.traits.probabilities else top
+            top = logarithm(top) if evaluator.traits.probabilities else top
             total = (top[:, 0] - top[:, 1]).sum()
         else:
             total = (flat * torch.randn(flat.shape, generator=draw).sign().to(flat)).sum()

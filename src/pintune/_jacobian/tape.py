@@ -11,7 +11,7 @@ from torch import Tensor
 from pintune._jacobian.blocks import Block, Dense, Factored
 from pintune._jacobian.graph import gradients_at, survey
 from pintune._jacobian.uses import Direct, Product, Use
-from pintune._model.feed import Feed
+from pintune._model.evaluator import Evaluator
 from pintune._model.rows import Rows
 
 # A wrong factorisation is off by its own size. These leave room for rounding, TF32's included.
@@ -22,15 +22,15 @@ CHECK_TOLERANCE = {torch.float64: 1e-7, torch.float32: 5e-3}
 class Batch:
     """Rows whose samples run together. One backward pass serves one row of every sample."""
 
-    feed: Feed
-    samples: Tensor  # Rows of the feed. One that has very many rows is repeated.
+    evaluator: Evaluator
+    samples: Tensor  # Rows of the evaluator. One that has very many rows is repeated.
     rows: Rows  # Their samples are positions in `samples`, ascending.
     turn: Tensor  # The backward pass that serves each row.
 
     def values(self) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
-            outputs = self.feed.run(self.samples)
-            return outputs, self.rows.read(self.feed.values(outputs, self.samples)).to(outputs)
+            outputs = self.evaluator.run(self.samples)
+            return outputs, self.rows.read(self.evaluator.values(outputs, self.samples)).to(outputs)
 
 
 class Tape:
@@ -103,7 +103,7 @@ class Tape:
         for position, sample in enumerate(batch.samples if slow else ()):
             own = (batch.rows.sample == position).nonzero()[:, 0]
             rows = batch.rows[own].on(torch.zeros_like(own))
-            _, values = Batch(batch.feed, sample[None], rows, own).values()
+            _, values = Batch(batch.evaluator, sample[None], rows, own).values()
             for k, row in enumerate(own.tolist()):
                 unit = torch.zeros_like(values)
                 unit[k] = 1

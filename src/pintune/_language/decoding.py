@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pintune._language.forcing import Continued, Tokens, padded, texts
 from pintune._model.calling import Caller
-from pintune._model.feed import Feed
+from pintune._model.evaluator import Evaluator
 from pintune._model.state import device_of
 from pintune._runtimes.base import Runtime
 
@@ -26,17 +26,22 @@ HARMLESS = re.compile(
 
 
 class Generate(Runtime):
-    def slack(self, feed: Feed, rows: Tensor, most: int | None) -> Iterator[tuple[Tensor, Tensor]]:
-        yield torch.arange(len(rows)), feed.budget.fitting(partial(self._slack, feed, rows, most))
+    def slack(
+        self, evaluator: Evaluator, rows: Tensor, most: int | None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        yield (
+            torch.arange(len(rows)),
+            evaluator.budget.fitting(partial(self._slack, evaluator, rows, most)),
+        )
 
-    def noise(self, feed: Feed) -> float:
-        return 4 * feed.traits.noise if decodes_plainly(feed.call.model) else math.inf
+    def noise(self, evaluator: Evaluator) -> float:
+        return 4 * evaluator.traits.noise if decodes_plainly(evaluator.call.model) else math.inf
 
-    def _slack(self, feed: Feed, rows: Tensor, most: int | None) -> Tensor:
-        most = most or max(1, int(DECODING_ROWS * feed.budget.share))
-        wanted, slack = texts(feed.inputs, rows), torch.empty(len(rows), dtype=torch.float64)
+    def _slack(self, evaluator: Evaluator, rows: Tensor, most: int | None) -> Tensor:
+        most = most or max(1, int(DECODING_ROWS * evaluator.budget.share))
+        wanted, slack = texts(evaluator.inputs, rows), torch.empty(len(rows), dtype=torch.float64)
         for at in alike([prompt for prompt, _ in wanted], most):
-            slack[at] = decoded_slack(feed.call.model, [wanted[i] for i in at])
+            slack[at] = decoded_slack(evaluator.call.model, [wanted[i] for i in at])
         return slack
 
 

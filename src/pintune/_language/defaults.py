@@ -16,7 +16,7 @@ from pintune._jacobian.metric import Metric
 from pintune._language import corpus, decoding, forcing
 from pintune._language.forcing import Continued
 from pintune._language.metric import Weighted, whitened_by_tokens
-from pintune._model.feed import Feeds
+from pintune._model.evaluator import Evaluators
 from pintune._model.parameters import feed_forward, repeated_blocks, size
 from pintune._pins.defaults import Defaults, draw
 from pintune._progress import Progress
@@ -52,22 +52,22 @@ class LanguageDefaults(Defaults):
         chosen = {feed_forward(block)[-1] for block in blocks[len(blocks) // 8 :][: self.blocks]}
         return (chosen & trainable) or trainable
 
-    def reference(self, feeds: Feeds, given: Any) -> list[list[int]]:
+    def reference(self, evaluators: Evaluators, given: Any) -> list[list[int]]:
         return corpus.windows(given, self._tokenizer, 2 * TEXT_TOKENS)
 
     def metric(
         self,
         parameters: Sequence[Tensor],
-        feeds: Feeds,
+        evaluators: Evaluators,
         pins: Tensor,
         holds: Tensor,
         reference: Any,
         progress: Progress,
     ) -> Metric:
         """From ordinary text, the kept pins, and the wording of the edits."""
-        call, lengths, text = feeds.runner.call, feeds.lengths, reference or []
-        edits = list(_texts(feeds, draw(pins[~holds], lengths, TEXT_TOKENS)))
-        kept = list(_texts(feeds, draw(pins[holds], lengths, 2 * TEXT_TOKENS)))
+        call, lengths, text = evaluators.runner.call, evaluators.lengths, reference or []
+        edits = list(_texts(evaluators, draw(pins[~holds], lengths, TEXT_TOKENS)))
+        kept = list(_texts(evaluators, draw(pins[holds], lengths, 2 * TEXT_TOKENS)))
         if not text and decoding.decodes(call):
             progress.stage("sampling text", 1)
             openings = [token for ids, _, _ in edits + kept for token in ids[:-1]]
@@ -87,10 +87,10 @@ class LanguageDefaults(Defaults):
             weighted.append((ids[:length], _weights(marks)))
         text = [ids for ids in _first(text, self.gradient_tokens) if len(ids) > 1]
         continued: list[Continued] = [(ids[:1], ids[1:]) for ids in text]
-        some = _texts(feeds, draw(pins[~holds], lengths, self.gradient_tokens))
+        some = _texts(evaluators, draw(pins[~holds], lengths, self.gradient_tokens))
         continued += [(ids[:length], ids[length:]) for ids, length, _ in some]
         progress.stage("measuring the metric", len(weighted) + len(continued))
-        budget = feeds.runner.budget
+        budget = evaluators.runner.budget
         return whitened_by_tokens(call, parameters, weighted, continued, budget, progress)
 
 
@@ -109,10 +109,10 @@ def _common(prompt: list[int], counts: Counter[int]) -> list[int]:
     return marks if not all(marks) else [0] * len(marks)
 
 
-def _texts(feeds: Feeds, pins: Tensor) -> Iterator[tuple[list[int], int, list[int]]]:
+def _texts(evaluators: Evaluators, pins: Tensor) -> Iterator[tuple[list[int], int, list[int]]]:
     """Each completion's tokens after its prompt's, the length of the prompt, and its template."""
-    for feed, _, rows in feeds.split(pins):
-        if (inputs := feed.inputs).structure == forcing.CONTINUATION:
+    for evaluator, _, rows in evaluators.split(pins):
+        if (inputs := evaluator.inputs).structure == forcing.CONTINUATION:
             marks = inputs.assemble(inputs.take(rows))["template"].tolist()
             for (prompt, rest), template in zip(forcing.texts(inputs, rows), marks, strict=True):
                 yield prompt + rest, len(prompt), template

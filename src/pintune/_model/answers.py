@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pintune._inputs.inputs import Inputs
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller, Forward
-from pintune._model.feed import Runner
+from pintune._model.evaluator import Runner
 from pintune._model.state import borrowed
 from pintune._progress import Progress
 
@@ -27,8 +27,8 @@ def answers(
     positions, parts = [], []
     with borrowed(model), Progress(None) as progress:
         progress.stage("running the model", len(inputs))
-        feed = Runner(Caller(model, forward), Budget()).feed(inputs)
-        for at, outputs in feed.sweep(torch.arange(len(inputs))):
+        evaluator = Runner(Caller(model, forward), Budget()).evaluator(inputs)
+        for at, outputs in evaluator.sweep(torch.arange(len(inputs))):
             bad = at[~outputs.reshape(len(at), -1).isfinite().all(1)]
             if len(bad):
                 raise ValueError(f"the model's output for row {int(bad.min())} is NaN or infinite")

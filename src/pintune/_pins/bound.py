@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pintune._errors import RowError
 from pintune._inputs.numbering import Numbering
-from pintune._model.feed import Feed, Feeds, Runner
+from pintune._model.evaluator import Evaluator, Evaluators, Runner
 from pintune._model.probe import Traits
 from pintune._pins.base import PinRef, PinSet, Room
 from pintune._pins.reading import Batch, Reading
@@ -31,18 +31,20 @@ def named(role: str, sets: list[PinSet]) -> dict[str, PinSet]:
 class Native(Runtime):
     """Each set in the runtime of its kind."""
 
-    def __init__(self, runtimes: Mapping[Feed, Runtime]) -> None:
+    def __init__(self, runtimes: Mapping[Evaluator, Runtime]) -> None:
         self._runtimes = runtimes
 
     def prepare(self, model: nn.Module) -> None:
         for runtime in self._runtimes.values():
             runtime.prepare(model)
 
-    def slack(self, feed: Feed, rows: Tensor, most: int | None) -> Iterator[tuple[Tensor, Tensor]]:
-        return self._runtimes[feed].slack(feed, rows, most)
+    def slack(
+        self, evaluator: Evaluator, rows: Tensor, most: int | None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        return self._runtimes[evaluator].slack(evaluator, rows, most)
 
-    def noise(self, feed: Feed) -> float:
-        return self._runtimes[feed].noise(feed)
+    def noise(self, evaluator: Evaluator) -> float:
+        return self._runtimes[evaluator].noise(evaluator)
 
 
 class BoundPins:
@@ -65,10 +67,10 @@ class BoundPins:
                     raise ValueError(f"{name}: {error}") from error
         self.numbering = Numbering([len(pins) for pins in self.sets])
         runtimes = {
-            Feed(runner, pins._inputs, pins, traits): pins._runtime(runner.call)
+            Evaluator(runner, pins._inputs, pins, traits): pins._runtime(runner.call)
             for pins, traits in self._joined()
         }
-        self.feeds, self.native = Feeds(runner, list(runtimes)), Native(runtimes)
+        self.evaluators, self.native = Evaluators(runner, list(runtimes)), Native(runtimes)
         self.runtimes: list[Runtime] = [self.native]  # All that the pins must hold in.
 
     def _joined(self) -> Iterator[tuple[PinSet, Traits]]:
@@ -103,7 +105,9 @@ class BoundPins:
         return [p._room(traits, headroom) for p, traits in zip(self.sets, self.traits, strict=True)]
 
     def noise(self, runtime: Runtime) -> Tensor:
-        return self.feeds.numbering.spread([runtime.noise(feed) for feed in self.feeds.feeds])
+        return self.evaluators.numbering.spread(
+            [runtime.noise(evaluator) for evaluator in self.evaluators.each]
+        )
 
     def slack(self, pins: Tensor, runtime: Runtime | None = None, alone: bool = False) -> Tensor:
         """Each pin's slack: positive if it holds, and −∞ if its outputs aren't finite.
@@ -111,8 +115,12 @@ class BoundPins:
         Without a runtime, this is the solver's view: a forward pass that may use caches.
         """
         slack = torch.full((len(pins),), -math.inf, dtype=torch.float64)
-        for feed, positions, rows in self.feeds.split(pins):
-            parts = runtime.slack(feed, rows, 1 if alone else None) if runtime else feed.slack(rows)
+        for evaluator, positions, rows in self.evaluators.split(pins):
+            parts = (
+                runtime.slack(evaluator, rows, 1 if alone else None)
+                if runtime
+                else evaluator.slack(rows)
+            )
             with self._naming(pins[positions], rows):
                 for at, found in parts:
                     slack[positions[at]] = found.where(~found.isnan(), -math.inf)
@@ -137,19 +145,19 @@ class BoundPins:
         return Reading(pins, parts + [replace(p, at=new[p.at]) for p in self.sweep(pins[new])])
 
     def sweep(self, pins: Tensor) -> Iterator[Batch]:
-        for feed, positions, rows in self.feeds.split(pins):
+        for evaluator, positions, rows in self.evaluators.split(pins):
             with self._naming(pins[positions], rows):
-                for at, outputs in feed.sweep(rows):
-                    score = feed.score(outputs, rows[at])
-                    yield Batch(feed.readout, positions[at], rows[at], *score)
+                for at, outputs in evaluator.sweep(rows):
+                    score = evaluator.score(outputs, rows[at])
+                    yield Batch(evaluator.readout, positions[at], rows[at], *score)
 
     @torch.enable_grad()
     def differentiable(self, pins: Tensor) -> Iterator[Batch]:
         """Like ``sweep``, but the values keep their graph."""
-        for feed, positions, rows in self.feeds.split(pins):
-            for at in feed.batches(rows, feed.tokens, enough=ENOUGH_FOR_GRADIENTS):
-                score = feed.score(feed.run(rows[at]), rows[at])
-                yield Batch(feed.readout, positions[at], rows[at], *score)
+        for evaluator, positions, rows in self.evaluators.split(pins):
+            for at in evaluator.batches(rows, evaluator.tokens, enough=ENOUGH_FOR_GRADIENTS):
+                score = evaluator.score(evaluator.run(rows[at]), rows[at])
+                yield Batch(evaluator.readout, positions[at], rows[at], *score)
 
     @contextmanager
     def _naming(self, pins: Tensor, rows: Tensor) -> Iterator[None]:

@@ -74,7 +74,7 @@ def _same_inputs(bound: BoundPins) -> Iterator[list[tuple[int, int, int]]]:
     groups: dict[bytes, list[tuple[int, int, int]]] = {}
     which, rows = bound.numbering.locate(suspects)
     for pin, number, row in zip(suspects.tolist(), which.tolist(), rows.tolist(), strict=True):
-        digest = _digest(bound.sets[number]._inputs, row, bound.feeds.runner.call.dtype)
+        digest = _digest(bound.sets[number]._inputs, row, bound.evaluators.runner.call.dtype)
         groups.setdefault(digest, []).append((pin, number, row))
     yield from (group for group in groups.values() if len(group) > 1)
 

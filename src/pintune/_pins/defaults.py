@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pintune._inputs.inputs import Inputs
 from pintune._jacobian.metric import Metric, whitened
-from pintune._model.feed import Feeds
+from pintune._model.evaluator import Evaluators
 from pintune._model.parameters import last_block
 from pintune._progress import Progress
 
@@ -22,29 +22,33 @@ class Defaults:
     def parameters(self, model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:
         return last_block(model, trainable)
 
-    def reference(self, feeds: Feeds, given: Any) -> Any:
+    def reference(self, evaluators: Evaluators, given: Any) -> Any:
         """The user's ``reference``, checked and in the form that ``metric`` takes."""
         inputs = Inputs.of(given)
-        return feeds.runner.feed(inputs, feeds.feeds[0].readout) if inputs and feeds.feeds else None
+        return (
+            evaluators.runner.evaluator(inputs, evaluators.each[0].readout)
+            if inputs and evaluators.each
+            else None
+        )
 
     def metric(
         self,
         parameters: Sequence[Tensor],
-        feeds: Feeds,
+        evaluators: Evaluators,
         pins: Tensor,
         holds: Tensor,
         reference: Any,
         progress: Progress,
     ) -> Metric:
         """The whitened metric. ``holds`` says which of ``pins`` hold now."""
-        pins = draw(pins, feeds.lengths, TOKENS, SAMPLES)
-        samples = [(feed, rows) for feed, _, rows in feeds.split(pins)]
+        pins = draw(pins, evaluators.lengths, TOKENS, SAMPLES)
+        samples = [(evaluator, rows) for evaluator, _, rows in evaluators.split(pins)]
         if reference is not None:
             everyone = torch.arange(len(reference.inputs))
             samples.append((reference, draw(everyone, reference.lengths, 4 * TOKENS, 4 * SAMPLES)))
         progress.stage("measuring the metric", sum(len(rows) for _, rows in samples))
-        margins = not any(feed.readout._banded for feed in feeds.feeds)
-        return whitened(parameters, samples, feeds.runner.budget, progress, margins=margins)
+        margins = not any(evaluator.readout._banded for evaluator in evaluators.each)
+        return whitened(parameters, samples, evaluators.runner.budget, progress, margins=margins)
 
 
 def draw(rows: Tensor, lengths: Tensor, tokens: int, least: int = 1) -> Tensor:

@@ -128,6 +128,6 @@ class Projection:
         if known is None or list(map(id, known.tape.parameters)) != list(map(id, parameters)):
             tape = Tape.of(parameters, close=bool(self._watch.banded.any()))
             # Not whitened: that metric would mend the pins alone, and leave their neighbours.
-            known = Lineariser(self._watch.bound.feeds, tape, Metric(), self._budget)
+            known = Lineariser(self._watch.bound.evaluators, tape, Metric(), self._budget)
         self._linearise = known
         return known

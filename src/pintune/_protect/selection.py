@@ -10,7 +10,7 @@ from pintune._inputs.arrays import as_samples
 from pintune._inputs.inputs import Inputs
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller, Forward
-from pintune._model.feed import Runner
+from pintune._model.evaluator import Runner
 from pintune._model.state import borrowed
 from pintune._pins.base import PinSet
 from pintune._pins.bound import BoundPins
@@ -49,9 +49,9 @@ def select_pins(
         bar.stage("selecting pins", len(pins))
         slack, features = torch.empty(len(pins), dtype=torch.float64), Features(model, len(pins))
         with features.recording():
-            for feed in bound.feeds.feeds:
-                for at, outputs in feed.sweep(torch.arange(len(pins))):
-                    slack[at] = feed.score(outputs, at)[1]
+            for evaluator in bound.evaluators.each:
+                for at, outputs in evaluator.sweep(torch.arange(len(pins))):
+                    slack[at] = evaluator.score(outputs, at)[1]
                     features.keep(at, outputs.reshape(len(at), -1))
                     bar.advance(len(at))
     right = (slack > 0).nonzero()[:, 0]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pintune._model import parameters
 from pintune._model.calling import Caller
 from pintune._model.descent import descend, shuffled
-from pintune._model.feed import Runner
+from pintune._model.evaluator import Runner
 from pintune._model.precision import rounded, widened
 from pintune._model.state import borrowed, finish, read, write
 from pintune._pins.base import Pins

@@ -30,7 +30,10 @@ class Watch:
         self.goals = Goals.of(bound, slack, None)
         self.banded = self.goals.banded
         self.widths = bound.numbering.spread([math.prod(traits.shape) for traits in bound.traits])
-        activations = [feed.lengths.double() * feed.traits.total for feed in bound.feeds.feeds]
+        activations = [
+            evaluator.lengths.double() * evaluator.traits.total
+            for evaluator in bound.evaluators.each
+        ]
         self.work = WORK_PER_BYTE * torch.cat([slack[:0], *activations])  # Of one forward pass.
 
     def note(self, pins: Tensor, slack: Tensor) -> None:

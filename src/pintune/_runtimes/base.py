@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from pintune._model.feed import Feed
+from pintune._model.evaluator import Evaluator
 
 
 class Runtime(ABC):
@@ -17,9 +17,11 @@ class Runtime(ABC):
         return
 
     @abstractmethod
-    def slack(self, feed: Feed, rows: Tensor, most: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+    def slack(
+        self, evaluator: Evaluator, rows: Tensor, most: int | None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """Positions in ``rows`` and the slack of those pins, run up to ``most`` at a time."""
 
-    def noise(self, feed: Feed) -> float:
+    def noise(self, evaluator: Evaluator) -> float:
         """How far that slack may lie from a plain forward pass's. Zero if it is that pass."""
         return math.inf

@@ -45,10 +45,10 @@ def solve_and_confirm(
         for runtime, differs in zip(bound.runtimes, inexact, strict=True):
             runtime.prepare(model)
             bound.progress.stage("verifying", len(pins))
-            sweep = differs or (bound.feeds.cached and confirm)
+            sweep = differs or (bound.evaluators.cached and confirm)
             slack = _also_alone(working, runtime, bound.slack(pins, runtime) if sweep else seen)
             if not differs and ((seen - slack)[slack <= least / 4] > 10 * least.max()).any():
-                bound.feeds.drop_caches()  # They don't tell the whole story of this model.
+                bound.evaluators.drop_caches()  # They don't tell the whole story of this model.
             verdicts.append(slack)
         real = torch.stack(verdicts).amin(0)
         short = real <= least / 4

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pintune._files import digest
-from pintune._model.feed import Runner
+from pintune._model.evaluator import Runner
 from pintune._model.precision import widened
 from pintune._pins.base import PinSet
 from pintune._pins.bound import BoundPins
@@ -134,7 +134,7 @@ class ShardedPins(BoundPins):
         if self._tuned is not None:
             order = {"do": "sweep", "count": len(pins), "in": [None, *self.runtimes].index(runtime)}
             self._link.spread_json(
-                order | {"wide": self._call.widened, "cached": self.feeds.cached}
+                order | {"wide": self._call.widened, "cached": self.evaluators.cached}
             )
             self._link.spread(pins.contiguous())
             self._link.spread_weights(self._tuned)
@@ -162,7 +162,7 @@ class ShardedPins(BoundPins):
             if order["do"] == "sweep":
                 pins = self._link.spread(torch.empty(order["count"], dtype=torch.long))
                 if not order["cached"]:
-                    self.feeds.drop_caches()
+                    self.evaluators.drop_caches()
                 with widened(self._call.model) if order["wide"] else nullcontext():
                     self._link.spread_weights(parameters)
                     if runtime := [None, *self.runtimes][order["in"]]:

@@ -29,8 +29,8 @@ class Memo:
 def remember(result: Result, bound: BoundPins, wanted: Tensor, slack: Tensor) -> None:
     assert result.patch is not None
     for pins, numbers in zip(result.pins, wanted.split(list(map(len, result.pins))), strict=True):
-        ((feed, _, rows),) = bound.feeds.split(numbers)  # A set lies within one feed.
-        pins._memo = Memo(result.patch, slack[numbers], feed.cache, rows)
+        ((evaluator, _, rows),) = bound.evaluators.split(numbers)  # No set spans two.
+        pins._memo = Memo(result.patch, slack[numbers], evaluator.cache, rows)
 
 
 def recall(model: nn.Module, bound: BoundPins, keep: Sequence[PinSet]) -> Tensor:
@@ -46,9 +46,9 @@ def recall(model: nn.Module, bound: BoundPins, keep: Sequence[PinSet]) -> Tensor
     if not memos or not _borne_out(bound, slack):
         return slack.fill_(torch.nan)
     for memo, span in memos:
-        ((feed, _, rows),) = bound.feeds.split(span)
-        if feed.cache is not None and memo.cache is not None:
-            feed.cache.adopt(rows, memo.cache, memo.cached_rows)
+        ((evaluator, _, rows),) = bound.evaluators.split(span)
+        if evaluator.cache is not None and memo.cache is not None:
+            evaluator.cache.adopt(rows, memo.cache, memo.cached_rows)
         memo.cache = None  # So that a list of old results doesn't hold a cache each.
     return slack
 

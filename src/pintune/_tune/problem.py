@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pintune._model import parameters
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
-from pintune._model.feed import Runner
+from pintune._model.evaluator import Runner
 from pintune._model.snapshot import Snapshot
 from pintune._model.state import borrowed, finish
 from pintune._pins.base import PinRef, Pins, PinSet, as_sets, defaults_for
@@ -111,7 +111,7 @@ class Problem:
     def _unseen_slack(self) -> Tensor:
         unseen = self.unseen
         unseen.progress.stage("scoring the held-out set", len(unseen))
-        quick = self.bound.feeds.cached and not unseen.noise(unseen.native).any()
+        quick = self.bound.evaluators.cached and not unseen.noise(unseen.native).any()
         return unseen.slack(torch.arange(len(unseen)), None if quick else unseen.native)
 
     def solved(self, message: str | None = None) -> Result:

@@ -68,13 +68,15 @@ def _tune(problem: Problem, processes: Processes) -> Tensor:
     reference, half = options.reference, is_half(problem.model)
     try:
         if reference is not None:
-            reference = defaults_for(problem.learn + problem.keep).reference(bound.feeds, reference)
+            reference = defaults_for(problem.learn + problem.keep).reference(
+                bound.evaluators, reference
+            )
     except ValueError as error:
         raise ValueError(f"reference: {error}") from error
     with widened(problem.model):
-        bound.feeds.add_caches()
+        bound.evaluators.add_caches()
         if not half:
-            unseen.feeds.add_caches()
+            unseen.evaluators.add_caches()
     slack = problem.look(_first_slack(problem, half))
     unseen.require_sound(torch.arange(len(unseen)), problem.unseen_before)
     goals = Goals.of(bound, slack, options.headroom)
@@ -114,10 +116,10 @@ def _minimise(problem: Problem, working: WorkingSet, reference: Any) -> None:
         tape, metric = Tape.of(parameters, close=bool(working.goals.banded.any())), Metric()
         if options.metric == "whitened":
             pins, measure = working.wanted, defaults_for(problem.learn + problem.keep).metric
-            given = parameters, bound.feeds, pins, working.slack[pins] > 0, reference
+            given = parameters, bound.evaluators, pins, working.slack[pins] > 0, reference
             metric = problem.budget.fitting(partial(measure, *given, bound.progress))
     objectives = objectives_for(problem, metric)
-    linearise = Lineariser(bound.feeds, tape, metric, problem.budget)
+    linearise = Lineariser(bound.evaluators, tape, metric, problem.budget)
     solver = Solver(working, linearise, problem.began, problem.history)
     solve_and_confirm(solver, objectives, problem.model, confirm=options.confirm)
 

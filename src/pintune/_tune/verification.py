@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller, Forward
-from pintune._model.feed import Runner
+from pintune._model.evaluator import Runner
 from pintune._model.state import borrowed
 from pintune._pins.base import PinRef, Pins, as_sets
 from pintune._pins.bound import named

@@ -1,4 +1,4 @@
-"""Feed a model its samples in batches of a good size."""
+"""Run a model on its samples, in batches of a good size."""
 
 import math
 from collections import deque
@@ -23,7 +23,7 @@ EVEN_LENGTHS = 0.85
 ENOUGH_TOKENS = 256
 
 
-class Feed:
+class Evaluator:
     """One set of inputs, ready to run. Rows are numbered within the set."""
 
     def __init__(self, runner: "Runner", inputs: Inputs, readout: Readout, traits: Traits) -> None:
@@ -125,7 +125,7 @@ class Feed:
 
 
 class Runner:
-    """Makes feeds for one model. They share its probes and the memory for caches."""
+    """Makes evaluators for one model. They share its probes and the memory for caches."""
 
     def __init__(self, call: Caller, budget: Budget) -> None:
         self.call = call
@@ -135,8 +135,8 @@ class Runner:
         self._prefixes: dict[Any, Prefix | None] = {}
         self._cached_bytes = 0
 
-    def feed(self, inputs: Inputs, readout: Readout = PLAIN) -> Feed:
-        return Feed(self, inputs, readout, self.traits(inputs, readout))
+    def evaluator(self, inputs: Inputs, readout: Readout = PLAIN) -> Evaluator:
+        return Evaluator(self, inputs, readout, self.traits(inputs, readout))
 
     def traits(self, inputs: Inputs, readout: Readout) -> Traits:
         """Once a model is known to ignore some padding, that holds for sequences of any width."""
@@ -152,51 +152,51 @@ class Runner:
             known[padding] = traits
         return traits
 
-    def add_cache(self, feed: Feed) -> None:
-        """Give ``feed`` a cache for the frozen prefix, if the model has one worth skipping."""
-        key = id(feed.traits)
+    def add_cache(self, evaluator: Evaluator) -> None:
+        """Give ``evaluator`` a cache for the frozen prefix, if the model has one worth skipping."""
+        key = id(evaluator.traits)
         if key not in self._prefixes:
-            rows = feed.lengths.argsort()[[0, len(feed.inputs) // 2]]
+            rows = evaluator.lengths.argsort()[[0, len(evaluator.inputs) // 2]]
             prefix = find_prefix(
-                self.call.model, partial(feed.run, rows, cached=False), feed.traits.noise
+                self.call.model, partial(evaluator.run, rows, cached=False), evaluator.traits.noise
             )
-            width = int(feed.lengths[rows].max())
-            if prefix and feed.traits.trim and prefix.example.shape[1:2] != (width,):
+            width = int(evaluator.lengths[rows].max())
+            if prefix and evaluator.traits.trim and prefix.example.shape[1:2] != (width,):
                 prefix = None
             self._prefixes[key] = prefix
         if prefix := self._prefixes[key]:
-            feed.cache = self.budget.fitting(partial(self._cache, prefix, feed))
+            evaluator.cache = self.budget.fitting(partial(self._cache, prefix, evaluator))
 
-    def _cache(self, prefix: Prefix, feed: Feed) -> PrefixCache:
+    def _cache(self, prefix: Prefix, evaluator: Evaluator) -> PrefixCache:
         room = max(0, self.budget.cache - self._cached_bytes)
-        cache = PrefixCache(prefix, feed.lengths, feed.traits.trim, room)
+        cache = PrefixCache(prefix, evaluator.lengths, evaluator.traits.trim, room)
         self._cached_bytes += cache.store.nbytes
         return cache
 
 
-class Feeds:
-    """Several feeds, with their samples numbered straight through."""
+class Evaluators:
+    """Several evaluators, with their samples numbered straight through."""
 
-    def __init__(self, runner: Runner, feeds: list[Feed]) -> None:
-        self.runner, self.feeds = runner, feeds
-        self.numbering = Numbering([len(feed.inputs) for feed in feeds])
+    def __init__(self, runner: Runner, evaluators: list[Evaluator]) -> None:
+        self.runner, self.each = runner, evaluators
+        self.numbering = Numbering([len(evaluator.inputs) for evaluator in evaluators])
         self.cached = False  # Whether some outputs may not be from the whole model.
 
     @property
     def lengths(self) -> Tensor:
-        return torch.cat([feed.lengths for feed in self.feeds])
+        return torch.cat([evaluator.lengths for evaluator in self.each])
 
     def add_caches(self) -> None:
-        for feed in self.feeds:
-            self.runner.add_cache(feed)
-        self.cached = any(feed.cache is not None for feed in self.feeds)
+        for evaluator in self.each:
+            self.runner.add_cache(evaluator)
+        self.cached = any(evaluator.cache is not None for evaluator in self.each)
 
     def drop_caches(self) -> None:
-        for feed in self.feeds:
-            feed.cache = None
+        for evaluator in self.each:
+            evaluator.cache = None
         self.cached = False
 
-    def split(self, samples: Tensor) -> Iterator[tuple[Feed, Tensor, Tensor]]:
-        """Each feed, the positions of its samples in ``samples``, and their rows."""
+    def split(self, samples: Tensor) -> Iterator[tuple[Evaluator, Tensor, Tensor]]:
+        """Each evaluator, the positions of its samples in ``samples``, and their rows."""
         for number, at, rows in self.numbering.split(samples):
-            yield self.feeds[number], at, rows
+            yield self.each[number], at, rows
