@@ -28,7 +28,7 @@ class Coarse(Runtime):
         self.served = coarse(model, self.step)
 
     def slack(self, evaluator, rows, most):
-        for at in evaluator.batches(rows, evaluator.tokens, most):
+        for at in evaluator.batches(rows, evaluator.tokens, most, cached=False):
             outputs = self.served(evaluator.inputs.assemble(evaluator.inputs.take(rows[at])))
             yield at, evaluator.score(outputs, rows[at])[1]
 

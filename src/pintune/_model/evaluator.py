@@ -13,14 +13,17 @@ from pintune._errors import RowError
 from pintune._inputs.inputs import Inputs
 from pintune._inputs.numbering import Numbering
 from pintune._model.budget import Budget
+from pintune._model.cache import PrefixCache
 from pintune._model.calling import Caller
-from pintune._model.prefix import Prefix, PrefixCache, find_prefix
+from pintune._model.prefix import Prefix, find_prefix
 from pintune._model.probe import Traits, probe
 from pintune._model.readout import PLAIN, Readout
+from pintune._model.token_prefix import TokenPrefix, find_token_prefix
 
 # A batch ends before a sequence shorter than this share of its longest, once it has enough tokens.
 EVEN_LENGTHS = 0.85
 ENOUGH_TOKENS = 256
+CACHED_SAMPLES = 32  # Of images that run as one token, in the room of a whole one.
 
 
 class Evaluator:
@@ -40,13 +43,30 @@ class Evaluator:
         return int(max(self.budget.batch(self.call.device) / self.traits.peak, least))
 
     def batches(
-        self, rows: Tensor, tokens: int, most: int | None = None, enough: int = ENOUGH_TOKENS
+        self,
+        rows: Tensor,
+        tokens: int,
+        most: int | None = None,
+        enough: int = ENOUGH_TOKENS,
+        *,
+        cached: bool = True,
     ) -> Iterator[Tensor]:
         """Positions in ``rows``, longest first, in batches of up to ``tokens`` and ``most`` rows.
 
-        A sample that isn't a sequence counts as one token.
+        A sample that isn't a sequence counts as one token, and so does one that is cached as one.
         """
         most = most or len(rows)
+        cache = self.cache if cached else None
+        if cache is not None and cache.prefix.width and len(rows):
+            held = cache.held(rows)
+            known, rest = held.nonzero()[:, 0], (~held).nonzero()[:, 0]
+            size = tokens if self.traits.trim else max(1, tokens) * CACHED_SAMPLES
+            yield from known.split(max(1, min(size, most))) if len(known) else ()
+            parts = (
+                self.batches(rows[rest], tokens, most, enough, cached=False) if len(rest) else ()
+            )
+            yield from (rest[at] for at in parts)
+            return
         if not self.traits.trim:
             yield from torch.arange(len(rows)).split(max(1, min(tokens, most)))
             return
@@ -65,11 +85,20 @@ class Evaluator:
         cache = self.cache if cached else None
         if cache is not None and cache.holds(rows):
             with cache.prefix.replaying(cache.get(rows)):
-                return self.run(rows, cached=False)
+                return self.uncached(rows, cache.prefix.width)
         if cache is not None and store and cache.fits(rows) and len(rows.unique()) == len(rows):
-            with cache.prefix.recording(partial(cache.put, rows)):
-                return self.run(rows, cached=False)
-        width = int(self.lengths[rows].max()) if self.traits.trim else None
+            with cache.prefix.recording(partial(cache.put, rows), self.ends(rows)):
+                return self.uncached(rows)
+        return self.uncached(rows)
+
+    def ends(self, rows: Tensor) -> Tensor:
+        """The position of each sample's last token."""
+        lengths = self.inputs.lengths
+        return torch.full_like(rows, -1) if lengths is None else lengths[rows] - 1
+
+    def uncached(self, rows: Tensor, width: int | None = None) -> Tensor:
+        if width is None and self.traits.trim:
+            width = int(self.lengths[rows].max())
         outputs = self.call(self.inputs, rows, self.readout, width=width, cast=self.traits.cast)
         return outputs.reshape(len(rows), *self.traits.shape)
 
@@ -79,7 +108,7 @@ class Evaluator:
         """Positions in ``rows`` and their outputs on the CPU, batch by batch."""
         # A cache too small for a whole sweep is saved for the few rows that run at every step.
         store = self.cache is not None and self.cache.fits(rows)
-        pending = deque(self.batches(rows, self.tokens, most))
+        pending = deque(self.batches(rows, self.tokens, most, cached=cached))
         while pending:
             at = pending.popleft()
             try:
@@ -93,7 +122,8 @@ class Evaluator:
                 if self.cache is not None and self.cache.store.nbytes > 4 * self.budget.cache:
                     self.cache = None
                 rest = torch.cat([at, *pending])
-                pending = deque(rest[own] for own in self.batches(rows[rest], self.tokens, most))
+                parts = self.batches(rows[rest], self.tokens, most, cached=cached)
+                pending = deque(rest[own] for own in parts)
                 continue
             yield at, outputs
 
@@ -119,7 +149,7 @@ class Evaluator:
     def _blame(self, rows: Tensor) -> None:
         for row in rows:
             try:
-                self.run(row[None], cached=False)
+                self.uncached(row[None])
             except IndexError as error:
                 raise RowError(int(row), f"the model can't run on it: {error}") from error
 
@@ -132,7 +162,7 @@ class Runner:
         self.budget = budget
         self._traits: dict[Any, Traits] = {}
         self._trimming: dict[Any, dict[Any, Traits]] = {}  # By signature, then by padding.
-        self._prefixes: dict[Any, Prefix | None] = {}
+        self._prefixes: dict[Any, Prefix | TokenPrefix | None] = {}
         self._cached_bytes = 0
 
     def evaluator(self, inputs: Inputs, readout: Readout = PLAIN) -> Evaluator:
@@ -157,19 +187,23 @@ class Runner:
         key = id(evaluator.traits)
         if key not in self._prefixes:
             rows = evaluator.lengths.argsort()[[0, len(evaluator.inputs) // 2]]
-            prefix = find_prefix(
-                self.call.model, partial(evaluator.run, rows, cached=False), evaluator.traits.noise
-            )
+            run, noise = partial(evaluator.uncached, rows), evaluator.traits.noise
+            prefix: Prefix | TokenPrefix | None = find_prefix(self.call.model, run, noise)
             width = int(evaluator.lengths[rows].max())
             if prefix and evaluator.traits.trim and prefix.example.shape[1:2] != (width,):
                 prefix = None
+            if prefix and prefix.example.ndim == 3 and not evaluator.readout.per_token:
+                ends = evaluator.ends(rows)
+                prefix = find_token_prefix(self.call.model, run, ends, noise) or prefix
             self._prefixes[key] = prefix
         if prefix := self._prefixes[key]:
             evaluator.cache = self.budget.fitting(partial(self._cache, prefix, evaluator))
 
-    def _cache(self, prefix: Prefix, evaluator: Evaluator) -> PrefixCache:
+    def _cache(self, prefix: Prefix | TokenPrefix, evaluator: Evaluator) -> PrefixCache:
         room = max(0, self.budget.cache - self._cached_bytes)
-        cache = PrefixCache(prefix, evaluator.lengths, evaluator.traits.trim, room)
+        cache = PrefixCache(
+            prefix, evaluator.lengths, evaluator.traits.trim and not prefix.width, room
+        )
         self._cached_bytes += cache.store.nbytes
         return cache
 

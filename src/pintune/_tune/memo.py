@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from pintune._model.prefix import PrefixCache
+from pintune._model.cache import PrefixCache
 from pintune._pins.base import PinSet
 from pintune._pins.bound import BoundPins
 from pintune._tune.patch import Patch
