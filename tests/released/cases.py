@@ -1,6 +1,7 @@
 """Models and problems that are the same on every machine, built with the public interface alone."""
 
 import hashlib
+import inspect
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ DATA = Path(__file__).with_name("data")
 
 def least_change(model, learn, keep=None, **options):
     """``tune`` with the objective of the release. Every case goes through here."""
+    if "reach" in inspect.signature(pt.tune).parameters:
+        options["reach"] = 0
     return pt.tune(model, learn, keep, **options)
 
 

@@ -33,6 +33,7 @@ SHRINKAGE = 0.05
 SCARCITY = 0.03
 # Added to G, in units of its mean diagonal entry. Less makes a fix more local still.
 GRADIENT_SHRINKAGE = 1.0
+MILD_RANK = 128
 TOKENS_PER_SAMPLE = 256  # Neighbouring patches of an image say much the same.
 
 
@@ -87,8 +88,12 @@ def whitened(
     progress: Progress,
     *,
     margins: bool = False,
+    mild: bool = False,
 ) -> Metric:
-    """The whitened metric, from some rows of each evaluator. ``margins`` is for a classifier."""
+    """The whitened metric, from some rows of each evaluator. ``margins`` is for a classifier.
+
+    A ``mild`` one only tempers the main directions. It lets a change spread to similar inputs.
+    """
     room = budget.jacobian // max(1, sum(p.ndim > 1 for p in parameters))
     moments: dict[tuple[int, bool], tuple[Moments, Moments]] = {}
     generator = torch.Generator().manual_seed(0)
@@ -107,7 +112,10 @@ def whitened(
             progress.advance(len(at))
     whiteners = {}
     for (index, flipped), (inputs, outputs) in moments.items():
-        if factor := inputs.factor(partial(_input_ridge, count=inputs.count)):
+        if mild:
+            if factor := inputs.leading(MILD_RANK):
+                whiteners[index] = Whitener(factor, outputs.leading(MILD_RANK), flipped)
+        elif factor := inputs.factor(partial(_input_ridge, count=inputs.count)):
             whiteners[index] = Whitener(factor, outputs.factor(_output_ridge), flipped)
     return balanced(whiteners, [outputs for _, outputs in moments.values()])
 

@@ -118,6 +118,29 @@ class Moments:
         self.lengths = total, self.width - ridge * float(matrix.square().sum(1).double().sum())
         return Full(matrix)
 
+    def leading(self, rank: int) -> Factor | None:
+        """The factor of ``I + moment / its mean diagonal``, in its ``rank`` main directions."""
+        if not self.count:
+            return None
+        if self._sum is not None and self._sum.ndim == 1:
+            return Diagonal((1 + self._sum / self._sum.mean()).rsqrt())
+        if self._sum is None:
+            a = torch.cat(self._inputs)
+            total, times = float(a.square().sum()), lambda v: a.T @ (a @ v)
+        else:
+            a = self._sum.triu_().add_(self._sum.triu(1).T)
+            total, times = float(a.trace()), lambda v: a @ v
+        if not 0 < total < math.inf:
+            return None
+        draw = torch.Generator().manual_seed(0)
+        basis = torch.randn(self.width, min(rank, self.width), generator=draw).to(a)
+        for _ in range(2):
+            basis = torch.linalg.qr(times(basis)).Q
+        sizes, turn = torch.linalg.eigh(basis.T @ times(basis))
+        directions = (basis @ turn).T
+        shrink = 1 - (1 + sizes.clamp(min=0) * self.width / total).rsqrt()
+        return LowRank(1.0, directions * shrink[:, None], directions)
+
 
 def _eye(like: Tensor) -> Tensor:
     return torch.eye(len(like), dtype=like.dtype, device=like.device)

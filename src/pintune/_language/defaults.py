@@ -63,6 +63,7 @@ class LanguageDefaults(Defaults):
         holds: Tensor,
         reference: Any,
         progress: Progress,
+        mild: bool = False,
     ) -> Metric:
         """From ordinary text, the kept pins, and the wording of the edits."""
         call, lengths, text = evaluators.runner.call, evaluators.lengths, reference or []

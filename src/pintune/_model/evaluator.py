@@ -35,6 +35,7 @@ class Evaluator:
         self.cache: PrefixCache | None = None
         lengths = inputs.lengths if traits.trim else None
         self.lengths = torch.ones(len(inputs), dtype=torch.long) if lengths is None else lengths
+        self.odds = torch.full((len(inputs),), math.nan, dtype=torch.float64)  # As last scored.
 
     @property
     def tokens(self) -> int:
@@ -135,6 +136,8 @@ class Evaluator:
         outputs = outputs.cpu()
         values = self.values(outputs, rows)
         slack = self.readout._slack(values.detach(), rows)
+        if (odds := self.readout._odds(outputs.detach().double(), rows)) is not None:
+            self.odds[rows] = odds.reshape(len(rows), -1).amin(1)
         # A logit of −∞ is how models rule a class out. It shows in the slack if it matters.
         sound = (outputs.reshape(len(rows), -1).amax(1) < math.inf) & ~slack.isnan()
         return values, slack.where(sound, -math.inf)
@@ -219,6 +222,15 @@ class Evaluators:
     @property
     def lengths(self) -> Tensor:
         return torch.cat([evaluator.lengths for evaluator in self.each])
+
+    @property
+    def odds(self) -> Tensor:
+        """Each answer's log-odds when it was last run; NaN where it has none."""
+        return torch.cat([torch.empty(0).double(), *(evaluator.odds for evaluator in self.each)])
+
+    def note_odds(self, samples: Tensor, odds: Tensor) -> None:
+        for evaluator, at, rows in self.split(samples):
+            evaluator.odds[rows] = odds[at]
 
     def add_caches(self) -> None:
         for evaluator in self.each:

@@ -24,8 +24,16 @@ class Readout:
         """``run(batch, **options)`` is the model's own forward path."""
         return run(batch)
 
-    def _values(self, outputs: Tensor, rows: Tensor) -> Tensor:
+    def _margins(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        """The values of the answers alone, without a promise of confidence."""
         return outputs
+
+    def _values(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        return self._margins(outputs, rows)
+
+    def _odds(self, outputs: Tensor, rows: Tensor) -> Tensor | None:
+        """Each answer's log-odds, if it has any: shaped like the margins, less their last axis."""
+        return None
 
     def _slack(self, values: Tensor, rows: Tensor) -> Tensor:
         """Positive exactly where a pin holds."""

@@ -65,9 +65,10 @@ class PinSet(Readout, ABC):
 
     kind: ClassVar[str | None] = None
     headroom: ClassVar[float] = 0.5
-    _fields: ClassVar[tuple[str, ...]] = ("y",)  # Tensors with an entry for each pin.
+    _probabilistic: ClassVar[bool] = False  # It has `_odds`.
     _padding: ClassVar[int] = NOT_PINNED
     _joinable: ClassVar[bool] = False  # `settings` tell all. A subclass must say so again.
+    _confidence: Tensor | None = None
     _memo: Any = None  # What the call that returned this set knew of it.
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -81,6 +82,9 @@ class PinSet(Readout, ABC):
             KINDS[kind] = cls
         elif "margins" in own:
             cls.kind = None  # Under its parent's name it would load as another promise.
+        if "margins" in own:
+            cls._probabilistic = "_odds" in own
+            cls._odds = own.get("_odds", Readout._odds)  # type: ignore[method-assign]
 
     def __init__(self, x: Any, y: Any = None, *, recorded: bool = False) -> None:
         if y is None:
@@ -117,6 +121,16 @@ class PinSet(Readout, ABC):
     def x(self) -> Any:
         return self._inputs.assemble(self._inputs.take(slice(None)))
 
+    @property
+    def confidence(self) -> Tensor:
+        """The probability that each pin's answer must have; zero where none was promised."""
+        return torch.zeros(len(self)).double() if self._confidence is None else self._confidence
+
+    @property
+    def _fields(self) -> tuple[str, ...]:
+        """Tensors with an entry for each pin."""
+        return ("y",) if self._confidence is None else ("y", "_confidence")
+
     def __len__(self) -> int:
         return len(self.y)
 
@@ -150,7 +164,7 @@ class PinSet(Readout, ABC):
         if not self._joinable:
             return object()
         ragged = self.per_token and self._inputs.mask is not None
-        return type(self), self.y.shape[1 + ragged :], self.y.dtype, self.settings()
+        return type(self), self.y.shape[1 + ragged :], self.y.dtype, self._fields, self.settings()
 
     def _joined(self: Set, others: Sequence[Set], fill: Sequence[Tensor] | None) -> Set:
         sets, joined = [self, *others], copy.copy(self)
@@ -180,14 +194,29 @@ class PinSet(Readout, ABC):
         """How users serve this kind of answer."""
         return Eager()
 
+    def _margins(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        return self.margins(outputs, self._answers(outputs, rows))
+
     def _values(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        y = self.y[rows]
-        if self.per_token:
-            tokens = outputs.shape[1]
-            if tokens > y.shape[1] or (y[:, tokens:] != self._padding).any():
-                raise ValueError(f"y is for {y.shape[1]} tokens, but the model gives {tokens}")
-            y = y[:, :tokens]
-        return self.margins(outputs, y)
+        """A promised confidence is one more rival of each answer."""
+        margins = self._margins(outputs, rows)
+        if self._confidence is None or (odds := self._odds(outputs, rows)) is None:
+            return margins
+        least = self._confidence[rows].logit().view(-1, *[1] * (odds.ndim - 1))
+        return torch.cat([margins, (odds - least)[..., None]], -1)
+
+    def _answers(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        y, tokens = self.y[rows], outputs.shape[1:2].numel()
+        if self.per_token and (tokens > y.shape[1] or (y[:, tokens:] != self._padding).any()):
+            raise ValueError(f"y is for {y.shape[1]} tokens, but the model gives {tokens}")
+        return y[:, :tokens] if self.per_token else y
+
+    def _promising(self: Set, confidence: float | Tensor) -> Set:
+        """These pins, each held to at least its ``confidence`` too. Zero promises nothing."""
+        values = torch.as_tensor(confidence, dtype=torch.float64).expand(len(self))
+        promising = copy.copy(self)
+        promising._confidence = values.maximum(self.confidence)
+        return promising
 
     def _room(self, traits: Traits, headroom: float | None) -> Room:
         noise = 2 * traits.noise  # A margin is mostly the difference of two outputs.

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from pintune._inputs.numbering import Numbering
 from pintune._model.evaluator import Evaluator, Evaluators, Runner
 from pintune._model.probe import Traits
 from pintune._pins.base import PinRef, PinSet, Room
-from pintune._pins.reading import Batch, Reading
+from pintune._pins.reading import Batch, Reading, sweep
 from pintune._progress import Progress
 from pintune._runtimes.base import Runtime
 
@@ -104,6 +105,16 @@ class BoundPins:
     def rooms(self, headroom: float | None) -> Sequence[Room]:
         return [p._room(traits, headroom) for p, traits in zip(self.sets, self.traits, strict=True)]
 
+    def promise(self, confidence: Tensor) -> None:
+        """Hold each pin to its ``confidence`` from now on."""
+        parts = confidence.split(self.numbering.sizes)
+        self.sets = [
+            p._promising(c) if c.any() else p for p, c in zip(self.sets, parts, strict=True)
+        ]
+        for evaluator, at, _ in self.evaluators.split(torch.arange(len(self))):
+            if confidence[at].any():
+                evaluator.readout = cast(PinSet, evaluator.readout)._promising(confidence[at])
+
     def noise(self, runtime: Runtime) -> Tensor:
         return self.evaluators.numbering.spread(
             [runtime.noise(evaluator) for evaluator in self.evaluators.each]
@@ -145,11 +156,10 @@ class BoundPins:
         return Reading(pins, parts + [replace(p, at=new[p.at]) for p in self.sweep(pins[new])])
 
     def sweep(self, pins: Tensor) -> Iterator[Batch]:
-        for evaluator, positions, rows in self.evaluators.split(pins):
+        for _, positions, rows in self.evaluators.split(pins):
             with self._naming(pins[positions], rows):
-                for at, outputs in evaluator.sweep(rows):
-                    score = evaluator.score(outputs, rows[at])
-                    yield Batch(evaluator.readout, positions[at], rows[at], *score)
+                for batch in sweep(self.evaluators, pins[positions]):
+                    yield replace(batch, at=positions[batch.at])
 
     @torch.enable_grad()
     def differentiable(self, pins: Tensor) -> Iterator[Batch]:

@@ -39,6 +39,7 @@ class Defaults:
         holds: Tensor,
         reference: Any,
         progress: Progress,
+        mild: bool = False,
     ) -> Metric:
         """The whitened metric. ``holds`` says which of ``pins`` hold now."""
         pins = draw(pins, evaluators.lengths, TOKENS, SAMPLES)
@@ -48,7 +49,9 @@ class Defaults:
             samples.append((reference, draw(everyone, reference.lengths, 4 * TOKENS, 4 * SAMPLES)))
         progress.stage("measuring the metric", sum(len(rows) for _, rows in samples))
         margins = not any(evaluator.readout._banded for evaluator in evaluators.each)
-        return whitened(parameters, samples, evaluators.runner.budget, progress, margins=margins)
+        return whitened(
+            parameters, samples, evaluators.runner.budget, progress, margins=margins, mild=mild
+        )
 
 
 def draw(rows: Tensor, lengths: Tensor, tokens: int, least: int = 1) -> Tensor:

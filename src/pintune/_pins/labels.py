@@ -15,6 +15,7 @@ from pintune._model.probe import Traits
 from pintune._model.rows import logarithm
 from pintune._pins.anchors import Anchor, MarginAnchor
 from pintune._pins.base import PinSet
+from pintune._pins.confidence import class_odds
 
 
 class Labels(PinSet):
@@ -34,7 +35,7 @@ class Labels(PinSet):
         if not 0 <= margin < math.inf:
             raise ValueError(f"margin must be zero or a positive number, not {margin}")
         self.margin = float(margin)
-        self._logs = False
+        self._logs = self._softmax = False
         whole = self.y.long()
         self._refuse((whole != self.y) | (whole < 0), "is not a class index")
         self.y = whole
@@ -76,7 +77,8 @@ class Labels(PinSet):
         self._refuse(self.y >= classes, f"is an unknown class: the model has 0 to {classes - 1}")
         bound = copy.copy(self)
         # A softmax is flat where a model is confidently wrong. Its logarithm decides alike.
-        bound._logs = traits.probabilities and given != logits and self.margin == 0
+        bound._softmax = traits.probabilities and given != logits
+        bound._logs = bound._softmax and self.margin == 0
         return bound
 
     def margins(self, outputs: Tensor, y: Tensor) -> Tensor:
@@ -87,6 +89,12 @@ class Labels(PinSet):
         outputs = logarithm(outputs) if self._logs else outputs
         return (outputs.gather(1, y) - outputs - self.margin).scatter_(1, y, math.inf)
 
+    def _odds(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        outputs, y = outputs.reshape(len(rows), -1), self.y[rows].reshape(len(rows), -1)
+        if y.shape == outputs.shape:
+            return outputs * (2 * y - 1)
+        return class_odds(logarithm(outputs) if self._softmax else outputs, y)
+
     def agrees(self, y: Tensor, other: Tensor) -> bool:
         mine, theirs = sorted((y.flatten(), other.flatten()), key=len)
         if len(mine) == len(theirs):
@@ -95,7 +103,7 @@ class Labels(PinSet):
         return bool(theirs[mine] == 1 or not theirs.any())
 
     def _anchor(self, values: Tensor | None, slack: Tensor, held: Sequence[PinSet]) -> Anchor:
-        if values is None:
+        if values is None or self._confidence is not None:
             return super()._anchor(values, slack, held)
         pinned = [pins.y.flatten() for pins in held if isinstance(pins, Labels)]
         classes = torch.cat([self.y.flatten()[:0], *pinned]).unique()

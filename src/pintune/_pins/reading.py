@@ -1,10 +1,12 @@
 """The values of some pins at one setting of the weights."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from pintune._model.evaluator import Evaluators
 from pintune._model.readout import Readout
 from pintune._model.rows import Rows
 
@@ -40,3 +42,15 @@ class Reading:
             start += batch.values.numel()
         flat = torch.cat([batch.values.flatten() for batch in self.batches])
         return flat[starts[rows.sample] + rows.index]
+
+
+def sweep(evaluators: Evaluators, pins: Tensor) -> Iterator[Batch]:
+    for evaluator, positions, rows in evaluators.split(pins):
+        for at, outputs in evaluator.sweep(rows):
+            yield Batch(
+                evaluator.readout, positions[at], rows[at], *evaluator.score(outputs, rows[at])
+            )
+
+
+def read(evaluators: Evaluators, pins: Tensor) -> Reading:
+    return Reading(pins, list(sweep(evaluators, pins)))

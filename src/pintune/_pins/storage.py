@@ -6,7 +6,7 @@ from pintune import _files
 from pintune._inputs.inputs import Inputs, Streamed
 from pintune._pins.base import KINDS, Pins, PinSet, as_sets
 
-VERSION = 1
+VERSION = 2  # A file that promises no confidence is written as version 1.
 MOST_STREAMED_BYTES = 2**30  # A file is put together in memory.
 
 
@@ -33,7 +33,10 @@ def save_pins(pins: Pins, path: _files.FilePath) -> None:
         )
         tensors[f"{i}.y"] = item.y.clone()
         tensors |= {f"{i}.x.{j}": leaf for j, leaf in enumerate(inputs.take(slice(None)))}
-    _files.save(path, "pins", VERSION, sets, tensors)
+        if item.confidence.any():
+            tensors[f"{i}.confidence"] = item.confidence.clone()
+    version = VERSION if any(name.endswith("confidence") for name in tensors) else 1
+    _files.save(path, "pins", version, sets, tensors)
 
 
 def load_pins(path: _files.FilePath) -> tuple[PinSet, ...]:
@@ -54,4 +57,8 @@ def load_pins(path: _files.FilePath) -> tuple[PinSet, ...]:
                 KINDS[entry["kind"]]._restore(inputs, tensors[f"{i}.y"], **entry["settings"])
             )
             sets[-1].recorded = recorded
+            if (confidence := tensors.get(f"{i}.confidence")) is not None:
+                if not sets[-1]._probabilistic:
+                    raise ValueError(f"set {i} promises a confidence that its kind can't check")
+                sets[-1] = sets[-1]._promising(confidence)
     return tuple(sets)

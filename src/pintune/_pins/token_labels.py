@@ -11,6 +11,7 @@ from pintune._inputs.inputs import Inputs
 from pintune._model.answers import answers
 from pintune._model.calling import Forward
 from pintune._pins.base import NOT_PINNED, PinSet
+from pintune._pins.confidence import class_odds
 
 
 class TokenLabels(PinSet):
@@ -68,6 +69,10 @@ class TokenLabels(PinSet):
         own = y.clamp(min=0)[..., None]
         margins = (outputs.gather(2, own) - outputs - self.margin).scatter(2, own, math.inf)
         return margins.masked_fill((y == NOT_PINNED)[..., None], math.inf)
+
+    def _odds(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        y = self._answers(outputs, rows)
+        return class_odds(outputs, y.clamp(min=0)[..., None]).masked_fill(y == NOT_PINNED, math.inf)
 
     def agrees(self, y: Tensor, other: Tensor) -> bool:
         return bool(((y == other) | (y == NOT_PINNED) | (other == NOT_PINNED)).all())

@@ -85,7 +85,7 @@ class Projection:
                 break
             account.credit = max(0.0, account.credit - work)
             aim = goals.aim[pins[rows.sample]]
-            step = Step(watch.bound, self._lineariser(parameters), reading, rows, aim)
+            step = Step(watch.bound.read, self._lineariser(parameters), reading, rows, aim)
             trial, damping = step.take(account.damping, goals.floor[pins])
             account.damping = FIRST_DAMPING if trial is None else damping
             if trial is None:

@@ -20,6 +20,7 @@ class Status(_Word):
     CONFLICT = "conflict"  # Some pins can't hold together, given the parameters that may change.
     STALLED = "stalled"  # No solution was found, though one may exist.
     INTERRUPTED = "interrupted"
+    OVER_BUDGET = "over_budget"  # The pins held, but the held-out set suffered too much.
 
 
 class Reason(_Word):
@@ -35,11 +36,14 @@ class Reason(_Word):
     DIVERGED = "diverged"  # Training did.
     PROCESS_LOST = "process_lost"
     EXCEPTION = "exception"  # In the user's loop of training.
+    OVER_BUDGET = "over_budget"
 
     @property
     def status(self) -> Status:
         if self in (Reason.TWO_ANSWERS, Reason.OPPOSED):
             return Status.CONFLICT
+        if self is Reason.OVER_BUDGET:
+            return Status.OVER_BUDGET
         stopped = self in (Reason.PROCESS_LOST, Reason.EXCEPTION)
         return Status.INTERRUPTED if stopped else Status.STALLED
 

@@ -100,17 +100,19 @@ class Solver:
     def linearised(self, reading: Reading) -> Step:
         rows = self.working.rows(reading)
         aim = self.goals.aim[reading.pins[rows.sample]]
-        return Step(self.bound, self.linearise, reading, rows, aim)
+        return Step(self.bound.read, self.linearise, reading, rows, aim)
 
     def record(self, step: Step, trial: Trial) -> None:
         self.working.update(trial.reading, step.rows)
-        slack = trial.reading.slack
+        self.log(trial.reading.slack, trial.weights)
+
+    def log(self, slack: Tensor, weights: Tensor) -> None:
         self.history.append(
             Iteration(
                 violation=max(0.0, -float(slack.min())),
                 broken=int((slack <= 0).sum()),
-                rows=len(step.rows),
-                binding=int(trial.weights.count_nonzero()),
+                rows=len(weights),
+                binding=int(weights.count_nonzero()),
                 seconds=time.perf_counter() - self._began,
             )
         )

@@ -1,7 +1,7 @@
 """One Gauss-Newton step: proposed from the Jacobian, judged and corrected on the real model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 from pintune._jacobian.linearise import Lineariser
 from pintune._model.rows import Rows
 from pintune._model.state import read, write
-from pintune._pins.bound import BoundPins
 from pintune._pins.reading import Reading
 from pintune._solver.dual import DirectDual, Dual, Solution
 from pintune._solver.iterative import IterativeDual
@@ -40,9 +39,14 @@ class Step:
     """The rows of a reading, linearised at the present weights."""
 
     def __init__(
-        self, bound: BoundPins, linearise: Lineariser, reading: Reading, rows: Rows, aim: Tensor
+        self,
+        measure: Callable[[Tensor], Reading],
+        linearise: Lineariser,
+        reading: Reading,
+        rows: Rows,
+        aim: Tensor,
     ) -> None:
-        self._bound, self._linearise = bound, linearise
+        self._measure, self._linearise = measure, linearise
         self._parameters = linearise.tape.parameters
         self._start = read(self._parameters)
         self.reading, self.rows, self._aim = reading, rows, aim
@@ -52,6 +56,7 @@ class Step:
         self.finite = bool(diagonal.sum().isfinite())
         self.dead = diagonal == 0
         self._unit = float(diagonal.mean()) or 1.0
+        self.relative_diagonal = diagonal / self._unit
         # A fix with a feature that no pin has is very cheap to move, and its row dwarfs theirs.
         small = float(diagonal.where(~self.dead, math.nan).nanquantile(0.1)) / self._unit
         self.least_damping = LEAST_DAMPING[diagonal.dtype] * min(1, max(1e-6, 10 * small))
@@ -146,7 +151,7 @@ class Step:
             for i, (start, step) in enumerate(zip(self._start, steps, strict=True))
         ]
         write(self._parameters, point)
-        reading = self._bound.read(self.reading.pins)
+        reading = self._measure(self.reading.pins)
         values = reading.values(self.rows)
         error = values - predicted
         # A row with one bound can overshoot it by any amount at no cost in merit, so a step that

@@ -139,10 +139,13 @@ class ShardedPins(BoundPins):
             self._link.spread(pins.contiguous())
             self._link.spread_weights(self._tuned)
         own = pins // SHARD_RUN % self._link.size == self._link.rank
-        slack = torch.zeros(len(pins), dtype=torch.float64)
-        slack[own] = super().slack(pins[own], runtime)
+        found = torch.zeros(2, len(pins), dtype=torch.float64)
+        found[0, own] = super().slack(pins[own], runtime)
+        found[1, own] = self.evaluators.odds[pins[own]]
         self.progress.advance(int((~own).sum()))
-        return self._link.add(slack)
+        slack, odds = self._link.add(found)
+        self.evaluators.note_odds(pins, odds)
+        return slack
 
     def read(self, pins: Tensor, known: Reading | None = None) -> Reading:
         if self._tuned is not None:

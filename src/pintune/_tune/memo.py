@@ -22,6 +22,7 @@ SPOT_CHECKS = 8
 class Memo:
     patch: Patch  # The model was as this patch leaves it.
     slack: Tensor
+    odds: Tensor
     cache: PrefixCache | None
     cached_rows: Tensor
 
@@ -30,7 +31,7 @@ def remember(result: Result, bound: BoundPins, wanted: Tensor, slack: Tensor) ->
     assert result.patch is not None
     for pins, numbers in zip(result.pins, wanted.split(list(map(len, result.pins))), strict=True):
         ((evaluator, _, rows),) = bound.evaluators.split(numbers)  # No set spans two.
-        pins._memo = Memo(result.patch, slack[numbers], evaluator.cache, rows)
+        pins._memo = Memo(result.patch, slack[numbers], evaluator.odds[rows], evaluator.cache, rows)
 
 
 def recall(model: nn.Module, bound: BoundPins, keep: Sequence[PinSet]) -> Tensor:
@@ -47,6 +48,7 @@ def recall(model: nn.Module, bound: BoundPins, keep: Sequence[PinSet]) -> Tensor
         return slack.fill_(torch.nan)
     for memo, span in memos:
         ((evaluator, _, rows),) = bound.evaluators.split(span)
+        evaluator.odds[rows] = memo.odds
         if evaluator.cache is not None and memo.cache is not None:
             evaluator.cache.adopt(rows, memo.cache, memo.cached_rows)
         memo.cache = None  # So that a list of old results doesn't hold a cache each.

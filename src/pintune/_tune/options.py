@@ -10,7 +10,10 @@ from pintune._files import FilePath
 from pintune._model.budget import DEFAULT_BYTES, Budget
 from pintune._model.calling import Forward
 from pintune._pins.base import Pins, as_sets
+from pintune._pins.confidence import require_probability
 from pintune._runtimes.base import Runtime
+from pintune._tune.holdout import allowed_flips
+from pintune._tune.variations import Variations
 
 METRICS = ("whitened", "euclidean")
 
@@ -20,6 +23,9 @@ class Options:
     params: str | Iterable[str] | None = None
     forward: Forward | None = None
     holdout: Pins = None
+    max_flips: int | str | None = None
+    max_drop: float | None = None
+    confidence: float | None = None
     replace: bool = False
     progress: bool | None = None
     memory: int = DEFAULT_BYTES
@@ -29,6 +35,8 @@ class Options:
     metric: str = "whitened"
     reference: Any = None
     headroom: float | None = None
+    reach: float | None = None
+    variations: Variations | None = None
     shrink: bool = False
     confirm: bool = True  # If not, the caller runs every pin on the whole model.
     # The guard's:
@@ -46,6 +54,14 @@ class Options:
             raise ValueError(f"metric must be one of {METRICS}, not {self.metric!r}")
         if self.headroom is not None and not 0 <= self.headroom < math.inf:
             raise ValueError(f"headroom must be zero or a positive number, not {self.headroom}")
+        if self.confidence is not None:
+            require_probability(self.confidence)
+        if self.reach is not None and not 0 <= self.reach <= 1:
+            raise ValueError(f"reach must be from 0 to 1, not {self.reach}")
+        if self.max_flips is not None:
+            allowed_flips(self.max_flips, 0)
+        if self.max_drop is not None and not 0 <= self.max_drop <= 100:
+            raise ValueError(f"max_drop is in points, from 0 to 100; got {self.max_drop}")
         count: Any = self.rehearse
         whole = isinstance(count, numbers.Integral) and count is not True
         if count is not None and not (whole and count >= 0):

@@ -17,12 +17,14 @@ from pintune._model.state import borrowed, finish
 from pintune._pins.base import PinRef, Pins, PinSet, as_sets, defaults_for
 from pintune._pins.bound import named
 from pintune._pins.clashes import find_clashes
+from pintune._pins.confidence import logit
 from pintune._progress import Progress
 from pintune._solver.outcome import Iteration, Reason, Status
 from pintune._tune.distributed import OneProcess, Processes
+from pintune._tune.holdout import SURE, Estimate, Holdout, Survival
 from pintune._tune.options import Options
 from pintune._tune.patch import Patch
-from pintune._tune.result import ConflictError, Holdout, Result
+from pintune._tune.result import Confidence, ConflictError, Result, TuningError
 
 BARELY = 1e-9
 
@@ -50,6 +52,12 @@ class Problem:
         self.learn, self.keep = as_sets(learn, "learn"), as_sets(keep, "keep")
         self.learned = sum(map(len, self.learn))
         self.budget.require_room(self.learned + sum(map(len, self.keep)))
+        budgeted = options.max_flips is not None or options.max_drop is not None
+        if budgeted and not sum(map(len, as_sets(options.holdout, "holdout"))):
+            raise ValueError("max_flips and max_drop are budgets on a held-out set; pass holdout=")
+        for pins in self.learn if options.confidence else ():
+            if not pins._probabilistic:
+                raise ValueError(f"confidence has no meaning for {type(pins).__name__}")
         with borrowed(model):  # It refuses what isn't a model with weights.
             parameters.require_finite(model)
         self.tuned = tuned_for(model, options.params, self.learn + self.keep)
@@ -58,6 +66,8 @@ class Problem:
         self.wanted = self._replaced = torch.arange(0)  # Those that must hold, and that gave way.
         self._skipped: list[PinRef] = []
         self._holdout: Holdout | None = None
+        self.survival: Survival | None = None
+        self.estimate: Estimate | None = None
 
     def bind(self, progress: Progress, processes: Processes | None = None) -> None:
         """Check the pins against the model, and against each other."""
@@ -99,14 +109,42 @@ class Problem:
         self._skipped = bound.refs(pins[staying & kept & (slack <= 0)], len(self.learn))
         self.wanted = pins[staying & (~kept | (slack > 0))]
         self.unseen_before = self._unseen_slack()
-        return slack
+        self._odds = {"pins": bound.evaluators.odds, "holdout": self.unseen.evaluators.odds}
+        confidence = self.options.confidence
+        return slack if confidence is None else self._promise(slack, confidence)
+
+    def _promise(self, slack: Tensor, confidence: float) -> Tensor:
+        """Of every fix, and of each kept pin that has it now."""
+        spare = self._odds["pins"] - logit(confidence)
+        promised = (torch.arange(len(slack)) < self.learned) | (spare > 0)
+        self.bound.promise(promised.double() * confidence)
+        return slack.minimum(spare).where(promised, slack)
 
     def score_holdout(self) -> None:
-        if len(self.unseen):
-            before, after = self.unseen_before > 0, self._unseen_slack() > 0
-            flips = (self.unseen.refs(f.nonzero()[:, 0]) for f in (before > after, after > before))
-            shares = (float(right.double().mean()) for right in (before, after))
-            self._holdout = Holdout(len(before), *shares, *flips)  # type: ignore[arg-type]
+        """Raises if the held-out set is over its budget."""
+        if not len(self.unseen):
+            return
+        sure = logit(self.options.confidence or SURE)
+        before, after = self.unseen_before > 0, self._unseen_slack() > 0
+        fell = (self._odds["holdout"] >= sure) & (self.unseen.evaluators.odds < sure)
+        changes = before & ~after, after & ~before, fell
+        worse, better, unsure = (self.unseen.refs(change.nonzero()[:, 0]) for change in changes)
+        shares = float(before.double().mean()), float(after.double().mean())
+        self._holdout = Holdout(len(before), *shares, worse, better, unsure)
+        if excess := self._holdout.excess(self.options.max_flips, self.options.max_drop):
+            message = f"every pin could hold, but {excess}. The model is unchanged."
+            raise TuningError(message, self.failed(Reason.OVER_BUDGET, message))
+
+    def _confidence(self) -> dict[str, Confidence]:
+        before, after = self._odds["pins"], torch.full((len(self.bound),), torch.nan).double()
+        after[self.wanted] = self.bound.evaluators.odds[self.wanted]
+        odds = {
+            "learn": (before[: self.learned], after[: self.learned]),
+            "keep": (before[self.learned :], after[self.learned :]),
+            "holdout": (self._odds["holdout"], self.unseen.evaluators.odds),
+        }
+        known = {role: pair for role, pair in odds.items() if not pair[1].isnan().all()}
+        return {role: Confidence(a.sigmoid(), b.sigmoid()) for role, (a, b) in known.items()}
 
     def _unseen_slack(self) -> Tensor:
         unseen = self.unseen
@@ -122,7 +160,9 @@ class Problem:
             message or f"{self.learned:,} learned and {kept:,} kept, all checked on the model",
             self.bound.subsets(self.wanted),
             patch=Patch._between(self.snapshot.changed(), self.model),
-            holdout=self._holdout,
+            confidence=self._confidence(),
+            estimate=self.estimate,
+            variations=self.survival,
             learned=self.learned,
             kept=kept,
             replaced=self.bound.refs(self._replaced, len(self.learn)),
@@ -156,5 +196,12 @@ class Problem:
     ) -> Result:
         seconds, history = time.perf_counter() - self.began, tuple(self.history)
         return Result(
-            status, message, pins, history=history, skipped=self._skipped, seconds=seconds, **more
+            status,
+            message,
+            pins,
+            history=history,
+            holdout=self._holdout,
+            skipped=self._skipped,
+            seconds=seconds,
+            **more,
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from pintune._solver.outcome import Iteration, Reason, Status
+from pintune._tune.holdout import Estimate, Holdout, Survival
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -15,23 +16,15 @@ if TYPE_CHECKING:
     from pintune._tune.patch import Patch
 
 
-@dataclass(frozen=True)
-class Holdout:
-    """Samples that the solver never saw. This is a measurement, and promises nothing."""
+WORRYING_ESTIMATE = 0.02  # At the low end of its interval.
 
-    size: int
-    before: float  # The share that held: accuracy, for labels.
-    after: float
-    negative: list[PinRef] = field(repr=False)  # Right before, wrong after.
-    positive: list[PinRef] = field(repr=False)
 
-    @property
-    def negative_flips(self) -> int:
-        return len(self.negative)
+@dataclass(frozen=True, eq=False)
+class Confidence:
+    """The probability of each sample's answer, through all sets. NaN where there is none."""
 
-    @property
-    def positive_flips(self) -> int:
-        return len(self.positive)
+    before: Tensor
+    after: Tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,6 +47,9 @@ class Result:
     conflicts: list[PinRef] = field(default_factory=list)  # Most at fault for a failure.
     seconds: float = 0.0
     reason: Reason | None = None  # Why it failed.
+    confidence: Mapping[str, Confidence] = field(default_factory=dict)  # By the argument's name.
+    estimate: Estimate | None = None
+    variations: Survival | None = None
 
     @property
     def ok(self) -> bool:
@@ -62,20 +58,36 @@ class Result:
     def __repr__(self) -> str:
         return f"Result({self.status}: {self.message})"
 
+    @property
+    def warning(self) -> str | None:
+        """Says so if the pins hold, but the model got worse on other inputs."""
+        if self.ok and self.holdout and self.holdout.dropped:
+            return f"the pins hold, but the model got worse on the held-out set: {self.holdout}"
+        if self.estimate and not self.holdout and self.estimate.interval[0] > WORRYING_ESTIMATE:
+            return f"the pins hold, but {self.estimate}"
+        return None
+
     def summary(self) -> str:
-        lines = [
+        lines = [f"WARNING: {self.warning}"] if self.warning else []
+        lines.append(
             f"{self.status} in {self.seconds:.2f} s, {len(self.history)} steps: {self.message}"
-        ]
+        )
         if self.skipped:
             lines.append(f"left out: {len(self.skipped):,} of the kept pins did not hold before")
         if self.replaced and self.ok:
             lines.append(f"replaced: {len(self.replaced):,} of the kept pins, by pins to learn")
-        if held := self.holdout:
-            lines.append(
-                f"held out: {held.before:.2%} -> {held.after:.2%} of {held.size:,}; "
-                f"{held.negative_flips:,} went from right to wrong, "
-                f"{held.positive_flips:,} from wrong to right"
-            )
+        medians = [
+            f"{role} {own.before.nanmedian():.1%} -> {own.after.nanmedian():.1%}"
+            for role, own in self.confidence.items()
+        ]
+        if medians:
+            lines.append(f"median confidence: {', '.join(medians)}")
+        if self.variations:
+            lines.append(str(self.variations))
+        if self.holdout:
+            lines.append(f"held out: {self.holdout}")
+        elif self.estimate:
+            lines.append(f"estimate: {self.estimate}")
         if self.ok:
             advice = "" if self.holdout else "; measure them with holdout="
             lines.append(f"Nothing is promised about inputs that aren't pinned{advice}.")

@@ -16,16 +16,19 @@ from pintune._pins.clashes import equal_targets
 from pintune._progress import Progress
 from pintune._solver.confirm import solve_and_confirm
 from pintune._solver.goals import Goals
+from pintune._solver.harm import LeastHarm
 from pintune._solver.objective import LeastChange, Objective
 from pintune._solver.outcome import Reason, Stuck
 from pintune._solver.shrink import Shrink
 from pintune._solver.solve import Solver
 from pintune._solver.working import WorkingSet
 from pintune._tune.distributed import Processes, assembled
+from pintune._tune.holdout import Estimate, Survival
 from pintune._tune.link import LinkLost
 from pintune._tune.memo import recall, remember
 from pintune._tune.options import Options
 from pintune._tune.problem import Problem
+from pintune._tune.reach import bind_variations, reach_of, require_within_reach
 from pintune._tune.result import Result, TuningError
 
 UNCHANGED = "The model is unchanged."
@@ -79,7 +82,8 @@ def _tune(problem: Problem, processes: Processes) -> Tensor:
             unseen.evaluators.add_caches()
     slack = problem.look(_first_slack(problem, half))
     unseen.require_sound(torch.arange(len(unseen)), problem.unseen_before)
-    goals = Goals.of(bound, slack, options.headroom)
+    # Under `LeastHarm`, headroom is a goal that may be missed. Forcing it wrecks a model.
+    goals = Goals.of(bound, slack, options.headroom if reach_of(problem) is None else None)
     working = WorkingSet(bound, problem.wanted, slack, goals, problem.budget.most_rows)
     work = partial(_minimise, problem, working, reference)
     try:
@@ -112,17 +116,38 @@ def _minimise(problem: Problem, working: WorkingSet, reference: Any) -> None:
     working.start()
     if not (len(working.pins) or ((options.shrink or options.runtimes) and len(working.wanted))):
         return
+    pins = working.wanted
+    fixes, reach = pins[working.slack[pins] <= 0], reach_of(problem)
+    seen, unseen = bind_variations(problem, fixes)
     with widened(problem.model):
+        require_within_reach(problem, fixes)
         tape, metric = Tape.of(parameters, close=bool(working.goals.banded.any())), Metric()
         if options.metric == "whitened":
-            pins, measure = working.wanted, defaults_for(problem.learn + problem.keep).metric
-            given = parameters, bound.evaluators, pins, working.slack[pins] > 0, reference
-            metric = problem.budget.fitting(partial(measure, *given, bound.progress))
-    objectives = objectives_for(problem, metric)
-    linearise = Lineariser(bound.evaluators, tape, metric, problem.budget)
-    solver = Solver(working, linearise, problem.began, problem.history)
+            measure, holds = defaults_for(problem.learn + problem.keep).metric, working.slack > 0
+            given = parameters, bound.evaluators, pins, holds[pins], reference, bound.progress
+            metric = problem.budget.fitting(partial(measure, *given, reach is not None))
+        seen.evaluators.add_caches()
+    harm = None
+    if reach is not None:
+        harm = LeastHarm(metric, reach, options.headroom or 0, seen.evaluators.each)
+    solver = Solver(
+        working,
+        Lineariser(bound.evaluators, tape, metric, problem.budget),
+        problem.began,
+        problem.history,
+    )
+    objectives = objectives_for(problem, metric, harm)
     solve_and_confirm(solver, objectives, problem.model, confirm=options.confirm)
+    if bound.evaluators.odds.isfinite().any() and not is_half(problem.model):
+        bound.slack(working.pins)  # Their odds may be those of a step that was not taken.
+    if harm and harm.withheld:
+        problem.estimate = Estimate(len(harm.withheld[0]), int(harm.withheld[1].sum()))
+    if len(unseen):
+        bound.progress.stage("running unseen variations", len(unseen))
+        slack = unseen.slack(torch.arange(len(unseen)), unseen.native)
+        problem.survival = Survival(len(unseen), int((slack > 0).sum()))
 
 
-def objectives_for(problem: Problem, metric: Metric) -> list[Objective]:
-    return [LeastChange(metric), Shrink()] if problem.options.shrink else [LeastChange(metric)]
+def objectives_for(problem: Problem, metric: Metric, harm: LeastHarm | None) -> list[Objective]:
+    first: list[Objective] = [harm] if harm else []
+    return [*first, LeastChange(metric), *([Shrink()] if problem.options.shrink else [])]

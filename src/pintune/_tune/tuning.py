@@ -1,16 +1,18 @@
-"""``tune``: the smallest change that teaches a model new samples and keeps its pins."""
+"""``tune``: teach a model new samples, keep its pins, and harm little else."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
 
 from pintune._model.budget import DEFAULT_BYTES
 from pintune._model.calling import Forward
-from pintune._pins.base import Pins
+from pintune._pins.base import Pins, as_sets
 from pintune._tune.options import Options
 from pintune._tune.result import Result
 from pintune._tune.solving import solve
+from pintune._tune.variations import from_function
 
 
 def tune(
@@ -30,6 +32,11 @@ def tune(
     shrink: bool = False,
     memory: int = DEFAULT_BYTES,
     distributed: bool = False,
+    confidence: float | None = None,
+    reach: float | None = None,
+    vary: Callable[[Any], Any] | None = None,
+    max_flips: int | str | None = None,
+    max_drop: float | None = None,
 ) -> Result:
     """Change ``model`` in place so that ``learn`` holds, and ``keep`` goes on holding.
 
@@ -51,15 +58,24 @@ def tune(
         forward: ``forward(model, batch)`` gives the outputs, for models called in another way.
         check: If false, a failure returns its result and doesn't raise.
         progress: Show a bar. By default, only on a terminal.
-        headroom: The logits by which a fix aims to clear its margin: 0.5 for labels, and 1 for
-            completions. More carries the fix further to similar inputs, and flips more others.
+        headroom: The logits by which a fix aims to clear its margin, in place of the default
+            ``reach``. The least change has 0.5 for labels, and 1 for completions.
         shrink: Go on to the smallest parameters that keep the pins. That forgets what isn't pinned.
         memory: Bytes of working memory for batches, caches, Jacobians and the Gram matrix.
         distributed: Share the sweeps among the ranks of ``torch.distributed``. Each must make the
             same call, and all end with the same weights.
+        confidence: Every fix ends with at least this probability, and a kept pin that has it keeps
+            it. The pins that are returned remember it.
+        reach: From 0, the least change, to 1, which learns the pattern behind the fixes and flips
+            the most other inputs. It is 0.4 for labels; other kinds get the least change.
+        vary: ``vary(x)`` gives a harmless variation of a batch of fixes, or a list of them. The
+            fixes should carry over to these. They are goals, and not pins.
+        max_flips: How many of ``holdout`` may go from right to wrong, or a share such as ``"1%"``.
+        max_drop: By how many points its score may fall. Past either, the call fails.
 
     Raises:
-        TuningError: No solution was found. Its ``result`` names the pins at fault.
+        TuningError: No solution was found, or none within the budget.
+            Its ``result`` names the pins at fault.
         ValueError: The input is malformed.
     """
     options = Options(
@@ -74,5 +90,17 @@ def tune(
         shrink=shrink,
         memory=memory,
         distributed=distributed,
+        confidence=confidence,
+        reach=reach,
+        variations=None if vary is None else from_function(vary, as_sets(learn, "learn")),
+        max_flips=max_flips,
+        max_drop=max_drop,
     )
-    return solve(model, learn, keep, options, check=check)
+    result = solve(model, learn, keep, options, check=check)
+    if result.warning and result.patch:
+        try:
+            warnings.warn(result.warning, stacklevel=2)
+        except Warning:  # The caller takes warnings for errors, and an error changes nothing.
+            result.patch.revert(model)
+            raise
+    return result

@@ -1,0 +1,142 @@
+"""What a change did to inputs that have no pin, and how much of that a user allows."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pintune._pins.base import PinRef
+
+Z = 1.96  # Intervals are of 95%.
+SIGNIFICANT = 0.05
+SURE = 0.9  # The threshold of `unsure`, unless a confidence was asked for.
+
+
+def wilson(count: int, size: int) -> tuple[float, float]:
+    """Wilson's interval for the share behind ``count`` of ``size``."""
+    spread = Z * math.sqrt(count * (size - count) / size + Z**2 / 4)
+    middle = count + Z**2 / 2
+    return max(0.0, (middle - spread) / (size + Z**2)), min(1.0, (middle + spread) / (size + Z**2))
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """Samples that the solver never saw. This is a measurement, and promises nothing."""
+
+    size: int
+    before: float  # The share that held: accuracy, for labels.
+    after: float
+    negative: list[PinRef] = field(repr=False)  # Right before, wrong after.
+    positive: list[PinRef] = field(repr=False)
+    unsure: list[PinRef] = field(repr=False, default_factory=list)  # Right and sure, but no longer.
+
+    @property
+    def negative_flips(self) -> int:
+        return len(self.negative)
+
+    @property
+    def positive_flips(self) -> int:
+        return len(self.positive)
+
+    @property
+    def flip_interval(self) -> tuple[float, float]:
+        """For the share of all such samples that went from right to wrong."""
+        return wilson(self.negative_flips, self.size)
+
+    @property
+    def change_interval(self) -> tuple[float, float]:
+        """For ``after − before``, by Bonett and Price's method for paired shares."""
+        size = self.size + 2
+        up, down = (self.positive_flips + 1) / size, (self.negative_flips + 1) / size
+        spread = Z * math.sqrt((up + down - (up - down) ** 2) / size)
+        return max(-1.0, up - down - spread), min(1.0, up - down + spread)
+
+    @property
+    def dropped(self) -> bool:
+        """Whether more got worse than chance explains: a one-sided sign test at 5%."""
+        flips = self.negative_flips + self.positive_flips
+        logs = (
+            math.lgamma(flips + 1) - math.lgamma(k + 1) - math.lgamma(flips - k + 1)
+            for k in range(self.positive_flips + 1)
+        )
+        return sum(math.exp(log - flips * math.log(2)) for log in logs) < SIGNIFICANT
+
+    def __str__(self) -> str:
+        low, high = (100 * end for end in self.change_interval)
+        return (
+            f"{self.before:.2%} -> {self.after:.2%} of {self.size:,} "
+            f"({low:+.1f} to {high:+.1f} points); {self.negative_flips:,} went from right to "
+            f"wrong, {self.positive_flips:,} from wrong to right"
+        )
+
+    def excess(self, max_flips: float | str | None, max_drop: float | None) -> str | None:
+        """In words, how this is over the budget."""
+        flips, lost = self.negative_flips, self.negative_flips - self.positive_flips
+        if max_flips is not None and flips > (most := allowed_flips(max_flips, self.size)):
+            return (
+                f"{flips:,} of {self.size:,} held-out samples went from right to wrong, "
+                f"and the budget is {most:,}"
+            )
+        if max_drop is not None and 100 * lost > max_drop * self.size + 1e-9:
+            return (
+                f"the held-out score fell by {100 * lost / self.size:.2f} points, from "
+                f"{self.before:.2%} to {self.after:.2%}, and the budget is {max_drop:g}"
+            )
+        return None
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Of the pins that were withheld at first, ``flips`` had lost their answers before mending.
+
+    It stands for right answers that have no pin, as far as those are like the pins.
+    """
+
+    size: int
+    flips: int
+
+    @property
+    def share(self) -> float:
+        return self.flips / self.size
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return wilson(self.flips, self.size)
+
+    def __str__(self) -> str:
+        low, high = self.interval
+        return (
+            f"about {self.share:.1%} ({low:.1%} to {high:.1%}) of right answers without a pin "
+            f"went wrong, going by {self.size:,} pins that were withheld at first"
+        )
+
+
+@dataclass(frozen=True)
+class Survival:
+    """Of ``size`` variations of the fixes that the solver never saw, ``right`` get their answer."""
+
+    size: int
+    right: int
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return wilson(self.right, self.size)
+
+    def __str__(self) -> str:
+        return f"{self.right:,} of {self.size:,} unseen variations of the fixes are right"
+
+
+def allowed_flips(max_flips: float | str, size: int) -> int:
+    """From a count, or from a share of ``size`` written as ``"1.5%"``."""
+    if isinstance(max_flips, str) and max_flips.endswith("%"):
+        try:
+            if 0 <= (percent := float(max_flips[:-1])) <= 100:
+                return math.floor(percent * size / 100 + 1e-9)
+        except ValueError:
+            pass
+    elif isinstance(max_flips, numbers.Integral) and max_flips is not True and max_flips >= 0:
+        return int(max_flips)
+    raise ValueError(f"max_flips is a whole number, or a share such as '1%'; got {max_flips!r}")
