@@ -125,12 +125,12 @@ def test_a_damaged_ledger_stops_every_command(first, command):
 
 
 def test_nothing_is_published_if_the_saved_files_break_a_pin(base, first, monkeypatch):
-    from pintune._cli.integrations.transformers.checkpoint import PretrainedCheckpoint
+    from pintune._cli.tasks.text import TextTask
 
     def lose_the_edit(self, folder):
         shutil.copytree(base, folder, dirs_exist_ok=True)
 
-    monkeypatch.setattr(PretrainedCheckpoint, "save", lose_the_edit)
+    monkeypatch.setattr(TextTask, "save", lose_the_edit)
     outcome = run("fix", base, "--learn", first.learn, "--out", "v", "--json", code=1).json
     assert (outcome["status"], len(outcome["broken"])) == ("broken", 4)
     assert os.listdir() == []
@@ -158,7 +158,7 @@ def test_a_full_disk_leaves_nothing_behind(first, room):
 KILLED_IN_MID_WRITE = """
 import os, sys
 from pintune._cli.main import main
-from pintune._cli.jobs import publishing
+from pintune._cli.operations import publishing
 publishing.write_ledger = lambda *_: os.kill(os.getpid(), int(sys.argv[1]))
 sys.exit(main(sys.argv[2:]))
 """

@@ -44,7 +44,7 @@ def test_edits_show_in_plain_generate_and_carry_to_the_next_round(speaker):
 
 
 def test_the_report_shows_generations_and_perplexity(speaker, monkeypatch):
-    monkeypatch.setattr("pintune._cli.jobs.fluency.WORRYING_RISE", -1.0)
+    monkeypatch.setattr("pintune._cli.huggingface.perplexity.WORRYING_RISE", -1.0)
     files = "--learn", "edits.csv", "--reference", "text.txt"
     outcome = run("fix", "base", *files, "--out", "v1", "--json")
     model, tokenizer = plain("v1")

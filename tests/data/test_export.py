@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pintune._cli.formats.export import unguarded, write_predictions
 from pintune._cli.formats.reading import read_table
-from pintune._cli.formats.table import Dialect, Table, Wanted
+from pintune._cli.formats.table import Reading, Table, Wanted
 
 RISKY = ["=1+1", "+cmd|x", "-2+3", "@SUM(A1)", "\t=1", "\r=1", " =1", "'=1"]
 
@@ -37,5 +37,5 @@ def test_predictions_read_back_as_the_texts_that_they_were(tmp_path):
     texts = [*RISKY, "'tis fine"]
     content = exported(["text"], [[text] for text in texts], ["a"] * len(texts))
     (tmp_path / "f.csv").write_bytes(content.encode())
-    table = unguarded(read_table(str(tmp_path / "f.csv"), Wanted([("text",)]), Dialect()))
+    table = unguarded(read_table(str(tmp_path / "f.csv"), Wanted([("text",)]), Reading()))
     assert [cells[0] for _, cells in table.rows] == texts

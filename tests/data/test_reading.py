@@ -7,7 +7,7 @@ import pytest
 
 from pintune._cli.formats.cells import text_of
 from pintune._cli.formats.reading import read_table
-from pintune._cli.formats.table import Dialect, Wanted
+from pintune._cli.formats.table import Reading, Wanted
 
 WANTED = Wanted([("text",)], [("label",)])
 ROWS = [['Café, "good"', "1"], ["NA", "0"], ["two\nlines; ok", "1"]]
@@ -15,7 +15,7 @@ CLEAN = 'text,label\n"Café, ""good""",1\nNA,0\n"two\nlines; ok",1\n'
 
 
 def cells(path, wanted=WANTED, **dialect):
-    table = read_table(str(path), wanted, Dialect(**dialect))
+    table = read_table(str(path), wanted, Reading(**dialect))
     positions = [table.find((name,)) for name in ("text", "label")]
     return [[text_of(row[i]) for i in positions if i is not None] for _, row in table.rows]
 
@@ -84,7 +84,7 @@ def test_a_quote_in_unquoted_tsv_is_text(tmp_path):
 
 def test_a_title_that_names_the_target_is_not_the_header(tmp_path):
     path = saved(tmp_path, "kind\nsize;kind\n1,5;a\n")
-    table = read_table(str(path), Wanted([("kind",)], others=True), Dialect())
+    table = read_table(str(path), Wanted([("kind",)], others=True), Reading())
     assert (table.columns, table.rows) == (["size", "kind"], [(3, ["1,5", "a"])])
 
 

@@ -1,7 +1,6 @@
 import pytest
 
-from pintune._cli.formats.pins import Label
-from pintune._cli.integrations.label_names import LabelNames
+from pintune._cli.heads.label_names import Label, LabelNames
 
 MOODS = ["NEGATIVE", "POSITIVE"]
 

@@ -1,15 +1,16 @@
+import copy
 from pathlib import Path
 
 import pytest
 import torch
 
 from pintune._cli.formats.table import Table
-from pintune._cli.integrations.options import Options
-from pintune._cli.integrations.tables.checkpoint import TableCheckpoint
-from pintune._cli.integrations.tables.features import Numeric, TableEncoder
-from pintune._cli.integrations.tables.inference import infer_encoder, infer_task
-from pintune._cli.integrations.tables.networks import Mlp, Ode
-from pintune._cli.integrations.tasks import Classes, Regression
+from pintune._cli.heads.classes import Classes
+from pintune._cli.heads.regression import Regression
+from pintune._cli.tables.features import Numeric, TableEncoder
+from pintune._cli.tables.inference import infer_encoder, infer_head
+from pintune._cli.tables.networks import Mlp, Ode
+from pintune._cli.tasks.table import TableTask
 
 
 def table(**columns):
@@ -20,7 +21,7 @@ def table(**columns):
 def test_numbers_are_standardised_and_categories_one_hot():
     data = table(y="aba", x=["1", "NA", "3"], c=["Red", " red", "Blue"], same=[5, 5, 5])
     encoder, _ = infer_encoder(data, 0, [], [])
-    x = encoder.encode(encoder.samples(data, Options()), Options())
+    x = encoder.encode(encoder.samples(data))
     assert x.tolist() == [[-1, 0, 0, 1, 0], [0, 1, 0, 1, 0], [1, 0, 1, 0, 0]]
 
 
@@ -49,7 +50,7 @@ def test_a_stray_word_among_numbers_is_refused_unless_the_column_is_categorical(
     ],
 )
 def test_a_clear_task_is_inferred(values, expected):
-    task = infer_task(table(y=values), 0, None, None)
+    task = infer_head(table(y=values), 0, None, None)
     assert expected in (task, type(task))
 
 
@@ -64,15 +65,17 @@ def test_a_clear_task_is_inferred(values, expected):
 )
 def test_an_unclear_or_impossible_task_is_refused(values, kind, message):
     with pytest.raises(ValueError, match=message):
-        infer_task(table(y=values), 0, kind, None)
+        infer_head(table(y=values), 0, kind, None)
 
 
 @pytest.mark.parametrize("network", [Ode(), Mlp()])
 def test_new_classes_change_no_answer_and_come_off_exactly(network):
     encoder = TableEncoder([Numeric("x", 0, 1, gaps=True)], "y")
-    small = TableCheckpoint.untrained(encoder, Classes(("a", "b", "c")), network)
-    large, x = small.relabelled("abcde"), 3 * torch.randn(200, 2)
+    small = TableTask(encoder, Classes(("a", "b", "c")), network)
+    large, x = copy.deepcopy(small), 3 * torch.randn(200, 2)
+    large.relabel("abcde")
     torch.testing.assert_close(large.module(x)[:, :3], small.module(x))
     assert torch.equal(large.module(x).argmax(1), small.module(x).argmax(1))
-    again = large.relabelled("abc").module.state_dict()
+    large.relabel("abc")
+    again = large.module.state_dict()
     torch.testing.assert_close(again, small.module.state_dict(), rtol=0, atol=0)

@@ -4,7 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from pintune._cli.formats.pins import Label, Pin, Sample, Tags, Value
+from pintune._cli.formats.pins import Pin, Sample
+from pintune._cli.heads.classes import Tags
+from pintune._cli.heads.label_names import Label
+from pintune._cli.heads.regression import Value
 from pintune._cli.store.folder import read_ledger, write_ledger
 from pintune._cli.store.ledger import Ledger, Round
 

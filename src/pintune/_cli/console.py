@@ -12,8 +12,9 @@ def say(text: str) -> None:
     print(_harmless(text, sys.stdout.encoding))
 
 
-def note(text: str) -> None:
-    print(_harmless(f"pintune: {text}", sys.stderr.encoding), file=sys.stderr)
+def note(*texts: str) -> None:
+    for text in texts:
+        print(_harmless(f"pintune: {text}", sys.stderr.encoding), file=sys.stderr)
 
 
 def say_json(content: Mapping[str, Any]) -> None:

@@ -3,12 +3,6 @@
 import argparse
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from pintune._cli.console import note
-
-if TYPE_CHECKING:
-    from pintune._cli.jobs.subject import Settings
 
 MODEL = "a folder, or a name on the Hugging Face Hub"
 
@@ -84,19 +78,3 @@ def add_dialect(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="the first row is data, and the columns are column_1, column_2, ...",
     )
-
-
-def settings(args: argparse.Namespace) -> "Settings":
-    """From whichever of the flags above the command has."""
-    from dataclasses import fields
-
-    from pintune._cli.formats.table import Dialect
-    from pintune._cli.integrations.options import Options
-    from pintune._cli.jobs.subject import Settings
-
-    given = vars(args)
-    options = Options(**{field.name: given.get(field.name) for field in fields(Options)})
-    dialect = Dialect(
-        given.get("encoding"), {"point": ".", "comma": ","}.get(given.get("decimal", ""))
-    )
-    return Settings(options, dialect, given.get("device", "cpu"), note)

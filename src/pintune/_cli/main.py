@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pintune import __version__
 from pintune._cli import commands
 from pintune._cli.console import note, say_json
-from pintune._cli.jobs.refusal import RefusedError
+from pintune._cli.operations.refusal import RefusedError
 from pintune._cli.store.pin_lines import pin_record
 from pintune._errors import TuningError
 

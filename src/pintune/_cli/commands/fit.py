@@ -29,33 +29,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=flags.whole, default=0, help="default: 0")
     flags.add_json(parser)
     flags.add_dialect(parser)
+    parser.set_defaults(device="cpu")
 
 
 def run(args: argparse.Namespace) -> int:
-    from pintune._cli.integrations.tasks import Classes
-    from pintune._cli.jobs.fitting import FitRequest, fit
+    from pintune._cli.operations.fitting import fit
 
-    request = FitRequest(
-        args.table,
-        args.target,
-        args.out,
-        task=args.task,
-        network=args.model,
-        holdout=args.holdout,
-        ignore=args.ignore,
-        categorical=args.categorical,
-        epochs=args.epochs,
-        seed=args.seed,
-    )
-    fitted = fit(request, flags.settings(args))
-    step, task, encoder = fitted.step, fitted.checkpoint.task, fitted.checkpoint.encoder
-    rows = step.learned + step.skipped
+    task, step = fit(args)
+    encoder, rows = task.encoder, step.learned + step.skipped
     if args.json:
         say_json(
             {
                 "ok": True,
                 "status": "fitted",
-                "task": "classify" if isinstance(task, Classes) else "regress",
+                "task": task.head.goal,
                 "columns": [feature.name for feature in encoder.features],
                 "rows": rows,
                 "pins": step.pins,
@@ -65,14 +52,9 @@ def run(args: argparse.Namespace) -> int:
             }
         )
         return 0
-    if isinstance(task, Classes):
-        what = f"{len(task.names):,} classes"
-    else:
-        what = f"a number, right within {task.tolerance:g}"
+    target = f"{quoted(encoder.label_column)} ({task.head})"
     columns = counted(len(encoder.features), "column")
-    say(
-        f"Trained an {args.model.upper()} for {quoted(encoder.label_column)} ({what}) on {columns}."
-    )
+    say(f"Trained an {args.model.upper()} for {target} on {columns}.")
     shared = f" ({step.pins:,} are distinct)" if step.pins < step.learned else ""
     say(f"It gets {step.learned:,} of {counted(rows, 'row')} right, and those are pinned{shared}.")
     if step.holdout:

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 from pintune._cli import flags
 from pintune._cli.console import held_out, holding, say, say_json
 from pintune._cli.formats.cells import counted
-from pintune._cli.jobs.refusal import RefusedError
+from pintune._cli.operations.refusal import RefusedError
 
 if TYPE_CHECKING:
-    from pintune._cli.jobs.fixing import Fixed
+    from pintune._cli.report.content import Findings
+    from pintune._cli.store.ledger import Round
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -104,36 +105,27 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--train works in one process; run it without torchrun")
     if launched and args.device == "cuda":
         args.device = f"cuda:{os.environ['LOCAL_RANK']}"
-    from pintune._cli.jobs.fixing import FixRequest, assist, fix
-    from pintune._cli.jobs.solving import Dials
+    from pintune._cli.operations.fixing import assist, fix
     from pintune._cli.store.pin_lines import pin_record
+    from pintune._tune.options import Options
 
-    dials = Dials(
+    options = Options(
+        params=args.params or None,
         replace=args.replace,
-        params=args.params,
         headroom=args.headroom,
-        schedule=(args.epochs, args.learning_rate) if args.train else None,
+        epochs=args.epochs,
+        learning_rate=args.learning_rate,
         memory=int(args.memory * 2**30),
         distributed=launched,
-    )
-    request = FixRequest(
-        args.model,
-        args.learn,
-        args.out,
-        keep=args.keep,
-        holdout=args.holdout,
-        reference=args.reference,
-        new_labels=args.new_label,
-        dials=dials,
-        bare=args.no_pins,
+        confirm=False,  # Every pin is run from the saved files.
     )
     if launched and int(os.environ["RANK"]):
         args.json = False  # The first process speaks for all.
         with suppress(RefusedError):
-            assist(request, flags.settings(args))
+            assist(args, options)
         return 0
-    fixed = fix(request, flags.settings(args))
-    step, seconds = fixed.step, time.perf_counter() - start
+    step, found = fix(args, options)
+    seconds = time.perf_counter() - start
     if args.json:
         say_json(
             {
@@ -145,29 +137,29 @@ def run(args: argparse.Namespace) -> int:
                 "skipped": step.skipped,
                 "holdout": step.holdout,
                 "seconds": seconds,
-                "replaced": len(fixed.replaced),
+                "replaced": len(found.replaced),
                 "new_labels": step.new_labels,
-                "skipped_rows": [pin_record(pin) for pin in fixed.skipped],
-                "perplexity": step.perplexity,
+                "skipped_rows": [pin_record(pin) for pin in found.skipped],
+                **step.measure_keys,
                 "out": args.out,
             }
         )
     else:
-        _summarise(fixed)
+        _summarise(step, found)
         report = "" if args.no_pins else f"; see {args.out / 'report.html'}"
         say(f"Wrote {args.out} in {seconds:.0f} s{report}")
     return 0
 
 
-def _summarise(fixed: "Fixed") -> None:
-    step = fixed.step
+def _summarise(step: "Round", found: "Findings") -> None:
     say(f"Learned {counted(step.learned, 'fix')}. {holding(step.pins)} on the saved files.")
-    if fixed.skipped:
+    if found.skipped:
         say(f"Skipped {counted(step.skipped, 'row')} of --keep that the model already got wrong.")
-    if fixed.replaced:
-        say(f"Replaced {counted(len(fixed.replaced), 'pin')} that a fix contradicts.")
-    if change := step.perplexity:
-        say(f"Perplexity on ordinary text: {change['before']:.2f} -> {change['after']:.2f}.")
+    if found.replaced:
+        say(f"Replaced {counted(len(found.replaced), 'pin')} that a fix contradicts.")
+    for name, change in step.measures.items():
+        title = found.titles[name]
+        say(f"{title[0].upper()}{title[1:]}: {change['before']:.2f} -> {change['after']:.2f}.")
     if step.holdout:
         say(f"{held_out(step.holdout)}.")
     else:

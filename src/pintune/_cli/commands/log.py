@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from pintune._cli.store.folder import read_ledger, round_record
 
-    ledger = read_ledger(args.folder)
+    ledger = read_ledger(args.folder, lambda path, *_: path.read_bytes().splitlines())
     if args.json:
         rounds = [
             {"round": number, **round_record(step), "removed": len(step.removed)}
@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> int:
             say(f"  new labels: {listed(step.new_labels)}")
         if step.holdout:
             say(f"  {held_out(step.holdout)}")
-        if change := step.perplexity:
-            say(f"  perplexity {change['before']:.2f} -> {change['after']:.2f}")
+        for name, change in step.measures.items():
+            say(f"  {name} {change['before']:.2f} -> {change['after']:.2f}")
     if not ledger.rounds:
         say("No rounds: all have been undone.")
     return 0

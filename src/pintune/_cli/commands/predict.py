@@ -17,14 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pintune._cli.formats.export import unguarded, write_predictions
-    from pintune._cli.jobs.running import predictions
-    from pintune._cli.jobs.subject import Subject
+    from pintune._cli.formats.export import write_predictions
+    from pintune._cli.operations.model import Model
+    from pintune._cli.operations.running import predictions
 
-    subject = Subject.open(args.model, flags.settings(args))
-    table = subject.table(args.file)
-    given = predictions(subject, subject.samples(table))
+    model = Model.open(args.model, args)
+    table = model.table(args.file)
+    given = predictions(model.task, model.task.samples(table))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
-    write_predictions(unguarded(table), [prediction.text for prediction in given], sys.stdout)
+    write_predictions(table, [prediction.text for prediction in given], sys.stdout)
     return 0

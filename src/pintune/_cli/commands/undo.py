@@ -14,9 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pintune._cli.jobs.revising import undo
+    from pintune._cli.operations.revising import undo
 
-    ledger = undo(args.folder, args.out, flags.settings(args))
+    ledger = undo(args.folder, args)
     pins, rounds = len(ledger.pins), len(ledger.rounds)
     if args.json:
         say_json({"ok": True, "status": "undone", "pins": pins, "rounds": rounds, "out": args.out})

@@ -26,12 +26,12 @@ def run(args: argparse.Namespace) -> int:
     if args.all == (args.file is not None):
         raise ValueError("unpin needs either a FILE of inputs to release, or --all")
 
-    from pintune._cli.jobs.revising import strip, unpin
+    from pintune._cli.operations.revising import strip, unpin
 
     if args.all:
-        removed, pins = strip(args.folder, args.out, flags.settings(args)), 0
+        removed, pins = strip(args.folder, args), 0
     else:
-        step = unpin(args.folder, args.file, args.out, flags.settings(args))
+        step = unpin(args.folder, args.file, args)
         removed, pins = len(step.removed), step.pins
     if args.json:
         outcome = {"ok": True, "status": "unpinned", "pins": pins, "removed": removed}

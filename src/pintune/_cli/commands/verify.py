@@ -24,22 +24,23 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"{args.model} is not a folder with pins; name one with --pins DIR")
     ledger = read_ledger(args.model if args.pins is None else args.pins)
 
-    from pintune._cli.jobs.subject import Subject
-    from pintune._cli.jobs.verdict import judge
+    from pintune._cli.operations.model import Model
+    from pintune._cli.operations.running import margins, predictions
 
-    broken = judge(Subject.open(args.model, flags.settings(args), ledger)).broken
+    task = Model.open(args.model, args, ledger).task
+    found = zip(ledger.pins, margins(task, ledger.pins), strict=True)
+    broken = [(pin, margin) for pin, margin in found if margin <= 0]
+    said = predictions(task, [pin.sample for pin, _ in broken])
     if args.json:
         rows = [
-            pin_record(row.pin)
-            | {"prediction": row.prediction.text}
-            | {"margin": row.margin if math.isfinite(row.margin) else None}
-            for row in broken
+            pin_record(pin) | {"prediction": p.text, "margin": m if math.isfinite(m) else None}
+            for (pin, m), p in zip(broken, said, strict=True)
         ]
         status = "broken" if broken else "verified"
         say_json({"ok": not broken, "status": status, "pins": len(ledger.pins), "broken": rows})
     elif broken:
-        for row in broken:
-            say(f"{row.pin}, but the model says {printable(row.prediction.text)}")
+        for (pin, _), prediction in zip(broken, said, strict=True):
+            say(f"{pin}, but the model says {printable(prediction.text)}")
         say(f"{len(broken):,} of {counted(len(ledger.pins), 'pin')} broken.")
         say("To mend them, pass the folder with the pins to pintune fix as --learn.")
     else:

@@ -4,8 +4,9 @@ That is what lets a model with another tokenizer, scaling or order of labels be 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from pintune._cli.formats.cells import printable, text_of
 
@@ -34,65 +35,30 @@ class Sample:
 
     @property
     def texts(self) -> tuple[str, ...]:
-        """The input for a person to read: one entry, or two for a pair of texts."""
-        if self.name is not None:
-            return (self.name,)
-        if self.inputs.keys() in ({"prompt"}, {"message"}):
-            return tuple(map(text_of, self.inputs.values()))
-        if "text" in self.inputs and self.inputs.keys() <= {"text", "text_pair"}:
-            return tuple(map(text_of, self.inputs.values()))
-        return (", ".join(f"{k}={text_of(v) or 'NA'}" for k, v in self.inputs.items()),)
+        """The input for a person to read."""
+        return tuple(map(text_of, self.inputs.values()))
 
     def __str__(self) -> str:
         return f'{printable(self.where, 200)} "{printable(" | ".join(self.texts))}"'
 
 
 @dataclass(frozen=True)
-class Label:
-    """A class. ``index`` tells equal names apart, and serves models whose classes have none."""
+class Answer:
+    """What a pin asks of a model. A task defines its own kinds, each with a ``__str__``.
 
-    label: str
-    index: int
+    The fields are the keys that a folder stores: JSON's values, with tuples for lists.
+    """
 
-    def __str__(self) -> str:
-        return self.label
+    exact: ClassVar[bool] = True
+    """Whether a model that meets it says just this, so that a report need not ask the model."""
 
+    @property
+    def group(self) -> object:
+        """Only answers of one group may share a set of pins."""
+        return None
 
-@dataclass(frozen=True)
-class Tags:
-    """All the classes that a multi-label model must give."""
-
-    labels: tuple[str, ...]
-
-    def __str__(self) -> str:
-        return "|".join(self.labels) or "(none)"
-
-
-@dataclass(frozen=True)
-class Value:
-    value: float
-    tolerance: float
-
-    def __str__(self) -> str:
-        return f"{self.value:.7g} ± {self.tolerance:g}"
-
-
-@dataclass(frozen=True)
-class Completion:
-    """What a language model must go on with."""
-
-    completion: str
-    end: bool = False
-    """Whether it must stop there."""
-    subject: str | None = field(default=None, compare=False)
-    tokens: tuple[int, ...] | None = field(default=None, compare=False)
-    """How the model spelt it, if it was recorded."""
-
-    def __str__(self) -> str:
-        return self.completion
-
-
-Answer = Label | Tags | Value | Completion
+    def is_met_by(self, prediction: "Prediction") -> bool:
+        return prediction.answer == self
 
 
 @dataclass(frozen=True)
@@ -100,16 +66,6 @@ class Prediction:
     answer: Answer
     text: str
     probability: float | None = None
-
-    def satisfies(self, wanted: Answer) -> bool:
-        if isinstance(wanted, Value) and isinstance(self.answer, Value):
-            return abs(self.answer.value - wanted.value) <= wanted.tolerance
-        if isinstance(wanted, Completion) and isinstance(self.answer, Completion):
-            # A prediction has a fixed number of tokens, so it may stop short of what is wanted.
-            said = self.answer.completion[: len(wanted.completion)]
-            stopped = self.text == wanted.completion or len(said) < len(wanted.completion)
-            return wanted.completion.startswith(said) and (stopped or not wanted.end)
-        return self.answer == wanted
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from pathlib import Path
 from pintune._cli.formats.delimited import read_delimited
 from pintune._cli.formats.header import split_header
 from pintune._cli.formats.records import read_json, read_parquet
-from pintune._cli.formats.table import Dialect, Row, Table, Wanted
+from pintune._cli.formats.table import Reading, Row, Table, Wanted
 from pintune._cli.formats.workbook import read_workbook
 
 _UNSUPPORTED = {".xls", ".xlsb", ".ods", ".numbers", ".zip", ".gz", ".pkl", ".pt", ".npy", ".npz"}
 
 
-def read_table(name: str, wanted: Wanted, dialect: Dialect) -> Table:
+def read_table(name: str, wanted: Wanted, reading: Reading) -> Table:
     """The table in the file ``name``, which has rows and every required column.
 
     ``book.xlsx#Sheet`` names a sheet. A file with an unknown ending is read as CSV.
@@ -26,17 +26,17 @@ def read_table(name: str, wanted: Wanted, dialect: Dialect) -> Table:
     if suffix in (".parquet", ".pq"):
         columns, rows = read_parquet(path)
     elif suffix in (".jsonl", ".ndjson", ".json"):
-        columns, rows = read_json(name, _text(path, dialect))
+        columns, rows = read_json(name, _text(path, reading))
     elif suffix in (".xlsx", ".xlsm"):
         rows = read_workbook(path, sheet, wanted)
     else:
-        rows, separator = read_delimited(name, _text(path, dialect), wanted)
+        rows, separator = read_delimited(name, _text(path, reading), wanted)
     if not rows:
         raise ValueError(f"{name} has no rows")
     if columns is None:
-        delimited = separator is not None
-        columns, rows = split_header(name, rows, wanted, header=dialect.header, delimited=delimited)
-    table = Table(name, columns, rows, path.parent, separator, dialect.decimal)
+        header, delimited = reading.header is not False, separator is not None
+        columns, rows = split_header(name, rows, wanted, header=header, delimited=delimited)
+    table = Table(name, columns, rows, path.parent, separator, reading.decimal)
     for names in wanted.required:
         table.position(names, wanted.advice)
     if not rows:
@@ -56,8 +56,8 @@ def _located(name: str) -> tuple[Path, str | None]:
     raise ValueError(f"{name}: no such file")
 
 
-def _text(path: Path, dialect: Dialect) -> str:
-    encoding = dialect.encoding or "utf-8"
+def _text(path: Path, reading: Reading) -> str:
+    encoding = reading.encoding or "utf-8"
     try:
         return codecs.decode(path.read_bytes(), encoding).removeprefix("\ufeff")
     except LookupError:

@@ -1,10 +1,13 @@
 """A table read from a file, and the description of the table that a caller is looking for."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
-from pintune._cli.formats.cells import Cell, listed, loose, quoted
+from pintune._cli.formats.cells import Cell, is_blank, listed, loose, quoted, text_of
+
+MOST_CHARACTERS = 1_000_000
 
 Names = tuple[str, ...]
 """The names that one column may go by, best first."""
@@ -30,12 +33,35 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """What a file cannot say about itself."""
+class Reading:
+    """How to read a user's files. Each field is a flag, and ``None`` where that was not given."""
 
     encoding: str | None = None
     decimal: str | None = None
-    header: bool = True
+    label_column: str | None = None
+    text_column: str | None = None
+    pair_column: str | None = None
+    image_column: str | None = None
+    truncate: bool | None = None
+    header: bool | None = None
+    tolerance: float | None = None
+    chat: bool | None = None
+    end: bool | None = None
+    tokens: int | None = None
+
+    @classmethod
+    def of(cls, flags: Mapping[str, Any]) -> "Reading":
+        mark = {"point": ".", "comma": ","}.get(flags.get("decimal", ""))
+        return cls(decimal=mark).filled(flags)
+
+    def filled(self, values: Mapping[str, Any]) -> "Reading":
+        gaps = [field.name for field in fields(self) if getattr(self, field.name) is None]
+        return replace(self, **{name: values.get(name) for name in gaps})
+
+    def remembered(self) -> dict[str, Any]:
+        """What a folder keeps for later commands. The rest is about one file."""
+        lasting = replace(self, encoding=None, decimal=None, end=None)
+        return {name: value for name, value in asdict(lasting).items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -75,3 +101,13 @@ class Table:
 
     def where(self, number: int) -> str:
         return f"{self.name}, row {number}" if self.numbered else self.name
+
+    def text(self, row: Row, position: int) -> str:
+        """A cell that must hold a text."""
+        number, cells = row
+        text, blank = text_of(cells[position]), is_blank(cells[position])
+        if blank or len(text) > MOST_CHARACTERS:
+            problem = "is empty" if blank else f"has over {MOST_CHARACTERS:,} characters"
+            column = quoted(self.columns[position])
+            raise ValueError(f"{self.where(number)}: column {column} {problem}")
+        return text

@@ -1,10 +1,12 @@
 """What a report shows."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pintune._cli.formats.pins import Pin, Prediction
 from pintune._cli.store.ledger import Ledger
+from pintune._cli.tasks.base import Task
+from pintune._solver.outcome import Iteration
 
 # Longer lists are cut, so that the page opens at once. It says where it has done so.
 MOST_FIXES, MOST_ROWS = 1000, 200
@@ -15,15 +17,6 @@ class Change:
     pin: Pin
     before: Prediction
     after: Prediction
-
-
-@dataclass(frozen=True)
-class Step:
-    """The pins that the solver was working on, after one of its steps."""
-
-    broken: int
-    violation: float
-    seconds: float
 
 
 @dataclass(frozen=True)
@@ -38,11 +31,11 @@ class Findings:
     released: Sequence[Pin] = ()
     wrong: int = 0
     """How many of the fixes the model got wrong at first."""
-    steps: Sequence[Step] = ()
+    steps: Sequence[Iteration] = ()
     seconds: float = 0.0
     notes: Sequence[str] = ()
-    perplexity: Mapping[str, float] | None = None
-    """A language model's, ``before`` and ``after``."""
+    titles: Mapping[str, str] = field(default_factory=dict)
+    """Of the round's measures."""
     undone: bool = False
     """Whether the ledger's last round is older than this report."""
 
@@ -53,6 +46,5 @@ class Report:
     ledger: Ledger
     margins: Sequence[float]
     """One for each pin, measured on the saved files."""
-    unit: str
-    platform: str
+    task: Task
     findings: Findings

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import re
 from functools import cache
 from pathlib import Path
 
@@ -30,14 +29,16 @@ def render(report: Report) -> str:
         number="{:,}".format,
         percent="{:.1%}".format,
         short="{:.3g}".format,
-        spaced=_spaced,
         thumbnail=cache(_thumbnail),
     )
+    environment.globals["cell"] = report.task.cell
+    weight = next(report.task.module.parameters())
     ledger, findings = report.ledger, report.findings
     pins = sorted(zip(report.margins, ledger.pins, strict=True), key=lambda row: row[0])
     return environment.get_template("report.html.jinja").render(
         report=report,
         found=findings,
+        platform=f"{weight.device.type}, {str(weight.dtype).removeprefix('torch.')}",
         step=ledger.rounds[-1] if ledger.rounds and not findings.undone else None,
         pins=pins,
         margin_of={pin.key: margin for margin, pin in pins},
@@ -46,11 +47,6 @@ def render(report: Report) -> str:
         most=MOST_ROWS,
         version=__version__,
     )
-
-
-def _spaced(answer: object) -> str:
-    """Whether a completion starts with a space decides whether it is right."""
-    return re.sub("^ ", "␣", str(answer))
 
 
 def _thumbnail(path: Path) -> str:

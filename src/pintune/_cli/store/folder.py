@@ -1,24 +1,28 @@
 """The ``pintune/`` part of an output folder, as docs/folders.md describes it.
 
 ``ledger.json`` has a checksum of itself and of every other file, so that a lost or altered pin is
-an error and never a smaller promise. Readers ignore keys that they do not know; a change that an
-older reader must not ignore needs a new ``VERSION``, and every older version stays readable.
+an error and never a smaller promise. Readers ignore keys of it that they do not know; a change that
+an older reader must not ignore needs a new ``VERSION``, and every older version stays readable.
 """
 
 import hashlib
 import json
 import shutil
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from pintune._cli.formats.cells import quoted
 from pintune._cli.formats.versioned import DamagedError, read_document, write_document
 from pintune._cli.store.ledger import Ledger, Round
-from pintune._cli.store.pin_lines import dump_pins, parse_pins
+from pintune._cli.store.pin_lines import dump_pins, read_pins
+from pintune._cli.tasks import TASKS
 
 FORMAT, VERSION = "pintune-ledger", 1
 _HOME, _LEDGER, _PINS = "pintune", "ledger.json", "pins.jsonl"
-_ROUND_KEYS = [field.name for field in fields(Round) if field.name not in ("removed", "patch")]
+_APART = ("removed", "patch", "measures")
+_ROUND_KEYS = [field.name for field in fields(Round) if field.name not in _APART]
 
 
 def has_ledger(folder: str | Path) -> bool:
@@ -60,10 +64,11 @@ def write_ledger(ledger: Ledger, folder: Path) -> None:
 
 
 def round_record(step: Round) -> dict[str, Any]:
-    return {key: getattr(step, key) for key in _ROUND_KEYS}
+    return {key: getattr(step, key) for key in _ROUND_KEYS} | step.measure_keys
 
 
-def read_ledger(folder: str | Path) -> Ledger:
+def read_ledger(folder: str | Path, read: Callable[..., list[Any]] = read_pins) -> Ledger:
+    """To ``read`` pins takes their task, and so torch. Their lines are enough to count them."""
     if not has_ledger(folder):
         if not Path(folder).is_dir():
             raise ValueError(f"{folder}: no such folder")
@@ -73,7 +78,10 @@ def read_ledger(folder: str | Path) -> Ledger:
     if index.pop("checksum", None) != _checksum(index):
         raise DamagedError(home / _LEDGER, "has been altered")
     try:
-        return _assembled(index, _checked_files(home, index["files"]))
+        if index["kind"] not in TASKS:
+            kind = quoted(index["kind"])
+            raise ValueError(f"{folder} has pins of the unknown kind {kind}: upgrade pintune")
+        return _assembled(index, _checked_files(home, index["files"]), read)
     except (KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
         raise DamagedError(home / _LEDGER, f"does not describe this folder ({error})") from None
 
@@ -89,20 +97,25 @@ def _checked_files(home: Path, checksums: dict[str, str]) -> dict[str, Path]:
     return {name: home / name for name in checksums}
 
 
-def _assembled(index: dict[str, Any], files: dict[str, Path]) -> Ledger:
-    images = {path.name: path for path in files.values()} if index["kind"] == "image" else None
-    rounds = []
+def _assembled(
+    index: dict[str, Any], files: dict[str, Path], read: Callable[..., list[Any]]
+) -> Ledger:
+    kind, rounds = index["kind"], []
     for number, record in enumerate(index["rounds"], 1):
         removed = files.get(_round_file(number, "removed.jsonl"))
         rounds.append(
             Round(
                 **{key: record[key] for key in _ROUND_KEYS if key in record},
-                removed=parse_pins(removed.read_bytes(), images) if removed else (),
+                removed=read(removed, kind, files) if removed else (),
                 patch=files.get(_round_file(number, "patch.safetensors")),
+                measures={key: value for key, value in record.items() if _is_measure(value)},
             )
         )
-    pins = parse_pins(files[_PINS].read_bytes(), images)
-    return Ledger(index["kind"], index["options"], pins, rounds)
+    return Ledger(kind, index["options"], read(files[_PINS], kind, files), rounds)
+
+
+def _is_measure(value: object) -> bool:
+    return isinstance(value, dict) and value.keys() == {"before", "after"}
 
 
 def _round_file(number: int, name: str) -> str:

@@ -32,14 +32,19 @@ class Round:
     pintune: str = __version__
     removed: Sequence[Pin] = ()
     patch: Path | None = None
-    perplexity: Mapping[str, float] | None = None
-    """A language model's, ``before`` and ``after``."""
+    measures: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """What the task measured, by name: ``before`` and ``after``."""
+
+    @property
+    def measure_keys(self) -> dict[str, Any]:
+        """In version 1 and in ``--json``, every round has a perplexity, if only a null one."""
+        return {"perplexity": None, **self.measures}
 
 
 @dataclass(frozen=True)
 class Ledger:
     kind: str
-    """What the inputs are: ``text``, ``prompt``, ``image`` or ``table``."""
+    """Its task's key in ``tasks.TASKS``."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """The column names and other reading options that later commands default to."""
     pins: Sequence[Pin] = ()

@@ -1,12 +1,15 @@
 """Pins as JSON Lines. The ledger's version covers this format."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pintune._cli.formats.pins import Answer, Completion, Label, Pin, Sample, Tags, Value
+from pintune._cli.formats.cells import listed
+from pintune._cli.formats.pins import Answer, Pin
+from pintune._cli.tasks import task_type
 
 
 def pin_record(pin: Pin) -> dict[str, Any]:
@@ -28,24 +31,32 @@ def dump_pins(pins: Sequence[Pin]) -> bytes:
     return "".join(lines).encode(errors="backslashreplace")
 
 
-def parse_pins(content: bytes, images: dict[str, Path] | None) -> list[Pin]:
-    """``images`` has the stored image files by name, if the pins are on images."""
-    pins = []
-    for line in content.splitlines():
+def read_pins(path: Path, kind: str, files: Mapping[str, Path]) -> list[Pin]:
+    """``files`` are the folder's, by name. A key that no code here would check is refused."""
+    task, pins = task_type(kind), []
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
         record = json.loads(line)
-        inputs = record["inputs"]
-        picture = None if images is None else images[inputs["image"]]
-        sample = Sample(inputs, record["source"], record["row"], record.get("name"), picture)
-        pins.append(Pin(sample, _answer(record), record["recorded"], record["round"]))
+        keys = "inputs", "source", "row", "recorded", "round"
+        inputs, source, row, recorded, since = (record.pop(key) for key in keys)
+        name = record.pop("name", None)
+        answer = _answer(record, task.answer_types)
+        if answer is None or (task.input_names and set(inputs) not in task.input_names):
+            raise ValueError(
+                f"{path}, line {number}: this pintune cannot check a {kind} pin with "
+                f"{listed([*inputs, *record])}: upgrade pintune"
+            )
+        picture = None if name is None else files[f"images/{inputs['image']}"]
+        sample = task.sample_type(inputs, source, row, name, picture)
+        pins.append(Pin(sample, answer, recorded, since))
     return pins
 
 
-def _answer(record: dict[str, Any]) -> Answer:
-    if "completion" in record:
-        tokens = record["tokens"] and tuple(record["tokens"])
-        return Completion(record["completion"], record["end"], record["subject"], tokens)
-    if "value" in record:
-        return Value(record["value"], record["tolerance"])
-    if "labels" in record:
-        return Tags(tuple(record["labels"]))
-    return Label(record["label"], record["index"])
+def _answer(record: dict[str, Any], types: Sequence[type[Answer]]) -> Answer | None:
+    for answer_type in types:
+        with suppress(TypeError):  # Its fields are not these keys.
+            return answer_type(**{key: _frozen(value) for key, value in record.items()})
+    return None
+
+
+def _frozen(value: object) -> object:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,0 +1,1 @@
+"""What a classifier's outputs mean: one class, several, or a number."""

@@ -1,0 +1,46 @@
+"""What the tasks that classify texts, images and table rows need of a head."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from pintune._cli.formats.pins import Answer, Prediction
+from pintune._cli.formats.table import Reading, Table
+from pintune._pins.base import PinSet
+
+# In units of the model's output. A row right by less might be wrong on another machine.
+_SAFE_MARGIN = 1e-3
+
+
+class Head(ABC):
+    """Its members mean what those of a ``Task`` do."""
+
+    names: tuple[str, ...] = ()
+    unit = "logits"
+    scale = 1.0
+
+    @property
+    def takes_new_labels(self) -> bool:
+        return False
+
+    @property
+    def safe_margin(self) -> float:
+        return _SAFE_MARGIN * self.scale
+
+    def score(self, answers: Sequence[Any], said: Sequence[Prediction]) -> dict[str, float]:
+        right = sum(answer.is_met_by(p) for answer, p in zip(answers, said, strict=True))
+        return {"rows": len(said), "after": right / len(said)}
+
+    @abstractmethod
+    def answers(self, table: Table, position: int, reading: Reading) -> Sequence[Answer | None]: ...
+
+    @abstractmethod
+    def translate(self, answer: Answer) -> Answer | None: ...
+
+    @abstractmethod
+    def pin_set(self, x: Any, answers: Sequence[Any], recorded: bool) -> PinSet: ...
+
+    @abstractmethod
+    def predict(self, outputs: Tensor, reading: Reading) -> list[Prediction]: ...

@@ -1,0 +1,1 @@
+"""Hugging Face models, whole or with a PEFT adapter."""

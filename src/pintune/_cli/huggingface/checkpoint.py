@@ -1,0 +1,92 @@
+"""What a model's files say about it, before its weights are read. Tasks choose by this.
+
+A table model must load without transformers, so that is imported only when it is needed.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pintune._cli.formats.foreign import explained
+
+_ADAPTER = "adapter_config.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+class Checkpoint:
+    """``name`` stands for a folder or, failing that, for a repository on the Hub."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @cached_property
+    def adapter(self) -> dict[str, Any]:
+        """A PEFT adapter's settings; empty for a whole model."""
+        _check_name(self.name)
+        with self.loading():
+            path = optional_file(self.name, _ADAPTER)
+            return json.loads(path.read_bytes()) if path else {}
+
+    @property
+    def base(self) -> str:
+        return self.adapter.get("base_model_name_or_path", self.name)
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import AutoConfig, logging
+
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        base = self.base
+        with self.loading():
+            own = base == self.name or optional_file(self.name, "config.json")
+            source, revision = (self.name, None) if own else (base, self.adapter.get("revision"))
+            return AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
+
+    def declares(self, mapping: Mapping[str, Any], *hints: str) -> bool:
+        """Whether its architecture is in one of transformers' ``MODEL_FOR_…_MAPPING_NAMES``.
+
+        A name that transformers lacks, such as a user's subclass, counts if a hint is in it.
+        """
+        import transformers
+
+        declared = set(self.config.architectures or ())
+        known = {n for v in mapping.values() for n in ([v] if isinstance(v, str) else v)}
+        foreign = declared - set(dir(transformers))
+        return bool(declared & known) or any(hint in name for name in foreign for hint in hints)
+
+    def holder_of(self, file: str) -> str:
+        """An adapter often leaves its tokenizer or processor to its base."""
+        return self.name if optional_file(self.name, file) else self.base
+
+    def loading(self) -> AbstractContextManager[None]:
+        place = "" if Path(self.name).is_dir() else " from the Hub (no folder has that name)"
+        return explained(f"cannot load the model {self.name}{place}")
+
+
+def _check_name(name: str) -> None:
+    """Refuse what cannot be a model, without asking the Hub."""
+    path = Path(name)
+    if path.is_file():
+        raise ValueError(f"{name} is a file; a model is a folder, or a name on the Hub")
+    if path.is_dir():
+        if not any((path / file).is_file() for file in ("config.json", _ADAPTER)):
+            raise ValueError(f"{name} is not a model: it has no config.json")
+    elif not _HUB_NAME.fullmatch(name):
+        raise ValueError(f"{name}: no such folder")
+
+
+def optional_file(name: str, file: str) -> Path | None:
+    from transformers.utils import cached_file
+
+    found = cached_file(
+        name,
+        file,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return Path(found) if found else None

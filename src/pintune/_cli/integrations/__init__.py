@@ -1,1 +1,0 @@
-"""The kinds of model that the command line works on, behind one ``Checkpoint`` protocol."""

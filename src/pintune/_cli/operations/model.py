@@ -1,0 +1,97 @@
+"""A model as a command sees it: with its task, its ledger, and the way to read files for it."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from pintune._cli.formats.cells import quoted
+from pintune._cli.formats.export import unguarded
+from pintune._cli.formats.foreign import explained
+from pintune._cli.formats.pins import Answer, Pin, Sample
+from pintune._cli.formats.reading import read_table
+from pintune._cli.formats.table import Reading, Table, Wanted
+from pintune._cli.huggingface.checkpoint import Checkpoint
+from pintune._cli.store.folder import has_ledger, read_ledger
+from pintune._cli.store.ledger import Ledger, Round
+from pintune._cli.tasks import TASKS, task_type
+from pintune._cli.tasks.base import Task
+
+
+class Model:
+    def __init__(self, name: str, kind: str, task: Task, args: Namespace) -> None:
+        self.name, self.task, self.args, self.ledger = name, task, args, Ledger(kind)
+        self.flags = task.reading = Reading.of(vars(args))
+
+    @classmethod
+    def open(cls, name: str, args: Namespace, ledger: Ledger | None = None) -> "Model":
+        """``ledger`` takes the place of the model's own."""
+        if ledger is None and has_ledger(name):
+            ledger = read_ledger(name)
+        with explained(f"--device {args.device} is not available"):
+            torch.zeros(1, device=args.device).cpu()
+        checkpoint = Checkpoint(name)
+        kind = _kind(checkpoint)
+        model = cls(name, kind, task_type(kind).load(checkpoint), args)
+        model.task.module.to(args.device).eval()
+        if ledger is not None:
+            model.read_as(ledger)
+            model.ledger = ledger
+        return model
+
+    def require_kind(self, ledger: Ledger) -> None:
+        if ledger.kind != (kind := self.ledger.kind):
+            raise ValueError(f"{self.name} takes {kind} inputs, but the pins are on {ledger.kind}s")
+
+    def read_as(self, ledger: Ledger) -> None:
+        """Let what ``ledger`` remembers fill the gaps in the flags."""
+        self.require_kind(ledger)
+        self.task.reading = self.task.reading.filled(ledger.options)
+
+    def ledger_after(
+        self, step: Round, learn: Sequence[Pin], keep: Sequence[Pin] = (), gone: Sequence[Pin] = ()
+    ) -> Ledger:
+        """One round on, with today's way of reading files."""
+        ledger = replace(self.ledger, options=self.task.remembered(learn))
+        return ledger.after(step, [*learn, *keep], gone)
+
+    def table(self, name: str, *, labelled: bool = False, main: bool = True) -> Table:
+        """A command's ``main`` file must have the columns that flags name, so that a slip in a
+        flag is noticed. Other files may use the usual names instead.
+        """
+        task, flags = self.task, self.flags
+        if table := task.own_table(name, labelled):
+            return unguarded(table)
+        required, optional = task.columns()
+        (required if labelled else optional).append(task.label_names)
+        if main:
+            named = {flags.text_column, flags.pair_column, flags.image_column, flags.label_column}
+            required = [names[:1] if names[0] in named else names for names in required]
+        wanted = Wanted(required, optional, advice=task.advice)
+        return unguarded(read_table(name, wanted, task.reading))
+
+    def rows(self, table: Table) -> list[tuple[Sample, Answer | None]]:
+        samples, position = self.task.samples(table), table.find(self.task.label_names)
+        answers = [None] * len(samples) if position is None else self.task.answers(table, position)
+        return list(zip(samples, answers, strict=True))
+
+    def stated_pins(self, table: Table) -> list[Pin]:
+        """One for each row, which must have an answer."""
+        pins = []
+        for sample, answer in self.rows(table):
+            if answer is None:
+                column = quoted(table.columns[table.position(self.task.label_names)])
+                place = table.where(sample.row) if sample.row else sample
+                raise ValueError(f"{place}: no answer in column {column}")
+            pins.append(Pin(sample, answer))
+        return pins
+
+
+def _kind(checkpoint: Checkpoint) -> str:
+    for kind in TASKS:
+        if task_type(kind).takes(checkpoint):
+            return kind
+    what = "".join(checkpoint.config.architectures or ()) or checkpoint.config.model_type
+    with checkpoint.loading():
+        raise ValueError(f"it is a {what}, not a classifier of whole texts or images, nor causal")

@@ -1,0 +1,40 @@
+"""Fill an output folder, and let it pass only if every pin holds on what its files contain."""
+
+from pathlib import Path
+
+from pintune._cli.operations.model import Model
+from pintune._cli.operations.refusal import RefusedError
+from pintune._cli.operations.running import margins
+from pintune._cli.report.content import Findings, Report
+from pintune._cli.report.page import render
+from pintune._cli.store.folder import write_ledger
+from pintune._cli.store.ledger import Ledger
+from pintune._cli.store.staging import writing
+
+
+class Saved:
+    """A model written to ``draft``, and loaded from there again.
+
+    A ``bare`` folder has no ledger, which holds the user's data.
+    """
+
+    def __init__(self, model: Model, ledger: Ledger, draft: Path, *, bare: bool = False) -> None:
+        self.out, self.draft = model.args.out, draft
+        with writing(self.out):
+            model.task.save(draft)
+            if not bare:
+                write_ledger(ledger, draft)
+        saved = Model.open(str(draft), model.args, ledger if bare else None)
+        self.task, self.ledger = saved.task, saved.ledger
+        self.margins = margins(self.task, self.ledger.pins)
+        found = zip(self.ledger.pins, self.margins, strict=True)
+        if broken := [pin for pin, margin in found if margin <= 0]:
+            why = "these pins do not hold on the saved files:"
+            advice = f"To check the model that it started from, run: pintune verify {model.name}"
+            raise RefusedError("broken", why, broken, advice, len(ledger.pins))
+
+    def report(self, findings: Findings) -> None:
+        name = self.out.resolve().name
+        page = render(Report(name, self.ledger, self.margins, self.task, findings))
+        with writing(self.out):
+            (self.draft / "report.html").write_text(page, "utf-8", "backslashreplace")

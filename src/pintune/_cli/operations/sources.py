@@ -1,0 +1,58 @@
+"""Turn the files and folders given to ``fix`` into pins."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pintune._cli.console import note
+from pintune._cli.formats.cells import counted, listed, quoted
+from pintune._cli.formats.pins import Pin
+from pintune._cli.operations.model import Model
+from pintune._cli.operations.running import predictions
+from pintune._cli.store.folder import has_ledger, read_ledger
+
+
+def read_fixes(model: Model, name: str, declared: Sequence[str]) -> tuple[list[Pin], list[str]]:
+    """The pins of a file or a folder, and the labels that the model has gained for them."""
+    table, pins, cells = None, [], []
+    if has_ledger(name):
+        ledger = read_ledger(name)
+        model.read_as(ledger)
+        if not (pins := list(ledger.pins)):
+            raise ValueError(f"{name} has no pins to learn")
+    else:
+        table = model.table(name, labelled=True)
+        position = table.position(model.task.label_names)
+        cells = [(row[position], table.where(number)) for number, row in table.rows]
+    if new := model.task.add_labels(model.name, declared, pins, cells):
+        note(f"the model gets {counted(len(new), 'new label')}: {listed(new)}")
+    return model.stated_pins(table) if table else _adopted(model, pins), new
+
+
+def read_keep(model: Model, name: str) -> list[Pin]:
+    """A row without an answer pins today's, unless the ledger has that input already."""
+    if has_ledger(name):
+        ledger = read_ledger(name)
+        model.require_kind(ledger)
+        return _adopted(model, ledger.pins)
+    rows = model.rows(model.table(name, main=False))
+    stated = [Pin(sample, answer) for sample, answer in rows if answer is not None]
+    if len(stated) < len(rows):
+        note(
+            f"{name} has no {quoted(model.task.label_names[0])} for "
+            f"{counted(len(rows) - len(stated), 'row')}; pinning what the model answers today"
+        )
+    pinned = {pin.sample.key for pin in model.ledger.pins}
+    others = [sample for sample, answer in rows if answer is None and sample.key not in pinned]
+    today = zip(others, predictions(model.task, others), strict=True)
+    return stated + [Pin(sample, given.answer, recorded=True) for sample, given in today]
+
+
+def _adopted(model: Model, pins: Sequence[Pin]) -> list[Pin]:
+    """Another folder's pins, as this model's."""
+    adopted = []
+    for pin in pins:
+        answer = model.task.translate(pin.answer)
+        if answer is None:
+            raise ValueError(f"{model.name} cannot give the answer of the pin {pin}")
+        adopted.append(replace(pin, answer=answer, round=0))
+    return adopted

@@ -1,0 +1,133 @@
+"""The columns of a table as a vector: standardised numbers and one-hot categories."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pintune._cli.formats.cells import Cell, folded, is_missing, listed, loose, quoted, text_of
+from pintune._cli.formats.numbers import Numbers, readings
+from pintune._cli.formats.pins import Sample
+from pintune._cli.formats.table import Table
+
+_FARTHEST = 1e6  # standard deviations; far beyond it float32 overflows inside the network
+
+
+class TableRow(Sample):
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return (", ".join(f"{k}={text_of(v) or 'NA'}" for k, v in self.inputs.items()),)
+
+
+@dataclass(frozen=True)
+class Numeric:
+    name: str
+    mean: float
+    scale: float
+    gaps: bool
+    """Whether the model is told that a value is missing. Either way it gets the mean."""
+
+    @property
+    def size(self) -> int:
+        return 1 + self.gaps
+
+    def encode(self, values: Sequence[Cell], samples: Sequence[Sample]) -> Tensor:
+        rows = []
+        for value, sample in zip(values, samples, strict=True):
+            number = readings(value).get(".") if isinstance(value, str) else value
+            z = 0.0 if number is None else (number - self.mean) / self.scale
+            if abs(z) > _FARTHEST or (number is None and value is not None):
+                raise ValueError(
+                    f"{sample.where}, column {quoted(self.name)}: {quoted(value)} is nowhere "
+                    f"near the numbers that the model was trained on (about {self.mean:.4g})"
+                )
+            rows.append((z, float(number is None)))
+        return torch.tensor(rows)[:, : self.size]
+
+
+@dataclass(frozen=True)
+class Categorical:
+    name: str
+    categories: Sequence[str]
+    """Folded. A missing value, and any category not among these, is all zeros."""
+
+    @property
+    def size(self) -> int:
+        return len(self.categories)
+
+    def encode(self, values: Sequence[Cell], samples: Sequence[Sample]) -> Tensor:
+        positions = {category: i for i, category in enumerate(self.categories)}
+        hot = torch.tensor([positions.get(folded(value), self.size) for value in values])
+        return torch.zeros(len(values), self.size + 1).scatter_(1, hot[:, None], 1.0)[:, :-1]
+
+
+Feature = Numeric | Categorical
+
+
+@dataclass(frozen=True)
+class TableEncoder:
+    features: Sequence[Feature]
+    label_column: str
+
+    @property
+    def size(self) -> int:
+        return sum(feature.size for feature in self.features)
+
+    def samples(self, table: Table) -> list[Sample]:
+        refuse_totals(table)
+        numbers, source = Numbers(table), Path(table.name).name
+        columns: list[Sequence[str | float | None]] = []
+        for feature in self.features:
+            position = table.position((feature.name,))
+            if isinstance(feature, Numeric):
+                columns.append(numbers.column(position))
+            else:
+                cells = (cells[position] for _, cells in table.rows)
+                columns.append([None if is_missing(cell) else folded(cell) for cell in cells])
+        names = [feature.name for feature in self.features]
+        return [
+            TableRow(dict(zip(names, values, strict=True)), source, number)
+            for (number, _), *values in zip(table.rows, *columns, strict=True)
+        ]
+
+    def encode(self, samples: Sequence[Sample]) -> Tensor:
+        parts = [f.encode(_values(f.name, samples), samples) for f in self.features]
+        return torch.cat(parts, dim=1)
+
+    def remarks(self, samples: Sequence[Sample]) -> list[str]:
+        notes = []
+        for feature in self.features:
+            if isinstance(feature, Categorical):
+                seen = {folded(value) for value in _values(feature.name, samples)}
+                if unknown := sorted(seen - {"", *feature.categories}):
+                    notes.append(
+                        f"column {quoted(feature.name)}: the model has no input for "
+                        f"{listed(unknown, 5)}, and takes that as a missing value"
+                    )
+        return notes
+
+
+def _values(name: str, samples: Sequence[Sample]) -> list[Cell]:
+    """Pins from another model's folder may spell the column's name differently."""
+    values: list[Cell] = []
+    key = name
+    for sample in samples:
+        if key not in sample.inputs:
+            key = next((other for other in sample.inputs if loose(other) == loose(name)), name)
+        if key not in sample.inputs:
+            raise ValueError(f"the model needs a column {quoted(name)}, which {sample.where} lacks")
+        values.append(sample.inputs[key])
+    return values
+
+
+def refuse_totals(table: Table) -> None:
+    """A spreadsheet's last row is often a sum, which would pass for a huge sample."""
+    *body, (number, last) = table.rows
+    for position, cell in enumerate(last):
+        if loose(cell) in ("total", "totals", "grandtotal", "sum") and body:
+            alone = all(loose(cells[position]) != loose(cell) for _, cells in body)
+            others = [other for other in last if other is not cell and not is_missing(other)]
+            if alone and all(map(readings, others)):
+                raise ValueError(f"{table.where(number)} is a row of totals; delete it")

@@ -1,0 +1,131 @@
+"""All that the commands know of a model: its files, its columns, its answers and its pins."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pintune._cli.formats.cells import Cell
+from pintune._cli.formats.pins import Answer, Pin, Prediction, Sample
+from pintune._cli.formats.table import Names, Reading, Table, preferring
+from pintune._cli.huggingface.checkpoint import Checkpoint
+from pintune._pins.base import PinSet
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A number that ``fix`` takes before and after, and that the folder keeps under ``name``."""
+
+    name: str
+    title: str
+    take: Callable[[], float]
+    warn: Callable[[Sequence[Mapping[str, float]]], list[str]] = lambda rounds: []
+    """Notes, given each round's ``before`` and ``after``."""
+    reference: Any = None
+    """Inputs for the solver to spare."""
+
+
+class Task(ABC):
+    """An instance is one loaded model."""
+
+    answer_types: ClassVar[tuple[type[Answer], ...]]
+    sample_type: ClassVar[type[Sample]] = Sample
+    input_names: ClassVar[Sequence[set[str]] | None]
+    """The keys that a sample's inputs may have, or ``None`` for any."""
+    advice: ClassVar[str] = ""
+    """For a user whose file lacks a column."""
+    caveats: ClassVar[Sequence[str]] = ()
+    """What the report adds to what is not guaranteed."""
+    why_no_training: ClassVar[str | None] = None
+    chunk: ClassVar[int] = 4096
+    """How many samples to encode at once where they need not all be in memory."""
+
+    module: Any
+    reading = Reading()
+    """The flags, and where there are none, what the folder remembers."""
+    label_column = "label"
+    unit = "logits"
+    """What a pin's margin is measured in."""
+    scale = 1.0
+    """One unit of the model's output, in ``unit``."""
+
+    @classmethod
+    @abstractmethod
+    def takes(cls, checkpoint: Checkpoint) -> bool: ...
+
+    @classmethod
+    @abstractmethod
+    def load(cls, checkpoint: Checkpoint) -> "Task": ...
+
+    @abstractmethod
+    def save(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    def columns(self) -> tuple[list[Names], list[Names]]:
+        """The columns that hold an input: the required ones, and the optional ones."""
+
+    @abstractmethod
+    def samples(self, table: Table) -> list[Sample]:
+        """One for each row. A row that is no input is a ``ValueError`` that names it."""
+
+    @abstractmethod
+    def answers(self, table: Table, position: int) -> Sequence[Answer | None]:
+        """The answers in a column; ``None`` where a row gives none."""
+
+    @abstractmethod
+    def pin_set(self, samples: Sequence[Sample], answers: Sequence[Any], recorded: bool) -> PinSet:
+        """The samples have one shape, and the answers are this model's and of one group."""
+
+    @abstractmethod
+    def predict(self, samples: Sequence[Sample]) -> list[Prediction]:
+        """What the model answers for samples of one shape."""
+
+    @property
+    def label_names(self) -> Names:
+        return preferring(self.reading.label_column, self.label_column)
+
+    def own_table(self, name: str, labelled: bool) -> Table | None:
+        """The rows of ``name``, if it is in a format that only this task reads."""
+        return None
+
+    def shapes(self, samples: Sequence[Sample]) -> Sequence[object]:
+        """A key for each. Only samples with equal keys may be encoded together."""
+        return [frozenset(sample.inputs) for sample in samples]
+
+    def translate(self, answer: Answer) -> Answer | None:
+        """Another model's answer in this one's terms; ``None`` if this one cannot give it."""
+        return answer
+
+    def remembered(self, learn: Sequence[Pin]) -> dict[str, Any]:
+        """What a folder keeps of ``reading``, after a round that learns these."""
+        return self.reading.remembered()
+
+    def review(self, learn: Sequence[Pin]) -> list[str]:
+        """What the user should know about their fixes."""
+        return []
+
+    def measurement(self, learn: Sequence[Pin], reference: str | None) -> Measurement | None:
+        """``reference`` is the file of ``--reference``."""
+        if reference is not None:
+            raise ValueError("--reference is for language models")
+        return None
+
+    def cell(self, sample: Sample, answer: Answer, text: str) -> str:
+        """An answer in the report. It is escaped, unless it is a ``markupsafe.Markup``."""
+        return text
+
+    def add_labels(
+        self, name: str, declared: Sequence[str], pins: Sequence[Pin], cells: list[tuple[Cell, str]]
+    ) -> list[str]:
+        """Give the model ``name`` the classes that it lacks, and return them. No answer changes.
+
+        The fixes are another folder's ``pins``, or a column's ``cells``, each with its place.
+        """
+        if declared:
+            raise ValueError("--new-label needs a model that picks one of several classes")
+        return []
+
+    def drop_labels(self, count: int) -> None:
+        """Take off the last classes again, which restores every bit."""
+        raise ValueError("this model has no labels to take off")

@@ -1,0 +1,70 @@
+"""What the tasks share whose model has a head with one answer for each input."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from pintune._cli.formats.cells import Cell, folded, listed, quoted
+from pintune._cli.formats.pins import Answer, Pin, Prediction, Sample
+from pintune._cli.formats.table import Table
+from pintune._cli.heads.base import Head
+from pintune._cli.heads.classes import Classes, Tags
+from pintune._cli.heads.label_names import Label, LabelNames
+from pintune._cli.heads.regression import Value
+from pintune._cli.tasks.base import Task
+from pintune._model.answers import answers as outputs
+from pintune._pins.base import PinSet
+
+
+class Classifier(Task):
+    answer_types = (Label, Tags, Value)
+
+    def __init__(self, head: Head) -> None:
+        self.head, self.unit, self.scale = head, head.unit, head.scale
+
+    @abstractmethod
+    def encode(self, samples: Sequence[Sample]) -> Any:
+        """The ``x`` of a set of pins."""
+
+    @abstractmethod
+    def resize(self, names: Sequence[str]) -> None:
+        """Give the module these classes: some more at the end, or some fewer."""
+
+    def answers(self, table: Table, position: int) -> Sequence[Answer | None]:
+        return self.head.answers(table, position, self.reading)
+
+    def translate(self, answer: Answer) -> Answer | None:
+        return self.head.translate(answer)
+
+    def pin_set(self, samples: Sequence[Sample], answers: Sequence[Any], recorded: bool) -> PinSet:
+        return self.head.pin_set(self.encode(samples), answers, recorded)
+
+    def predict(self, samples: Sequence[Sample]) -> list[Prediction]:
+        return self.head.predict(outputs(self.module, self.encode(samples)), self.reading)
+
+    def add_labels(
+        self, name: str, declared: Sequence[str], pins: Sequence[Pin], cells: list[tuple[Cell, str]]
+    ) -> list[str]:
+        if not self.head.takes_new_labels:
+            return super().add_labels(name, declared, pins, cells)
+        old, names = self.head.names, [label.strip() for label in declared if label.strip()]
+        labels = [pin.answer for pin in pins if isinstance(pin.answer, Label)]
+        lacking = [label.label for label in labels if self.translate(label) is None]
+        if lacking and len(lacking) == len(labels) and not names:
+            raise ValueError(
+                f"{name} has the labels {listed(old)}, and none of the pins' "
+                f"labels, such as {quoted(lacking[0])}; rename them in its config"
+            )
+        known = set(map(folded, old))
+        new = list({folded(n): n for n in names + lacking if folded(n) not in known}.values())
+        new += LabelNames([*old, *new]).additions(cells)
+        if new:
+            self.relabel([*old, *new])
+        return new
+
+    def drop_labels(self, count: int) -> None:
+        self.relabel(self.head.names[:-count])
+
+    def relabel(self, names: Sequence[str]) -> None:
+        self.resize(names)
+        self.head = Classes(tuple(names))

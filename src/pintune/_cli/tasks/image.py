@@ -1,0 +1,101 @@
+"""Classifiers of images."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.models.auto import modeling_auto as models
+
+from pintune._cli.formats.cells import is_blank, printable, text_of
+from pintune._cli.formats.foreign import explained
+from pintune._cli.formats.pictures import content_name, list_pictures, load_picture
+from pintune._cli.formats.pins import Sample
+from pintune._cli.formats.table import Names, Table, preferring
+from pintune._cli.huggingface.checkpoint import Checkpoint
+from pintune._cli.tasks.pretrained import PretrainedClassifier
+
+_USUAL_COLUMNS = ("image", "file", "path", "file_name", "image_path", "file_path")
+
+
+class Picture(Sample):
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return (text_of(self.name),)
+
+
+class ImageTask(PretrainedClassifier):
+    auto = models.AutoModelForImageClassification
+    sample_type = Picture
+    input_names = ({"image"},)
+    advice = "Name the columns with --image-column and --label-column."
+    chunk = 256
+
+    @classmethod
+    def takes(cls, checkpoint: Checkpoint) -> bool:
+        """A family that also classifies texts, as Perceiver does, has to say that it is this."""
+        own, family = (
+            models.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+            checkpoint.config.model_type,
+        )
+        if family in models.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+            return checkpoint.declares(own, "ImageClassification")
+        return family in own
+
+    @staticmethod
+    def load_processor(checkpoint: Checkpoint) -> Any:
+        source = checkpoint.holder_of("preprocessor_config.json")
+        return transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+
+    def columns(self) -> tuple[list[Names], list[Names]]:
+        return [preferring(self.reading.image_column, *_USUAL_COLUMNS)], []
+
+    def own_table(self, name: str, labelled: bool) -> Table | None:
+        if not Path(name).is_dir():
+            return None
+        table = list_pictures(Path(name), self.columns()[0][0][0], self.label_names[0])
+        if labelled and len(table.columns) == 1:
+            raise ValueError(f"{name}: put each image in a subfolder named after its label")
+        return table
+
+    def samples(self, table: Table) -> list[Sample]:
+        position = table.position(self.columns()[0][0])
+        samples: list[Sample] = []
+        source = Path(table.name).resolve().name
+        for number, cells in table.rows:
+            name, where = text_of(cells[position]).strip(), table.where(number)
+            if is_blank(name):
+                raise ValueError(f"{where}: the path of the image is empty")
+            path = _found(name, table.folder, where)
+            row = number if table.numbered else None
+            samples.append(Picture({"image": content_name(path, where)}, source, row, name, path))
+        return samples
+
+    def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
+        pixels, grey = None, getattr(self.module.config, "num_channels", 3) == 1
+        for row, sample in enumerate(samples):  # one at a time: a decoded photo can be 100 MB
+            image = load_picture(cast(Path, sample.picture), sample.where)
+            with explained(f"{sample}: the model's image processor fails on this image"):
+                image = image.convert("L") if grey else image
+                values = self.processor(images=image, return_tensors="pt")["pixel_values"][0]
+            if pixels is None:
+                pixels = torch.empty(len(samples), *values.shape, dtype=self.module.dtype)
+            if values.shape != pixels.shape[1:]:
+                raise ValueError(
+                    f"{sample}: the model's image processor leaves it another size than "
+                    f"{samples[0]}; resize the images to one size"
+                )
+            pixels[row] = values
+        return {"pixel_values": cast(Tensor, pixels)}
+
+
+def _found(name: str, folder: Path, where: str) -> Path:
+    """A path starts at its table's folder, or else at the current one."""
+    paths = [start / path for start in (folder, Path()) for path in (name, name.replace("\\", "/"))]
+    with explained(f"{where}: cannot read the image {printable(name)}"):
+        found = next((path for path in paths if path.is_file()), None)
+    if found is None:
+        raise ValueError(f"{where}: there is no image file {printable(str(paths[0]), 300)}")
+    return found

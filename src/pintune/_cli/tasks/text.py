@@ -1,0 +1,96 @@
+"""Classifiers of texts and of pairs of texts."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers.models.auto import modeling_auto as models
+
+from pintune._cli.formats.pins import Pin, Sample
+from pintune._cli.formats.table import Names, Table, preferring
+from pintune._cli.huggingface.checkpoint import Checkpoint
+from pintune._cli.huggingface.tokenizers import ignores_padding, token_limit, tokenize
+from pintune._cli.tasks.pretrained import PretrainedClassifier
+
+_TEXT, _PAIR = "text", "text_pair"
+
+
+class TextTask(PretrainedClassifier):
+    auto = models.AutoModelForSequenceClassification
+    input_names = ({_TEXT}, {_TEXT, _PAIR})
+    advice = "Name the columns with --text-column, --pair-column and --label-column."
+
+    @classmethod
+    def takes(cls, checkpoint: Checkpoint) -> bool:
+        """An adapter's base declares another head, or none. Two heads would load, and mislead."""
+        return (
+            checkpoint.config.model_type in models.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+            and not (
+                checkpoint.declares(
+                    models.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES, "TokenClassification"
+                )
+                or checkpoint.declares(
+                    models.MODEL_FOR_MULTIPLE_CHOICE_MAPPING_NAMES, "MultipleChoice"
+                )
+            )
+        )
+
+    def __init__(self, module: Any, tokenizer: Any) -> None:
+        super().__init__(module, tokenizer)
+        if tokenizer.pad_token is None:
+            if getattr(module.config, "pad_token_id", None) is None:
+                raise ValueError("it has no padding token; set pad_token_id in its config.json")
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(module.config.pad_token_id)
+        self.most_tokens = token_limit(module, tokenizer)
+        self.may_pad = ignores_padding(module, tokenizer)
+
+    def columns(self) -> tuple[list[Names], list[Names]]:
+        text = preferring(self.reading.text_column, _TEXT)
+        pair = preferring(self.reading.pair_column, _PAIR)
+        return ([text, pair], []) if self.reading.pair_column else ([text], [pair])
+
+    def samples(self, table: Table) -> list[Sample]:
+        positions = {_TEXT: table.position(preferring(self.reading.text_column, _TEXT))}
+        if (pair := table.find(preferring(self.reading.pair_column, _PAIR))) is not None:
+            positions[_PAIR] = pair
+        source = Path(table.name).name
+        return [
+            Sample({key: table.text(row, at) for key, at in positions.items()}, source, row[0])
+            for row in table.rows
+        ]
+
+    def shapes(self, samples: Sequence[Sample]) -> Sequence[object]:
+        if self.may_pad:
+            return super().shapes(samples)
+        return [(_PAIR in s.inputs, self.encode([s])["input_ids"].shape) for s in samples]
+
+    def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
+        """A right-padded batch. The samples are all single texts, or all pairs."""
+        pairs = _PAIR in samples[0].inputs
+        tokens = tokenize(
+            self.processor,
+            [sample.inputs[_TEXT] for sample in samples],
+            [sample.inputs[_PAIR] for sample in samples] if pairs else None,
+            truncation=True,
+            # One token too many shows that a text is too long, without holding all of it.
+            max_length=self.most_tokens + (0 if self.reading.truncate else 1),
+            padding=len(samples) > 1,
+            padding_side="right",
+            return_attention_mask=True,
+            return_tensors="pt",
+        )
+        too_long = (tokens["attention_mask"].sum(1) > self.most_tokens).nonzero()
+        if len(too_long):
+            raise ValueError(
+                f"{samples[int(too_long[0])].where}: the text is too long for this model, which "
+                f"takes {self.most_tokens:,} tokens. Shorten it, or pass --truncate if the model "
+                "is served with truncation"
+            )
+        return dict(tokens)
+
+    def remembered(self, learn: Sequence[Pin]) -> dict[str, Any]:
+        options = super().remembered(learn)
+        if all(_PAIR in pin.sample.inputs for pin in learn):
+            options.setdefault("pair_column", _PAIR)
+        return options
