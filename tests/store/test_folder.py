@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -83,3 +84,28 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     path.write_text(json.dumps({"format": "pintune-ledger", "version": 2}))
     with pytest.raises(ValueError, match=r"version 2.*upgrade pintune"):
         read_ledger(tmp_path / "m")
+
+
+def test_a_ledger_of_an_unknown_kind_is_refused(tmp_path):
+    write_ledger(Ledger("audio").after(STEP, [pin("a")]), tmp_path)
+    with pytest.raises(ValueError, match='unknown kind "audio": upgrade pintune'):
+        read_ledger(tmp_path)
+
+
+@dataclass(frozen=True)
+class Confident(Label):
+    confidence: float
+
+
+@pytest.mark.parametrize(
+    ("kind", "unknown", "key"),
+    [
+        ("text", pin("b", Confident("yes", 1, 0.9)), "confidence"),
+        ("text", Pin(Sample({"text": "b", "context": "c"}, "a.csv", 3), YES), "context"),
+        ("prompt", Pin(Sample({"prompt": "b"}, "a.csv", 3), YES), "label"),
+    ],
+)
+def test_a_pin_that_cannot_be_checked_in_full_is_refused(tmp_path, kind, unknown, key):
+    write_ledger(Ledger(kind).after(STEP, [unknown]), tmp_path)
+    with pytest.raises(ValueError, match=f'line 1: this pintune cannot check .*"{key}"'):
+        read_ledger(tmp_path)

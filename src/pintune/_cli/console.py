@@ -2,6 +2,7 @@
 
 import json
 import sys
+from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,15 @@ def note(*texts: str) -> None:
 
 def say_json(content: Mapping[str, Any]) -> None:
     print(json.dumps(content, default=str))
+
+
+def conclude(args: Namespace, status: str, summary: str, **details: object) -> int:
+    """End a command that has written ``args.out``, in words or as JSON."""
+    if args.json:
+        say_json({"ok": True, "status": status, **details, "out": args.out})
+    else:
+        say(summary)
+    return 0
 
 
 def holding(pins: int) -> str:

@@ -3,7 +3,7 @@
 import argparse
 
 from pintune._cli import flags
-from pintune._cli.console import held_out, say, say_json
+from pintune._cli.console import conclude, held_out
 from pintune._cli.formats.cells import counted, quoted
 
 
@@ -37,27 +37,15 @@ def run(args: argparse.Namespace) -> int:
 
     task, step = fit(args)
     encoder, rows = task.encoder, step.learned + step.skipped
-    if args.json:
-        say_json(
-            {
-                "ok": True,
-                "status": "fitted",
-                "task": task.head.goal,
-                "columns": [feature.name for feature in encoder.features],
-                "rows": rows,
-                "pins": step.pins,
-                "skipped": step.skipped,
-                "holdout": step.holdout,
-                "out": args.out,
-            }
-        )
-        return 0
+    names = [feature.name for feature in encoder.features]
     target = f"{quoted(encoder.label_column)} ({task.head})"
-    columns = counted(len(encoder.features), "column")
-    say(f"Trained an {args.model.upper()} for {target} on {columns}.")
     shared = f" ({step.pins:,} are distinct)" if step.pins < step.learned else ""
-    say(f"It gets {step.learned:,} of {counted(rows, 'row')} right, and those are pinned{shared}.")
-    if step.holdout:
-        say(f"{held_out(step.holdout)}.")
-    say(f"Wrote {args.out}; see {args.out / 'report.html'}")
-    return 0
+    lines = [
+        f"Trained an {args.model.upper()} for {target} on {counted(len(names), 'column')}.",
+        f"It gets {step.learned:,} of {counted(rows, 'row')} right, and those are pinned{shared}.",
+        *([f"{held_out(step.holdout)}."] if step.holdout else []),
+        f"Wrote {args.out}; see {args.out / 'report.html'}",
+    ]
+    details = {"task": task.head.goal, "columns": names, "rows": rows, "pins": step.pins}
+    details |= {"skipped": step.skipped, "holdout": step.holdout}
+    return conclude(args, "fitted", "\n".join(lines), **details)

@@ -3,17 +3,11 @@
 import argparse
 import os
 import time
-from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from pintune._cli import flags
-from pintune._cli.console import held_out, holding, say, say_json
+from pintune._cli.console import conclude, held_out, holding
 from pintune._cli.formats.cells import counted
-from pintune._cli.operations.refusal import RefusedError
-
-if TYPE_CHECKING:
-    from pintune._cli.report.content import Findings
-    from pintune._cli.store.ledger import Round
+from pintune._cli.store.pin_lines import pin_record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -100,67 +94,45 @@ def run(args: argparse.Namespace) -> int:
     start = time.perf_counter()
     if not args.train and (args.epochs or args.learning_rate):
         raise ValueError("--epochs and --learning-rate need --train")
-    launched = "TORCHELASTIC_RUN_ID" in os.environ  # By torchrun.
-    if launched and args.train:
+    args.distributed = "TORCHELASTIC_RUN_ID" in os.environ  # By torchrun.
+    if args.distributed and args.train:
         raise ValueError("--train works in one process; run it without torchrun")
-    if launched and args.device == "cuda":
+    if args.distributed and args.device == "cuda":
         args.device = f"cuda:{os.environ['LOCAL_RANK']}"
-    from pintune._cli.operations.fixing import assist, fix
-    from pintune._cli.store.pin_lines import pin_record
-    from pintune._tune.options import Options
+    from pintune._cli.operations import fixing
 
-    options = Options(
-        params=args.params or None,
-        replace=args.replace,
-        headroom=args.headroom,
-        epochs=args.epochs,
-        learning_rate=args.learning_rate,
-        memory=int(args.memory * 2**30),
-        distributed=launched,
-        confirm=False,  # Every pin is run from the saved files.
-    )
-    if launched and int(os.environ["RANK"]):
+    if args.distributed and int(os.environ["RANK"]):
         args.json = False  # The first process speaks for all.
-        with suppress(RefusedError):
-            assist(args, options)
+        fixing.assist(args)
         return 0
-    step, found = fix(args, options)
+    step, found = fixing.fix(args)
     seconds = time.perf_counter() - start
-    if args.json:
-        say_json(
-            {
-                "ok": True,
-                "status": "solved",
-                "pins": step.pins,
-                "broken": [],
-                "learned": step.learned,
-                "skipped": step.skipped,
-                "holdout": step.holdout,
-                "seconds": seconds,
-                "replaced": len(found.replaced),
-                "new_labels": step.new_labels,
-                "skipped_rows": [pin_record(pin) for pin in found.skipped],
-                **step.measure_keys,
-                "out": args.out,
-            }
-        )
-    else:
-        _summarise(step, found)
-        report = "" if args.no_pins else f"; see {args.out / 'report.html'}"
-        say(f"Wrote {args.out} in {seconds:.0f} s{report}")
-    return 0
-
-
-def _summarise(step: "Round", found: "Findings") -> None:
-    say(f"Learned {counted(step.learned, 'fix')}. {holding(step.pins)} on the saved files.")
+    lines = [f"Learned {counted(step.learned, 'fix')}. {holding(step.pins)} on the saved files."]
     if found.skipped:
-        say(f"Skipped {counted(step.skipped, 'row')} of --keep that the model already got wrong.")
+        rows = counted(step.skipped, "row")
+        lines.append(f"Skipped {rows} of --keep that the model already got wrong.")
     if found.replaced:
-        say(f"Replaced {counted(len(found.replaced), 'pin')} that a fix contradicts.")
+        lines.append(f"Replaced {counted(len(found.replaced), 'pin')} that a fix contradicts.")
     for name, change in step.measures.items():
-        title = found.titles[name]
-        say(f"{title[0].upper()}{title[1:]}: {change['before']:.2f} -> {change['after']:.2f}.")
+        title, before, after = found.titles[name], change["before"], change["after"]
+        lines.append(f"{title[0].upper()}{title[1:]}: {before:.2f} -> {after:.2f}.")
     if step.holdout:
-        say(f"{held_out(step.holdout)}.")
+        lines.append(f"{held_out(step.holdout)}.")
     else:
-        say("Inputs without a pin may have changed; measure that with --holdout.")
+        lines.append("Inputs without a pin may have changed; measure that with --holdout.")
+    report = "" if args.no_pins else f"; see {args.out / 'report.html'}"
+    return conclude(
+        args,
+        "solved",
+        "\n".join([*lines, f"Wrote {args.out} in {seconds:.0f} s{report}"]),
+        pins=step.pins,
+        broken=[],
+        learned=step.learned,
+        skipped=step.skipped,
+        holdout=step.holdout,
+        seconds=seconds,
+        replaced=len(found.replaced),
+        new_labels=step.new_labels,
+        skipped_rows=[pin_record(pin) for pin in found.skipped],
+        **step.measure_keys,
+    )

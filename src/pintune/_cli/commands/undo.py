@@ -3,7 +3,7 @@
 import argparse
 
 from pintune._cli import flags
-from pintune._cli.console import holding, say, say_json
+from pintune._cli.console import conclude, holding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,10 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from pintune._cli.operations.revising import undo
 
-    ledger = undo(args.folder, args)
+    ledger = undo(args)
     pins, rounds = len(ledger.pins), len(ledger.rounds)
-    if args.json:
-        say_json({"ok": True, "status": "undone", "pins": pins, "rounds": rounds, "out": args.out})
-    else:
-        say(f"Undid round {rounds + 1}. {holding(pins)}. Wrote {args.out}")
-    return 0
+    summary = f"Undid round {rounds + 1}. {holding(pins)}. Wrote {args.out}"
+    return conclude(args, "undone", summary, pins=pins, rounds=rounds)

@@ -3,7 +3,7 @@
 import argparse
 
 from pintune._cli import flags
-from pintune._cli.console import holding, say, say_json
+from pintune._cli.console import conclude, holding
 from pintune._cli.formats.cells import counted
 
 
@@ -28,14 +28,6 @@ def run(args: argparse.Namespace) -> int:
 
     from pintune._cli.operations.revising import strip, unpin
 
-    if args.all:
-        removed, pins = strip(args.folder, args), 0
-    else:
-        step = unpin(args.folder, args.file, args)
-        removed, pins = len(step.removed), step.pins
-    if args.json:
-        outcome = {"ok": True, "status": "unpinned", "pins": pins, "removed": removed}
-        say_json(outcome | {"out": args.out})
-    else:
-        say(f"Removed {counted(removed, 'pin')}. {holding(pins)}. Wrote {args.out}")
-    return 0
+    removed, pins = strip(args) if args.all else unpin(args)
+    summary = f"Removed {counted(removed, 'pin')}. {holding(pins)}. Wrote {args.out}"
+    return conclude(args, "unpinned", summary, pins=pins, removed=removed)

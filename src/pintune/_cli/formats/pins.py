@@ -24,6 +24,8 @@ class Sample:
     """What the user calls an image."""
     picture: Path | None = None
     """Where that image can be read now."""
+    picture_key: ClassVar[str | None] = None
+    """The input that names the folder's copy of it."""
 
     @property
     def key(self) -> frozenset[tuple[str, object]]:

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from pintune._cli.formats.pins import Answer, Prediction
 from pintune._cli.formats.table import Reading, Table
+from pintune._cli.heads.label_names import LabelNames
 from pintune._pins.base import PinSet
 
 # In units of the model's output. A row right by less might be wrong on another machine.
@@ -20,6 +22,10 @@ class Head(ABC):
     names: tuple[str, ...] = ()
     unit = "logits"
     scale = 1.0
+
+    @cached_property
+    def labels(self) -> LabelNames:
+        return LabelNames(self.names)
 
     @property
     def takes_new_labels(self) -> bool:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from pintune._cli.formats.cells import Cell, is_blank, is_missing, text_of
 from pintune._cli.formats.pins import Answer, Prediction
 from pintune._cli.formats.table import Reading, Table
 from pintune._cli.heads.base import Head
-from pintune._cli.heads.label_names import Label, LabelNames
+from pintune._cli.heads.label_names import Label
 from pintune._pins.labels import Labels
 
 
@@ -28,18 +27,10 @@ class Tags(Answer):
 
 
 @dataclass(frozen=True)
-class _Named(Head):
-    names: tuple[str, ...]
-
-    @cached_property
-    def labels(self) -> LabelNames:
-        return LabelNames(self.names)
-
-
-@dataclass(frozen=True)
-class Classes(_Named):
+class Classes(Head):
     """The largest logit wins. A single logit stands for two classes, and its sign decides."""
 
+    names: tuple[str, ...]
     single_logit: bool = False
     goal = "classify"
 
@@ -74,8 +65,10 @@ class Classes(_Named):
 
 
 @dataclass(frozen=True)
-class MultiLabel(_Named):
+class MultiLabel(Head):
     """Every class with a positive logit. A cell lists them, as ``a|b`` or a JSON array."""
+
+    names: tuple[str, ...]
 
     def answers(self, table: Table, position: int, reading: Reading) -> list[Answer | None]:
         def answer(cell: Cell, number: int) -> Tags | None:

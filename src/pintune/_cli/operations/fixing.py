@@ -3,7 +3,7 @@
 import io
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,18 +12,18 @@ from pintune._cli.formats.cells import counted
 from pintune._cli.formats.pins import Pin, Prediction
 from pintune._cli.operations.model import Model
 from pintune._cli.operations.publishing import Saved
+from pintune._cli.operations.refusal import RefusedError
 from pintune._cli.operations.running import predictions
 from pintune._cli.operations.solving import Given, Solution, solve
 from pintune._cli.operations.sources import read_fixes, read_keep
-from pintune._cli.report.content import MOST_FIXES, MOST_ROWS, Change, Findings
+from pintune._cli.report.page import MOST_FIXES, MOST_ROWS, Change, Findings
 from pintune._cli.store.folder import has_ledger, patch_path
 from pintune._cli.store.ledger import Round
 from pintune._cli.store.staging import staged, writing
 from pintune._cli.tasks.base import Task
-from pintune._tune.options import Options
 
 
-def fix(args: Namespace, options: Options) -> tuple[Round, Findings]:
+def fix(args: Namespace) -> tuple[Round, Findings]:
     with staged(args.out, [args.model, *_files(args).values()]) as draft:
         model = Model.open(args.model, args)
         task, rounds, given = model.task, model.ledger.rounds, _read(model, args)
@@ -32,20 +32,19 @@ def fix(args: Namespace, options: Options) -> tuple[Round, Findings]:
             notes.append("only the fixes are pinned; name what must not change with --keep")
         notes += task.review(given.learn)
         note(*notes)
-        if measure := task.measurement(given.learn, args.reference):
-            before, options = measure.take(), replace(options, reference=measure.reference)
+        measure = task.measurement(given.learn, args.reference)
+        before = measure.take() if measure else 0.0
 
-        solution = solve(model, given, options, training=args.train)
+        solution = solve(model, given, measure and measure.reference)
 
         step = _round(args, given, solution)
         if measure:
-            step = replace(
-                step, measures={measure.name: {"before": before, "after": measure.take()}}
+            name = measure.name
+            step = replace(step, measures={name: {"before": before, "after": measure.take()}})
+            warnings = measure.warn(
+                [r.measures[name] for r in (*rounds, step) if name in r.measures]
             )
-            history = [
-                r.measures[measure.name] for r in (*rounds, step) if measure.name in r.measures
-            ]
-            note(*(warnings := measure.warn(history)))
+            note(*warnings)
             notes += warnings
         if not args.no_pins:
             with writing(args.out):
@@ -69,11 +68,11 @@ def fix(args: Namespace, options: Options) -> tuple[Round, Findings]:
     return ledger.rounds[-1], findings
 
 
-def assist(args: Namespace, options: Options) -> None:
+def assist(args: Namespace) -> None:
     """The part of ``fix`` for every process but the first: its share of the sweeps, in silence."""
-    with redirect_stderr(io.StringIO()):
+    with redirect_stderr(io.StringIO()), suppress(RefusedError):
         model = Model.open(args.model, args)
-        solve(model, _read(model, args), options, training=False)
+        solve(model, _read(model, args))
 
 
 def _files(args: Namespace) -> dict[str, str]:
@@ -134,7 +133,7 @@ def _compared(found: Findings, given: Given, solution: Solution, old: Task, new:
     after |= said(new, [*(pin for pin in fixes if not pin.answer.exact), *negative, *positive])
 
     def changes(pins: Sequence[Pin]) -> list[Change]:
-        return [Change(pin, before[id(pin)], after[id(pin)]) for pin in pins]
+        return [(pin, before[id(pin)], after[id(pin)]) for pin in pins]
 
     found = replace(found, fixes=changes(fixes), wrong=len(right) - sum(right.values()))
     return replace(found, negative=changes(negative), positive=changes(positive))

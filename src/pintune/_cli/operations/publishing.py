@@ -5,8 +5,7 @@ from pathlib import Path
 from pintune._cli.operations.model import Model
 from pintune._cli.operations.refusal import RefusedError
 from pintune._cli.operations.running import margins
-from pintune._cli.report.content import Findings, Report
-from pintune._cli.report.page import render
+from pintune._cli.report.page import Findings, render
 from pintune._cli.store.folder import write_ledger
 from pintune._cli.store.ledger import Ledger
 from pintune._cli.store.staging import writing
@@ -34,7 +33,6 @@ class Saved:
             raise RefusedError("broken", why, broken, advice, len(ledger.pins))
 
     def report(self, findings: Findings) -> None:
-        name = self.out.resolve().name
-        page = render(Report(name, self.ledger, self.margins, self.task, findings))
+        page = render(self.out.resolve().name, self.task, self.ledger, self.margins, findings)
         with writing(self.out):
             (self.draft / "report.html").write_text(page, "utf-8", "backslashreplace")

@@ -8,16 +8,16 @@ from pintune._cli.formats.cells import counted
 from pintune._cli.formats.foreign import explained
 from pintune._cli.operations.model import Model
 from pintune._cli.operations.publishing import Saved
-from pintune._cli.report.content import Findings
+from pintune._cli.report.page import Findings
 from pintune._cli.store.folder import read_ledger
 from pintune._cli.store.ledger import Ledger, Round
 from pintune._cli.store.staging import staged
 from pintune._tune.patch import Patch
 
 
-def undo(folder: str, args: Namespace) -> Ledger:
+def undo(args: Namespace) -> Ledger:
     """Take back the last round: its weights, its labels and its pins."""
-    ledger = read_ledger(folder)
+    folder, ledger = args.folder, read_ledger(args.folder)
     if not ledger.rounds or ledger.rounds[-1].command == "fit":
         raise ValueError(f"{folder} has no fix or unpin to undo")
     last = ledger.rounds[-1]
@@ -33,9 +33,9 @@ def undo(folder: str, args: Namespace) -> Ledger:
     return ledger.before()
 
 
-def unpin(folder: str, file: str, args: Namespace) -> Round:
-    """Release the pins on the inputs in ``file``, whatever their answers."""
-    ledger = read_ledger(folder)
+def unpin(args: Namespace) -> tuple[int, int]:
+    """Release the pins on the file's inputs, whatever their answers. Counts gone and left."""
+    folder, file, ledger = args.folder, args.file, read_ledger(args.folder)
     with staged(args.out, [folder, file]) as draft:
         model = Model.open(folder, args, ledger)
         samples = model.task.samples(model.table(file))
@@ -49,12 +49,12 @@ def unpin(folder: str, file: str, args: Namespace) -> Round:
         step = Round("unpin", folder, {"unpin": Path(file).resolve().name})
         ledger = ledger.after(step, (), released)
         Saved(model, ledger, draft).report(Findings(released=released))
-    return ledger.rounds[-1]
+    return len(released), len(ledger.pins)
 
 
-def strip(folder: str, args: Namespace) -> int:
-    """The checkpoint alone, checked against the pins a last time. Returns their number."""
-    ledger = read_ledger(folder)
+def strip(args: Namespace) -> tuple[int, int]:
+    """The checkpoint alone, checked against the pins a last time. Counts as ``unpin``."""
+    folder, ledger = args.folder, read_ledger(args.folder)
     with staged(args.out, [folder]) as draft:
         Saved(Model.open(folder, args, ledger), ledger, draft, bare=True)
-    return len(ledger.pins)
+    return len(ledger.pins), 0

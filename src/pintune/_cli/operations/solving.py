@@ -46,27 +46,38 @@ class Solution:
         return cast(Patch, self.result.patch)
 
 
-def solve(model: Model, given: Given, options: Options, *, training: bool) -> Solution:
+def solve(model: Model, given: Given, reference: object = None) -> Solution:
     """Change the model so that the fixes, the ledger's pins and those to keep hold.
 
     A pin to keep may be skipped for not holding now. One in the ledger never is.
     """
-    pinned, keep = model.ledger.pins, given.keep
+    pinned, keep, args = model.ledger.pins, given.keep, model.args
+    options = Options(
+        params=args.params or None,
+        replace=args.replace,
+        headroom=args.headroom,
+        reference=reference,
+        epochs=args.epochs,
+        learning_rate=args.learning_rate,
+        memory=int(args.memory * 2**30),
+        distributed=args.distributed,
+        confirm=False,  # Every pin is run from the saved files.
+    )
     # The library refuses two kept pins that disagree. Where one is the ledger's, that one stands.
     inputs, equal = {p.sample.key for p in pinned if not p.recorded}, {p.key for p in pinned}
     overruled = [pin for pin in keep if pin.sample.key in inputs and pin.key not in equal]
     kept = [*pinned, *(pin for pin in keep if pin.sample.key not in inputs)]
-    solution = _attempt(model, replace(given, keep=kept), options, training)
+    solution = _attempt(model, replace(given, keep=kept), options)
     if lapsed := [pin for pin in solution.skipped if pin.round]:
         note(f"{model.name} had broken {counted(len(lapsed), 'pin')} of its own; mending that too")
         solution.patch.revert(model.task.module)
         again = set(map(id, lapsed))
         learn, kept = [*given.learn, *lapsed], [pin for pin in kept if id(pin) not in again]
-        solution = _attempt(model, replace(given, learn=learn, keep=kept), options, training)
+        solution = _attempt(model, replace(given, learn=learn, keep=kept), options)
     return replace(solution, skipped=[*solution.skipped, *overruled])
 
 
-def _attempt(model: Model, given: Given, options: Options, training: bool) -> Solution:
+def _attempt(model: Model, given: Given, options: Options) -> Solution:
     parts = [groups(model.task, pins) for pins in (given.holdout, given.learn, given.keep)]
     (holdout, learning, keeping), module = parts, model.task.module
     unseen, learn, keep = ([group.pin_set for group in part] for part in parts)
@@ -77,7 +88,7 @@ def _attempt(model: Model, given: Given, options: Options, training: bool) -> So
     trained = patterns if options.params else ()
     options = replace(options, params=patterns, trained=trained, holdout=unseen)
     try:
-        if training:
+        if model.args.train:
             result = train(module, learn, keep, options)
         else:
             result = Job(module, learn, keep, options).run(check=True)

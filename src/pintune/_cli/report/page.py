@@ -2,19 +2,52 @@
 
 import base64
 import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 from pintune import __version__
 from pintune._cli.formats.cells import counted
 from pintune._cli.formats.pictures import load_picture
+from pintune._cli.formats.pins import Pin, Prediction
 from pintune._cli.report import charts
-from pintune._cli.report.content import MOST_ROWS, Report
+from pintune._cli.store.ledger import Ledger
+from pintune._cli.tasks.base import Task
+from pintune._solver.outcome import Iteration
 
 _THUMBNAIL = (144, 144)
+# Longer lists are cut, so that the page opens at once. It says where it has done so.
+MOST_FIXES, MOST_ROWS = 1000, 200
 
 
-def render(report: Report) -> str:
+Change = tuple[Pin, Prediction, Prediction]
+"""What the model said before, and after."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a command saw that the ledger does not keep."""
+
+    fixes: Sequence[Change] = ()
+    negative: Sequence[Change] = ()
+    positive: Sequence[Change] = ()
+    skipped: Sequence[Pin] = ()
+    replaced: Sequence[Pin] = ()
+    released: Sequence[Pin] = ()
+    wrong: int = 0
+    """How many of the fixes the model got wrong at first."""
+    steps: Sequence[Iteration] = ()
+    seconds: float = 0.0
+    notes: Sequence[str] = ()
+    titles: Mapping[str, str] = field(default_factory=dict)
+    """Of the round's measures."""
+    undone: bool = False
+    """Whether the ledger's last round is older than this report."""
+
+
+def render(name: str, task: Task, ledger: Ledger, margins: list[float], found: Findings) -> str:
+    """``margins`` are those of the ledger's pins, measured on the saved files."""
     import jinja2
 
     environment = jinja2.Environment(
@@ -31,19 +64,20 @@ def render(report: Report) -> str:
         short="{:.3g}".format,
         thumbnail=cache(_thumbnail),
     )
-    environment.globals["cell"] = report.task.cell
-    weight = next(report.task.module.parameters())
-    ledger, findings = report.ledger, report.findings
-    pins = sorted(zip(report.margins, ledger.pins, strict=True), key=lambda row: row[0])
+    environment.globals["cell"] = task.cell
+    weight = next(task.module.parameters())
+    pins = sorted(zip(margins, ledger.pins, strict=True), key=lambda row: row[0])
     return environment.get_template("report.html.jinja").render(
-        report=report,
-        found=findings,
+        name=name,
+        task=task,
+        rounds=ledger.rounds,
+        found=found,
         platform=f"{weight.device.type}, {str(weight.dtype).removeprefix('torch.')}",
-        step=ledger.rounds[-1] if ledger.rounds and not findings.undone else None,
+        step=ledger.rounds[-1] if ledger.rounds and not found.undone else None,
         pins=pins,
         margin_of={pin.key: margin for margin, pin in pins},
-        histogram=charts.histogram(report.margins) if pins else [],
-        convergence=charts.convergence(findings.wrong, [step.broken for step in findings.steps]),
+        histogram=charts.histogram(margins) if pins else [],
+        convergence=charts.convergence(found.wrong, [step.broken for step in found.steps]),
         most=MOST_ROWS,
         version=__version__,
     )

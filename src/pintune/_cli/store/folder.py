@@ -46,8 +46,8 @@ def write_ledger(ledger: Ledger, folder: Path) -> None:
         if step.patch:
             contents[_round_file(number, "patch.safetensors")] = step.patch
     for pin in [*ledger.pins, *(pin for step in ledger.rounds for pin in step.removed)]:
-        if pin.sample.picture:
-            contents[f"images/{pin.sample.inputs['image']}"] = pin.sample.picture
+        if pin.sample.picture and (key := pin.sample.picture_key):
+            contents[f"images/{pin.sample.inputs[key]}"] = pin.sample.picture
     for name, content in contents.items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, bytes):

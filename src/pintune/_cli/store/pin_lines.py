@@ -37,7 +37,7 @@ def read_pins(path: Path, kind: str, files: Mapping[str, Path]) -> list[Pin]:
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         record = json.loads(line)
         keys = "inputs", "source", "row", "recorded", "round"
-        inputs, source, row, recorded, since = (record.pop(key) for key in keys)
+        inputs, source, row, recorded, since = map(record.pop, keys)
         name = record.pop("name", None)
         answer = _answer(record, task.answer_types)
         if answer is None or (task.input_names and set(inputs) not in task.input_names):
@@ -45,7 +45,7 @@ def read_pins(path: Path, kind: str, files: Mapping[str, Path]) -> list[Pin]:
                 f"{path}, line {number}: this pintune cannot check a {kind} pin with "
                 f"{listed([*inputs, *record])}: upgrade pintune"
             )
-        picture = None if name is None else files[f"images/{inputs['image']}"]
+        picture = files[f"images/{inputs[key]}"] if (key := task.sample_type.picture_key) else None
         sample = task.sample_type(inputs, source, row, name, picture)
         pins.append(Pin(sample, answer, recorded, since))
     return pins

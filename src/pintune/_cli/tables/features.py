@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from pintune._cli.console import note
 from pintune._cli.formats.cells import Cell, folded, is_missing, listed, loose, quoted, text_of
 from pintune._cli.formats.numbers import Numbers, readings
 from pintune._cli.formats.pins import Sample
@@ -96,17 +97,15 @@ class TableEncoder:
         parts = [f.encode(_values(f.name, samples), samples) for f in self.features]
         return torch.cat(parts, dim=1)
 
-    def remarks(self, samples: Sequence[Sample]) -> list[str]:
-        notes = []
+    def warn_of_unknown(self, table: Table, samples: Sequence[Sample]) -> None:
         for feature in self.features:
             if isinstance(feature, Categorical):
                 seen = {folded(value) for value in _values(feature.name, samples)}
                 if unknown := sorted(seen - {"", *feature.categories}):
-                    notes.append(
-                        f"column {quoted(feature.name)}: the model has no input for "
+                    note(
+                        f"{table.name}, column {quoted(feature.name)}: the model has no input for "
                         f"{listed(unknown, 5)}, and takes that as a missing value"
                     )
-        return notes
 
 
 def _values(name: str, samples: Sequence[Sample]) -> list[Cell]:

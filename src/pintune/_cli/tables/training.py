@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -24,47 +24,30 @@ def train(network: nn.Module, x: Tensor, y: Tensor, rate: float, epochs: int | N
     steps = min(max(_EPOCHS * batches, _FEWEST_STEPS), _MOST_STEPS)
     steps = max(epochs * batches, 10) if epochs else steps
     rows = torch.randperm(len(x))
-    if len(x) < _ROWS_TO_VALIDATE:
-        _descend(network, x, y, rows, steps, rate)
-        return
-    checked = rows[: min(len(x) // 10, 5000)]
-    x_checked, y_checked = x[checked], y[checked]
-    best_error, best_weights = math.inf, network.state_dict()
 
-    @torch.no_grad()
-    def remember_best() -> None:
-        nonlocal best_error, best_weights
-        outputs = network(x_checked)
-        regress = y.is_floating_point()
-        errors = (outputs - y_checked).abs() if regress else outputs.argmax(1) != y_checked
-        error = errors.float().mean().item()
-        if error <= 1.05 * best_error:  # a near tie goes to the later weights, which fit more rows
-            best_error, best_weights = min(error, best_error), copy.deepcopy(network.state_dict())
+    def run(rows: Tensor, steps: int, rate: float) -> Iterable[int]:
+        losses = ([_loss(network(x[batch]), y[batch])] for batch in shuffled(rows, _BATCH))
+        taken = descend(network.parameters(), lambda: next(losses), steps, rate, decay=0.05)
+        return tqdm(taken, "training", steps, leave=False, disable=None)
 
-    _descend(network, x, y, rows[len(checked) :], steps, rate, remember_best)
-    network.load_state_dict(best_weights)
-    _descend(network, x, y, rows, max(steps // 8, 10), rate / 8)
+    if len(x) >= _ROWS_TO_VALIDATE:
+        checked = rows[: min(len(x) // 10, 5000)]
+        best_error, best = math.inf, network.state_dict()
+        for step in run(rows[len(checked) :], steps, rate):
+            if (steps - step) % max(steps // 30, 1) == 0:
+                error = _error(network, x[checked], y[checked])
+                if error <= 1.05 * best_error:  # Of near ties, the later weights fit more rows.
+                    best_error, best = min(error, best_error), copy.deepcopy(network.state_dict())
+        network.load_state_dict(best)
+        steps, rate = max(steps // 8, 10), rate / 8
+    for _ in run(rows, steps, rate):
+        pass
 
 
-def _descend(
-    network: nn.Module,
-    x: Tensor,
-    y: Tensor,
-    rows: Tensor,
-    steps: int,
-    rate: float,
-    check: Callable[[], None] | None = None,
-) -> None:
-    batches = shuffled(rows, _BATCH)
-
-    def losses() -> list[Tensor]:
-        batch = next(batches)
-        return [_loss(network(x[batch]), y[batch])]
-
-    taken = descend(network.parameters(), losses, steps, rate, decay=0.05)
-    for step in tqdm(taken, "training", steps, leave=False, disable=None):
-        if check and (steps - step) % max(steps // 30, 1) == 0:
-            check()
+@torch.no_grad()
+def _error(network: nn.Module, x: Tensor, y: Tensor) -> float:
+    errors = (network(x) - y).abs() if y.is_floating_point() else network(x).argmax(1) != y
+    return errors.float().mean().item()
 
 
 def _loss(outputs: Tensor, y: Tensor) -> Tensor:

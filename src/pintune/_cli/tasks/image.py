@@ -21,6 +21,8 @@ _USUAL_COLUMNS = ("image", "file", "path", "file_name", "image_path", "file_path
 
 
 class Picture(Sample):
+    picture_key = "image"
+
     @property
     def texts(self) -> tuple[str, ...]:
         return (text_of(self.name),)

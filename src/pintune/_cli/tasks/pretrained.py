@@ -1,15 +1,15 @@
-"""What the tasks share whose model comes from transformers."""
+"""Tasks whose model comes from transformers. No pickle is opened, and no model's code is run."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from pintune._cli.formats.cells import listed
 from pintune._cli.heads.base import Head
 from pintune._cli.heads.classes import Classes, MultiLabel
 from pintune._cli.heads.regression import Regression
 from pintune._cli.huggingface import adapters, resizing
 from pintune._cli.huggingface.checkpoint import Checkpoint
-from pintune._cli.huggingface.loading import load_model
 from pintune._cli.huggingface.tokenizers import load_tokenizer
 from pintune._cli.tasks.base import Task
 from pintune._cli.tasks.classifier import Classifier
@@ -26,7 +26,7 @@ class Pretrained(Task):
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> Task:
         with checkpoint.loading():
-            module = load_model(checkpoint, cls.auto, cls.noun).eval()
+            module = _load_model(checkpoint, cls.auto, cls.noun).eval()
             return cls(module, cls.load_processor(checkpoint))
 
     @staticmethod
@@ -65,3 +65,33 @@ def _head(config: Any) -> Head:
             raise ValueError("it predicts several numbers, which needs pintune.Outputs in Python")
         return Regression()
     return Classes(("0", "1"), single_logit=True) if len(names) == 1 else Classes(names)
+
+
+def _load_model(checkpoint: Checkpoint, auto: Any, noun: str) -> Any:
+    config, adapter = checkpoint.config, checkpoint.adapter
+    head = resizing.head_names(auto, config) if adapter else set()
+    supplied = _fit_to_adapter(config, head, checkpoint.name) if adapter else set()
+    model, info = auto.from_pretrained(
+        checkpoint.base,
+        config=config,
+        revision=adapter.get("revision"),
+        use_safetensors=True,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+        trust_remote_code=False,
+    )
+    untrained = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
+    if lacking := sorted(untrained - supplied):
+        raise ValueError(f"it is not a trained {noun}: its files lack {listed(lacking, 3)}")
+    return adapters.attach(model, checkpoint.name, head | untrained) if adapter else model
+
+
+def _fit_to_adapter(config: Any, head: set[str], name: str) -> set[str]:
+    """Give ``config`` the adapter's classes. Returns the parameters that the adapter brings."""
+    shapes, names = adapters.adapter_shapes(name), adapters.stored_labels(name)
+    sizes = {shapes[key][0] for key in head if key in shapes}
+    if names is None and sizes - {config.num_labels}:
+        names = [f"LABEL_{i}" for i in range(sizes.pop())]
+    if names:
+        resizing.name_classes(config, names)
+    return set(shapes)

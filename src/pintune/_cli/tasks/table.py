@@ -7,7 +7,6 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from pintune._cli.console import note
 from pintune._cli.formats.foreign import explained
 from pintune._cli.formats.pins import Sample
 from pintune._cli.formats.table import Names, Table
@@ -75,8 +74,7 @@ class TableTask(Classifier):
 
     def samples(self, table: Table) -> list[Sample]:
         samples = self.encoder.samples(table)
-        for remark in self.encoder.remarks(samples):
-            note(f"{table.name}, {remark}")
+        self.encoder.warn_of_unknown(table, samples)
         return samples
 
     def shapes(self, samples: Sequence[Sample]) -> Sequence[object]:
