@@ -3,7 +3,7 @@
 import argparse
 
 from pintune._cli import flags
-from pintune._cli.console import holding, say, say_json
+from pintune._cli.console import conclude, holding
 from pintune._cli.formats.cells import counted
 
 
@@ -26,16 +26,8 @@ def run(args: argparse.Namespace) -> int:
     if args.all == (args.file is not None):
         raise ValueError("unpin needs either a FILE of inputs to release, or --all")
 
-    from pintune._cli.jobs.revising import strip, unpin
+    from pintune._cli.operations.revising import strip, unpin
 
-    if args.all:
-        removed, pins = strip(args.folder, args.out, flags.settings(args)), 0
-    else:
-        step = unpin(args.folder, args.file, args.out, flags.settings(args))
-        removed, pins = len(step.removed), step.pins
-    if args.json:
-        outcome = {"ok": True, "status": "unpinned", "pins": pins, "removed": removed}
-        say_json(outcome | {"out": args.out})
-    else:
-        say(f"Removed {counted(removed, 'pin')}. {holding(pins)}. Wrote {args.out}")
-    return 0
+    removed, pins = strip(args) if args.all else unpin(args)
+    summary = f"Removed {counted(removed, 'pin')}. {holding(pins)}. Wrote {args.out}"
+    return conclude(args, "unpinned", summary, pins=pins, removed=removed)
