@@ -3,16 +3,11 @@
 import argparse
 import os
 import time
-from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from pintune._cli import flags
-from pintune._cli.console import held_out, holding, say, say_json
+from pintune._cli.console import conclude, held_out, holding
 from pintune._cli.formats.cells import counted
-from pintune._cli.jobs.refusal import RefusedError
-
-if TYPE_CHECKING:
-    from pintune._cli.jobs.fixing import Fixed
+from pintune._cli.store.pin_lines import pin_record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -99,76 +94,45 @@ def run(args: argparse.Namespace) -> int:
     start = time.perf_counter()
     if not args.train and (args.epochs or args.learning_rate):
         raise ValueError("--epochs and --learning-rate need --train")
-    launched = "TORCHELASTIC_RUN_ID" in os.environ  # By torchrun.
-    if launched and args.train:
+    args.distributed = "TORCHELASTIC_RUN_ID" in os.environ  # By torchrun.
+    if args.distributed and args.train:
         raise ValueError("--train works in one process; run it without torchrun")
-    if launched and args.device == "cuda":
+    if args.distributed and args.device == "cuda":
         args.device = f"cuda:{os.environ['LOCAL_RANK']}"
-    from pintune._cli.jobs.fixing import FixRequest, assist, fix
-    from pintune._cli.jobs.solving import Dials
-    from pintune._cli.store.pin_lines import pin_record
+    from pintune._cli.operations import fixing
 
-    dials = Dials(
-        replace=args.replace,
-        params=args.params,
-        headroom=args.headroom,
-        schedule=(args.epochs, args.learning_rate) if args.train else None,
-        memory=int(args.memory * 2**30),
-        distributed=launched,
-    )
-    request = FixRequest(
-        args.model,
-        args.learn,
-        args.out,
-        keep=args.keep,
-        holdout=args.holdout,
-        reference=args.reference,
-        new_labels=args.new_label,
-        dials=dials,
-        bare=args.no_pins,
-    )
-    if launched and int(os.environ["RANK"]):
+    if args.distributed and int(os.environ["RANK"]):
         args.json = False  # The first process speaks for all.
-        with suppress(RefusedError):
-            assist(request, flags.settings(args))
+        fixing.assist(args)
         return 0
-    fixed = fix(request, flags.settings(args))
-    step, seconds = fixed.step, time.perf_counter() - start
-    if args.json:
-        say_json(
-            {
-                "ok": True,
-                "status": "solved",
-                "pins": step.pins,
-                "broken": [],
-                "learned": step.learned,
-                "skipped": step.skipped,
-                "holdout": step.holdout,
-                "seconds": seconds,
-                "replaced": len(fixed.replaced),
-                "new_labels": step.new_labels,
-                "skipped_rows": [pin_record(pin) for pin in fixed.skipped],
-                "perplexity": step.perplexity,
-                "out": args.out,
-            }
-        )
-    else:
-        _summarise(fixed)
-        report = "" if args.no_pins else f"; see {args.out / 'report.html'}"
-        say(f"Wrote {args.out} in {seconds:.0f} s{report}")
-    return 0
-
-
-def _summarise(fixed: "Fixed") -> None:
-    step = fixed.step
-    say(f"Learned {counted(step.learned, 'fix')}. {holding(step.pins)} on the saved files.")
-    if fixed.skipped:
-        say(f"Skipped {counted(step.skipped, 'row')} of --keep that the model already got wrong.")
-    if fixed.replaced:
-        say(f"Replaced {counted(len(fixed.replaced), 'pin')} that a fix contradicts.")
-    if change := step.perplexity:
-        say(f"Perplexity on ordinary text: {change['before']:.2f} -> {change['after']:.2f}.")
+    step, found = fixing.fix(args)
+    seconds = time.perf_counter() - start
+    lines = [f"Learned {counted(step.learned, 'fix')}. {holding(step.pins)} on the saved files."]
+    if found.skipped:
+        rows = counted(step.skipped, "row")
+        lines.append(f"Skipped {rows} of --keep that the model already got wrong.")
+    if found.replaced:
+        lines.append(f"Replaced {counted(len(found.replaced), 'pin')} that a fix contradicts.")
+    for name, change in step.measures.items():
+        title, before, after = found.titles[name], change["before"], change["after"]
+        lines.append(f"{title[0].upper()}{title[1:]}: {before:.2f} -> {after:.2f}.")
     if step.holdout:
-        say(f"{held_out(step.holdout)}.")
+        lines.append(f"{held_out(step.holdout)}.")
     else:
-        say("Inputs without a pin may have changed; measure that with --holdout.")
+        lines.append("Inputs without a pin may have changed; measure that with --holdout.")
+    report = "" if args.no_pins else f"; see {args.out / 'report.html'}"
+    return conclude(
+        args,
+        "solved",
+        "\n".join([*lines, f"Wrote {args.out} in {seconds:.0f} s{report}"]),
+        pins=step.pins,
+        broken=[],
+        learned=step.learned,
+        skipped=step.skipped,
+        holdout=step.holdout,
+        seconds=seconds,
+        replaced=len(found.replaced),
+        new_labels=step.new_labels,
+        skipped_rows=[pin_record(pin) for pin in found.skipped],
+        **step.measure_keys,
+    )
