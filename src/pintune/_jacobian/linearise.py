@@ -31,6 +31,9 @@ class Jacobian(Protocol):
     def apply_transpose(self, weights: Tensor) -> list[Tensor]:
         """``Jᵀ weights``."""
 
+    def change(self, weights: Tensor) -> list[Tensor]:
+        """The same in the coordinates of the parameters: ``W Jᵀ weights``."""
+
     def apply(self, step: Sequence[Tensor]) -> Tensor:
         """``J step``."""
 
@@ -107,7 +110,7 @@ class Explicit:
     """A Jacobian held as one matrix."""
 
     def __init__(self, source: Lineariser, rows: Rows) -> None:
-        parameters = source.tape.parameters
+        parameters, self._metric = source.tape.parameters, source.metric
         self._shapes, self._sizes = [p.shape for p in parameters], [p.numel() for p in parameters]
         self._matrix = parameters[0].new_zeros(len(rows), sum(self._sizes), dtype=source.tape.dtype)
         for positions, batch in source.plan(rows):
@@ -125,6 +128,9 @@ class Explicit:
     def apply_transpose(self, weights: Tensor) -> list[Tensor]:
         parts = (weights.to(self._matrix) @ self._matrix).split(self._sizes)
         return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+    def change(self, weights: Tensor) -> list[Tensor]:
+        return [self._metric.step(i, z) for i, z in enumerate(self.apply_transpose(weights))]
 
     def apply(self, step: Sequence[Tensor]) -> Tensor:
         return self._matrix @ torch.cat([part.flatten() for part in step]).to(self._matrix)

@@ -33,7 +33,7 @@ SHRINKAGE = 0.05
 SCARCITY = 0.03
 # Added to G, in units of its mean diagonal entry. Less makes a fix more local still.
 GRADIENT_SHRINKAGE = 1.0
-MILD_RANK = 128
+MILD_RANK, MILD_SCARCITY = 128, 1.5
 TOKENS_PER_SAMPLE = 256  # Neighbouring patches of an image say much the same.
 
 
@@ -54,14 +54,16 @@ class Whitener:
             matrices = self.outputs.times(matrices.mT, transpose=transpose).mT * self.scale
         return matrices.mT if self.flipped else matrices.reshape(stack.shape)
 
-    def whiten(self, block: Block) -> Block:
+    def whiten(self, block: Block, transpose: bool) -> Block:
         if isinstance(block, Factored) and block.flipped == self.flipped:
-            g = block.g if self.outputs is None else self.outputs.times(block.g) * self.scale
+            g = block.g
+            if self.outputs is not None:
+                g = self.outputs.times(g, transpose=transpose) * self.scale
             if not block.lookup:
-                return replace(block, g=g, a=self.inputs.times(block.a))
+                return replace(block, g=g, a=self.inputs.times(block.a, transpose=transpose))
             if isinstance(self.inputs, Diagonal):
                 return replace(block, g=g * self.inputs.scales[block.a[block.sample]].to(g))
-        return Dense(self.times(block.dense().matrix, transpose=False))
+        return Dense(self.times(block.dense().matrix, transpose=transpose))
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,9 @@ class Metric:
 
     whiteners: Mapping[int, Whitener] = field(default_factory=dict)
 
-    def whiten(self, index: int, block: Block) -> Block:
-        """``J`` to ``J W``."""
-        return self.whiteners[index].whiten(block) if index in self.whiteners else block
+    def whiten(self, index: int, block: Block, transpose: bool = False) -> Block:
+        """``J`` to ``J W``, or to ``J Wᵀ``."""
+        return self.whiteners[index].whiten(block, transpose) if index in self.whiteners else block
 
     def step(self, index: int, z: Tensor) -> Tensor:
         """``δ = W z``."""
@@ -113,8 +115,8 @@ def whitened(
     whiteners = {}
     for (index, flipped), (inputs, outputs) in moments.items():
         if mild:
-            if factor := inputs.leading(MILD_RANK):
-                whiteners[index] = Whitener(factor, outputs.leading(MILD_RANK), flipped)
+            if factor := _mild(inputs):
+                whiteners[index] = Whitener(factor, _mild(outputs), flipped)
         elif factor := inputs.factor(partial(_input_ridge, count=inputs.count)):
             whiteners[index] = Whitener(factor, outputs.factor(_output_ridge), flipped)
     return balanced(whiteners, [outputs for _, outputs in moments.values()])
@@ -126,6 +128,12 @@ def balanced(whiteners: Mapping[int, Whitener], outputs: Collection[Moments]) ->
     before, after = (sum(moments.lengths[k] for moments in outputs) for k in (0, 1))
     scale = math.sqrt(before / after) if after > 0 else 1.0
     return Metric({i: replace(whitener, scale=scale) for i, whitener in whiteners.items()})
+
+
+def _mild(moments: Moments) -> Factor | None:
+    return moments.leading(
+        MILD_RANK, SHRINKAGE + MILD_SCARCITY * moments.width / max(1, moments.count)
+    )
 
 
 def _input_ridge(diagonal: Tensor, count: int) -> float:

@@ -118,12 +118,12 @@ class Moments:
         self.lengths = total, self.width - ridge * float(matrix.square().sum(1).double().sum())
         return Full(matrix)
 
-    def leading(self, rank: int) -> Factor | None:
-        """The factor of ``I + moment / its mean diagonal``, in its ``rank`` main directions."""
+    def leading(self, rank: int, ridge: float) -> Factor | None:
+        """The factor from its ``rank`` main directions. ``ridge`` is in mean diagonal entries."""
         if not self.count:
             return None
         if self._sum is not None and self._sum.ndim == 1:
-            return Diagonal((1 + self._sum / self._sum.mean()).rsqrt())
+            return Diagonal(((self._sum + ridge * self._sum.mean()) / self.count).rsqrt())
         if self._sum is None:
             a = torch.cat(self._inputs)
             total, times = float(a.square().sum()), lambda v: a.T @ (a @ v)
@@ -138,8 +138,11 @@ class Moments:
             basis = torch.linalg.qr(times(basis)).Q
         sizes, turn = torch.linalg.eigh(basis.T @ times(basis))
         directions = (basis @ turn).T
-        shrink = 1 - (1 + sizes.clamp(min=0) * self.width / total).rsqrt()
-        return LowRank(1.0, directions * shrink[:, None], directions)
+        ridge *= total / self.width
+        shrink = 1 - (1 + sizes.clamp(min=0) / ridge).rsqrt()
+        after = float((sizes / (sizes + ridge)).sum() + (total - sizes.sum()) / ridge)
+        self.lengths = total / self.count, after
+        return LowRank(math.sqrt(self.count / ridge), directions * shrink[:, None], directions)
 
 
 def _eye(like: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """Jacobians too large to build: panels of factors, with or without their Gram matrix."""
 
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from typing import Protocol
@@ -48,7 +50,22 @@ class Panelled(ABC):
     def _prepare(self) -> None:
         """Make every panel, for what ``gram`` needs, and keep those that fit."""
 
-    def apply_transpose(self, weights: Tensor) -> list[Tensor]:
+    def change(self, weights: Tensor) -> list[Tensor]:
+        """For a few rows of a large matrix, ``W`` is cheaper on their factors than on their sum."""
+        metric, tokens = self._source.metric, Counter[int]()
+        for i, block in (entry for panel in self._kept.values() for entry in panel.items()):
+            tokens[i] += block.g.shape[:2].numel() if isinstance(block, Factored) else sys.maxsize
+        few = {
+            i
+            for i, count in tokens.items()
+            if count < min(self._parameters[i].shape[:2], default=0)
+        }
+        early = few if self._point is None else set()
+        steps = self.apply_transpose(weights, early)
+        return [z if i in early else metric.step(i, z) for i, z in enumerate(steps)]
+
+    def apply_transpose(self, weights: Tensor, times_w: Container[int] = ()) -> list[Tensor]:
+        whiten = self._source.metric.whiten
         weights = weights.to(self._like)
         steps: dict[int, Tensor] = {}
         with self._at_own_point():
@@ -57,7 +74,10 @@ class Panelled(ABC):
                 if not own.any():
                     continue
                 if number in self._kept:
-                    parts = {i: b.apply_transpose(own) for i, b in self._kept[number].items()}
+                    parts = {
+                        i: (whiten(i, b, True) if i in times_w else b).apply_transpose(own)
+                        for i, b in self._kept[number].items()
+                    }
                 else:
                     parts = self._pull_back(self._batches[number], own)
                 for i, part in parts.items():

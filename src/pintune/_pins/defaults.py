@@ -13,6 +13,7 @@ from pintune._model.parameters import last_block
 from pintune._progress import Progress
 
 TOKENS = 2048  # Enough for a classifier's moments; more would cost as much as a sweep.
+MILD_TOKENS = 6000  # Its ridge falls as they grow.
 SAMPLES = 1024  # But at least this many sequences, as often only one token of each counts.
 
 
@@ -42,7 +43,7 @@ class Defaults:
         mild: bool = False,
     ) -> Metric:
         """The whitened metric. ``holds`` says which of ``pins`` hold now."""
-        pins = draw(pins, evaluators.lengths, TOKENS, SAMPLES)
+        pins = draw(pins, evaluators.lengths, MILD_TOKENS if mild else TOKENS, SAMPLES)
         samples = [(evaluator, rows) for evaluator, _, rows in evaluators.split(pins)]
         if reference is not None:
             everyone = torch.arange(len(reference.inputs))

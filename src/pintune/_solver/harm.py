@@ -13,7 +13,7 @@ step is a damped Gauss-Newton step on the fixes and a draw of the pins. The hard
 import copy
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -30,25 +30,30 @@ from pintune._solver.solve import Solver
 from pintune._solver.step import Step, Trial
 
 # In logits, where not said otherwise.
-RISE = 1.25  # Of a pin's goal, but no more than half the fixes' aim.
+RISE = 1.0  # Of a pin's goal, but no more than half the fixes' aim.
 ROOM = 0.3  # Fixes aim at least this far past their bounds.
 STRIDE = 2.0  # The most that one step asks of a sample.
 VARIED = 0.5  # Variations aim for this share of what fixes do,
 VARIED_WEIGHT = 1 / 3  # and count this much.
-# No fix aims past this share of the pins' median, or this many logits if that is more. A head has
-# its limit, and straining for it drags every other input along.
-HIGHEST_SHARE, HIGHEST = 0.8, 4.0
+SURE_PINS = 0.95  # The quantile of the pins' log-odds that shows how sure this model gets.
+# A reach of 1 aims for this share of that, and no headroom goes further, unless it is below so many
+# logits. A head has its limit, and straining for it drags every other input along.
+HIGHEST_SHARE, HIGHEST = 0.65, 4.0
 DAMPING = 0.1  # Times the fixes' mean diagonal entry of the Gram matrix.
-STEPS, MOST_STEPS = 16, 30  # Besides, and with, those that the worst fix needs to reach its goal.
-DRAWN = 128  # Fresh pins in a step. Half as many of those that resisted most are carried over.
-MOST_FIXES = 256  # In a step.
+# A step is taken even if the shortfall rises by as much as it should have fallen. Many goals lie
+# past the head's limit, and waiting for those to be met would double the cost.
+LEAST_GAIN = -1.0
+STEPS = 12  # Besides those that the worst fix needs. Then it ends once so many steps in a row
+CALM, MOST_STEPS = 3, 60  # have met no broken pin.
+FEWEST_DRAWN, MOST_DRAWN = 128, 256  # An eighth of the pins is drawn for each step, within these.
 WITHHELD, MOST_WITHHELD, FEWEST_WITHHELD = 0.2, 2000, 10
+MOST_CANDIDATES = 2**17  # The tightest pins. Others would seldom be drawn.
 LAST_STEPS = 4  # The withheld pins take part in these.
-SCORE, ANSWER, SLACK = range(3)
+ODDS, SLACK, ANSWER = range(3)
 
 
 class Scores(Readout):
-    """For each sample: its log-odds, the slack of its answer alone, and that of its whole pin."""
+    """For each sample: its log-odds, the slack of its pin, and that of its answer alone."""
 
     def __init__(self, pins: Readout, weight: float) -> None:
         self._pins, self._weight = pins, weight
@@ -60,8 +65,8 @@ class Scores(Readout):
         odds = self._pins._odds(outputs, rows)
         assert odds is not None
         score = -(-odds.reshape(len(rows), -1)).logsumexp(1)  # A soft minimum.
-        views = self._pins._margins, self._pins._values
-        slacks = [self._pins._slack(view(outputs.detach(), rows), rows) for view in views]
+        views = self._pins._values, self._pins._margins
+        slacks = [self._pins._slack(view(outputs, rows), rows) for view in views]
         return torch.stack([self._weight * score, *slacks], 1)
 
     def _slack(self, values: Tensor, rows: Tensor) -> Tensor:
@@ -70,111 +75,110 @@ class Scores(Readout):
 
 @dataclass
 class LeastHarm:
-    """Fixes aim for ``headroom``, or for the share ``reach`` of the pins' median log-odds."""
+    """Fixes aim for ``headroom``, or for what ``reach`` makes of the log-odds of sure pins."""
 
     metric: Metric
     reach: float
     headroom: float
     variations: Sequence[Evaluator]
-    # Pins that took no part at first, and whether each had lost its answer by then.
-    withheld: tuple[Tensor, Tensor] | None = field(default=None, init=False)
+    # Whether each pin that took no part at first had lost its answer by then.
+    withheld: Tensor | None = field(default=None, init=False)
 
     def minimise(self, solver: Solver) -> None:
         wanted, slack = solver.working.wanted, solver.working.slack
         fixes, pins = wanted[slack[wanted] <= 0], wanted[slack[wanted] > 0]
         if not len(fixes):
             return
-        descent = _Descent(solver, self.variations)
-        pins = descent.shuffled(pins)
-        count = min(int(WITHHELD * len(pins)), MOST_WITHHELD)
-        withheld = pins[: count if count >= FEWEST_WITHHELD else 0]
-
-        typical = float(descent.scores(pins[:512]).median()) if len(pins) else 0.0
-        aim = min(max(self.reach * typical, self.headroom), max(HIGHEST_SHARE * typical, HIGHEST))
-        aim = min(aim, typical) if typical < 0 and not self.headroom else aim
+        odds = solver.bound.evaluators.odds
+        descent = _Descent(solver, fixes, self.variations)
         start = descent.read(fixes)
-        needed = _column(start, SCORE) - start.slack + ROOM
-        descent.goal[fixes] = needed.clamp(min=aim)
+        needed = _column(start, ODDS) - start.slack + ROOM
+        descent.goal[fixes] = needed.clamp(min=self._aim(odds[pins]))
         aim = float(descent.goal[fixes].median())
         descent.goal[descent.variations] = min(aim, VARIED * aim)
-        way = float((descent.goal[fixes] - _column(start, SCORE)).max())
-        steps = min(STEPS + math.ceil(way / STRIDE), MOST_STEPS)
-        steps = math.ceil(steps * math.sqrt(max(1, len(fixes) / MOST_FIXES)))
+        descent.goal[pins] = slack[pins] + min(RISE, max(aim, ROOM) / 2)
+        way = float((descent.goal[fixes] - _column(start, ODDS)).max())
+        steps = STEPS + min(math.ceil(way / STRIDE), STEPS)
+        steps = math.ceil(steps * math.sqrt(max(1, len(fixes) / MOST_DRAWN)))
 
-        size = max(DRAWN, min(len(fixes), MOST_FIXES))
-        draws = descent.draws(pins[len(withheld) :], steps - LAST_STEPS, size)
-        last = descent.draws(pins, LAST_STEPS, size)
-        known = torch.cat([withheld, *draws, *last]).unique()
-        descent.goal[known] = descent.scores(known) + min(RISE, max(aim, 0) / 2)
-
-        descent.run(fixes, draws)
+        pins, count = descent.shuffled(pins), min(int(WITHHELD * len(pins)), MOST_WITHHELD)
+        withheld = pins[: count if count >= FEWEST_WITHHELD else 0]
+        descent.run(pins[len(withheld) :], steps, steps)
         if len(withheld):
             reading = descent.read(withheld)
-            self.withheld = withheld, _column(reading, ANSWER) <= 0
-            fallen = withheld[(_column(reading, SCORE) - descent.goal[withheld]).argsort()]
-            descent.pressed = torch.cat([descent.pressed, fallen[: DRAWN // 2]])
-        descent.run(fixes, last)
+            self.withheld = _column(reading, ANSWER) <= 0
+            fallen = withheld[(reading.slack - descent.goal[withheld]).argsort()]
+            descent.pressed = torch.cat([descent.pressed, fallen[: FEWEST_DRAWN // 2]])
+        descent.run(pins, LAST_STEPS, MOST_STEPS - steps)
+
+    def _aim(self, odds: Tensor) -> float:
+        """Below zero for a model that is seldom sure of one class in many."""
+        sure = float(odds.sort().values[int(SURE_PINS * len(odds))]) if len(odds) else 0.0
+        aim = sure if sure < 0 else self.reach * HIGHEST_SHARE * sure
+        headroom = min(self.headroom, max(HIGHEST_SHARE * sure, HIGHEST))
+        return max(aim, headroom) if headroom else aim
 
 
 class _Descent:
     """Samples are numbered through the solver's pins, and then the variations."""
 
-    def __init__(self, solver: Solver, variations: Sequence[Evaluator]) -> None:
-        self._solver, given = solver, solver.bound.evaluators
+    def __init__(self, solver: Solver, fixes: Tensor, variations: Sequence[Evaluator]) -> None:
+        self._solver, self._fixes, given = solver, fixes, solver.bound.evaluators
         weighted = [(e, 1.0) for e in given.each] + [(e, VARIED_WEIGHT**0.5) for e in variations]
-        evaluators = [copy.copy(evaluator) for evaluator, _ in weighted]  # They share the caches.
-        for evaluator, (_, weight) in zip(evaluators, weighted, strict=True):
+        scored = [copy.copy(evaluator) for evaluator, _ in weighted]  # They share the caches.
+        for evaluator, (_, weight) in zip(scored, weighted, strict=True):
             evaluator.readout = Scores(evaluator.readout, weight)
-        self._evaluators = Evaluators(given.runner, evaluators)
-        self._weight = self._evaluators.numbering.spread([weight for _, weight in weighted])
-        own = solver.linearise
-        self._linearise = Lineariser(self._evaluators, own.tape, own.metric, own.budget)
+        evaluators, own = Evaluators(given.runner, scored), solver.linearise
+        self._weight = evaluators.numbering.spread([weight for _, weight in weighted])
+        self._linearise = Lineariser(evaluators, own.tape, own.metric, own.budget)
         self._generator = torch.Generator().manual_seed(0)
-        self.read = partial(read, self._evaluators)
+        self.read = partial(read, evaluators)
         self.variations = torch.arange(len(solver.bound), len(self._weight))
         self.goal = torch.full_like(self._weight, math.nan)
-        self.pressed = self.variations[:0]
-
-    def scores(self, samples: Tensor) -> Tensor:
-        return _column(self.read(samples), SCORE)
+        self.pressed = fixes[:0]  # The pins that resisted the last step most.
 
     def shuffled(self, samples: Tensor) -> Tensor:
         return samples[torch.randperm(len(samples), generator=self._generator)]
 
-    def draws(self, pins: Tensor, steps: int, size: int) -> list[Tensor]:
+    def run(self, pins: Tensor, fewest: int, most: int) -> None:
         """Tight pins are drawn more often: they stand for the inputs that flip."""
-        if len(pins) <= size:
-            return [pins] * steps
-        pins = pins[self._solver.working.slack[pins].argsort()]
+        solver, calm = self._solver, 0
+        size = min(max(len(pins) // 8, FEWEST_DRAWN, len(self._fixes)), MOST_DRAWN, len(pins))
+        pins = pins[solver.working.slack[pins].argsort()][:MOST_CANDIDATES]
         chance = 1 / (torch.arange(len(pins), dtype=torch.float64) + size)
-        return [pins[chance.multinomial(size, generator=self._generator)] for _ in range(steps)]
-
-    def run(self, fixes: Tensor, draws: Sequence[Tensor]) -> None:
-        solver = self._solver
-        for number, drawn in enumerate(draws):
-            solver.bound.progress.stage("learning the fixes", len(draws), number)
-            some = self.shuffled(fixes)[:MOST_FIXES]
-            varied = self.shuffled(self.variations)[: max(len(some), DRAWN // 4)]
-            samples = torch.cat([some, varied, self.pressed, drawn]).unique()
-            hard, fix = samples < len(solver.bound), torch.isin(samples, some)
-            trial = solver.linearise.budget.fitting(partial(self._step, samples, fix))
+        for number in range(max(fewest, most)):
+            if number >= fewest and calm >= CALM:
+                return
+            solver.bound.progress.stage("learning the fixes", max(fewest, number + 1), number)
+            drawn = pins[chance.multinomial(size, generator=self._generator)] if size else pins
+            old, new = torch.cat([self.pressed, drawn]), self.shuffled(self._fixes)[:MOST_DRAWN]
+            varied = self.shuffled(self.variations)[: max(len(new), FEWEST_DRAWN // 4)]
+            samples = torch.cat([new, varied, old]).unique()
+            hard, kept = samples < len(solver.bound), torch.isin(samples, old)
+            reading = self.read(samples)
+            calm = calm + 1 if (reading.slack[hard] > 0).all() else 0
+            trial = solver.linearise.budget.fitting(
+                partial(self._step, reading, hard & ~kept, kept)
+            )
             if trial is None:
-                continue
+                return
             solver.log(trial.reading.slack[hard], trial.weights)
-            force = trial.weights.where(hard & ~fix, 0)
-            most = force.topk(min(DRAWN // 2, len(force)))
-            self.pressed = samples[most.indices[most.values > 0]]
+            force = trial.weights.where(kept, 0).topk(size // 2)
+            self.pressed = samples[force.indices[force.values > 0]]
 
-    def _step(self, samples: Tensor, fix: Tensor) -> Trial | None:
-        reading, weight = self.read(samples), self._weight[samples]
-        low = torch.minimum(self.goal[samples] * weight, _column(reading, SCORE) + STRIDE * weight)
-        at, zeros = torch.arange(len(samples)), torch.zeros_like(low)
-        rows = Rows(at, torch.full_like(at, SCORE), low, low + math.inf)
-        step = Step(self.read, self._linearise, reading, rows, zeros)
+    def _step(self, reading: Reading, fix: Tensor, kept: Tensor) -> Trial | None:
+        weight, zeros = self._weight[reading.pins], torch.zeros_like(reading.slack)
+        rows = Rows(
+            torch.arange(len(zeros)), torch.where(kept, SLACK, ODDS), zeros, zeros + math.inf
+        )
+        low = torch.minimum(
+            self.goal[reading.pins] * weight, reading.values(rows) + STRIDE * weight
+        )
+        step = Step(self.read, self._linearise, reading, replace(rows, low=low), zeros)
         damping = DAMPING * float(step.relative_diagonal[fix].mean())
-        return step.take(damping, zeros - math.inf)[0] if damping > 0 else None
+        return step.take(damping, zeros - math.inf, LEAST_GAIN)[0] if damping > 0 else None
 
 
 def _column(reading: Reading, column: int) -> Tensor:
     at = torch.arange(len(reading.pins))
-    return reading.values(Rows(at, torch.full_like(at, column), at, at)) if len(at) else at.double()
+    return reading.values(Rows(at, torch.full_like(at, column), at, at))

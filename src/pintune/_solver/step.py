@@ -69,15 +69,17 @@ class Step:
             DirectDual(gram, side * near) if isinstance(gram, Tensor) else IterativeDual(gram)
         )
 
-    def take(self, damping: float, floor: Tensor) -> tuple[Trial | None, float]:
+    def take(
+        self, damping: float, floor: Tensor, least_gain: float = 0.25
+    ) -> tuple[Trial | None, float]:
         """Move to the first trial that the real model confirms. Also gives the next damping."""
         try:
-            return self._take(max(damping, self.least_damping), floor)
+            return self._take(max(damping, self.least_damping), floor, least_gain)
         except RuntimeError:
             write(self._parameters, self._start)
             raise
 
-    def _take(self, damping: float, floor: Tensor) -> tuple[Trial | None, float]:
+    def _take(self, damping: float, floor: Tensor, least_gain: float) -> tuple[Trial | None, float]:
         growth = 4.0
         while self.finite and damping < MOST_DAMPING:
             trial = self.corrected(damping, floor)
@@ -85,7 +87,7 @@ class Step:
             if abs(promise) <= 1e-6 * self.merit:
                 break
             gain = (self.merit - trial.merit) / abs(promise)
-            if gain > 0.25:
+            if gain > least_gain:
                 write(self._parameters, trial.point)
                 return trial, damping * (0.15 if gain > 0.75 else 0.5)
             damping, growth = damping * growth, growth * 2
@@ -143,12 +145,13 @@ class Step:
 
     def _try(self, solution: Solution, offset: Tensor, drift: Sequence[Tensor] | None) -> Trial:
         weights, predicted = solution.weights, self._values + offset + solution.moves
-        steps = self.jacobian.apply_transpose(weights)
+        steps = self.jacobian.change(weights)
         if drift is not None:
-            steps = [step + extra for step, extra in zip(steps, drift, strict=True)]
+            steps = [
+                step + self._linearise.metric.step(i, drift[i]) for i, step in enumerate(steps)
+            ]
         point = [
-            (start + self._linearise.metric.step(i, step)).to(start.dtype)
-            for i, (start, step) in enumerate(zip(self._start, steps, strict=True))
+            (start + step).to(start.dtype) for start, step in zip(self._start, steps, strict=True)
         ]
         write(self._parameters, point)
         reading = self._measure(self.reading.pins)

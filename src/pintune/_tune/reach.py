@@ -11,7 +11,7 @@ from pintune._solver.ceiling import ceiling
 from pintune._tune.problem import Problem
 from pintune._tune.variations import MOST_VARIED, novel
 
-USUAL_REACH = 0.4
+USUAL_REACH = 0.5
 MOST_CLIMBED = 64  # Answers whose ceiling is sought at once.
 
 

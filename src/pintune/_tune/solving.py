@@ -140,8 +140,8 @@ def _minimise(problem: Problem, working: WorkingSet, reference: Any) -> None:
     solve_and_confirm(solver, objectives, problem.model, confirm=options.confirm)
     if bound.evaluators.odds.isfinite().any() and not is_half(problem.model):
         bound.slack(working.pins)  # Their odds may be those of a step that was not taken.
-    if harm and harm.withheld:
-        problem.estimate = Estimate(len(harm.withheld[0]), int(harm.withheld[1].sum()))
+    if harm and harm.withheld is not None:
+        problem.estimate = Estimate(len(harm.withheld), int(harm.withheld.sum()))
     if len(unseen):
         bound.progress.stage("running unseen variations", len(unseen))
         slack = unseen.slack(torch.arange(len(unseen)), unseen.native)
