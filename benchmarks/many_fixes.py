@@ -29,13 +29,15 @@ def main():
         table.row(name, f"{seconds:.2f} s", f"{seconds / sweep:.1f}", broken, flips)
 
     model, fixes = copy.deepcopy(base), digits.misread(base, x, y, ROUNDS * EACH)
-    report("1,000 at once", model, timed(pt.tune, model, pt.Labels(*fixes), keep)[1], [fixes])
+    report(
+        "1,000 at once", model, timed(pt.tune, model, pt.Labels(*fixes), keep, reach=0)[1], [fixes]
+    )
 
     model, pins, seconds, fixes = base, keep, [], []
     unused = torch.randperm(len(x)).tensor_split(ROUNDS)
     for number, rows in enumerate(unused, 1):
         fixes.append(digits.misread(model, x[rows], y[rows], EACH))
-        result, took = timed(pt.tune, model, pt.Labels(*fixes[-1]), pins)
+        result, took = timed(pt.tune, model, pt.Labels(*fixes[-1]), pins, reach=0)
         pins = result.pins
         seconds.append(took)
         if number in (10, 50, 100):

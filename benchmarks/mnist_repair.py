@@ -1,76 +1,44 @@
 """Teach an MNIST MLP 100 rotated digits that it misreads, with its training set pinned."""
 
-import copy
 from functools import partial
-from statistics import mean
 
 import digits
+import fixing
 import replay
 import torch
-from common import Table, arguments, timed
+from common import arguments
 
-import pintune as pt
-
-FIXES, SWEEP_BATCH = 100, 2048
+FIXES, MIXED = 100, 256
 RATES = (3e-4, 1e-3, 3e-3)
+OTHERS = "other rotated digits"
 
 
-def by_adam(model, x, y, **settings):
-    def logits(rows):
-        return model(x[rows])
-
-    fixes, old = torch.arange(FIXES), torch.arange(FIXES, len(x))
-    if "sweep_batch" in settings:  # Like pintune, it has to find out which pins hold.
-        old = old[digits.right(model, x[FIXES:], y[FIXES:])]
-    assert replay.train(model.parameters(), logits, y, fixes, old, **settings)
+def by_replay(model, scene, **settings):
+    x, y = (torch.cat(pair) for pair in zip(scene.fixes, scene.pins, strict=True))
+    fixes, pins = torch.arange(len(y)).tensor_split([FIXES])
+    assert replay.train(model.parameters(), lambda rows: model(x[rows]), y, fixes, pins, **settings)
 
 
-def by_pintune(model, x, y, **options):
-    pt.tune(model, pt.Labels(x[:FIXES], y[:FIXES]), pt.Labels(x[FIXES:], y[FIXES:]), **options)
-
-
-METHODS = {
-    "fine-tuning": partial(by_adam, rate=1e-3, mixed=0),
-    "replay": partial(by_adam, rate=1e-3, mixed=256),
-    **{
-        f"replay until clean, rate {rate:g}": partial(
-            by_adam, rate=rate, mixed=256, sweep_batch=SWEEP_BATCH
-        )
-        for rate in RATES
-    },
-    "pintune": by_pintune,
-    "pintune, headroom 3": partial(by_pintune, headroom=3.0),
-    "pintune, Euclidean": partial(by_pintune, metric="euclidean"),
+TODAY = {
+    "fine-tuning": partial(by_replay, rate=1e-3, mixed=0),
+    "replay": partial(by_replay, rate=1e-3, mixed=MIXED),
+    "replay until clean": partial(by_replay, rate=1e-3, mixed=MIXED, sweep_batch=2048),
 }
 
 
 def main():
     args = arguments(__doc__).parse_args()
     x, y, x_test, y_test = digits.load(args.data)
-    x_rotated, runs = digits.rotated(x_test), {name: [] for name in ("before", *METHODS)}
-    for seed in range(args.seeds):
-        base = digits.trained(x, y, seed)
-        both = list(map(torch.cat, zip(digits.misread(base, x, y, FIXES), (x, y), strict=True)))
-        held, before = digits.right(base, x, y), digits.right(base, x_test, y_test)
-        was = digits.right(base, x_rotated, y_test).float().mean().item()
-        runs["before"].append((0, 0, 0, was))
-        for name, method in METHODS.items():
-            model = copy.deepcopy(base)
-            _, seconds = timed(method, model, *both)
-            assert digits.right(model, both[0][:FIXES], both[1][:FIXES]).all()
-            broken = int((held & ~digits.right(model, x, y)).sum())
-            flips = int((before & ~digits.right(model, x_test, y_test)).sum())
-            similar = digits.right(model, x_rotated, y_test).float().mean().item()
-            runs[name].append((seconds, broken, flips, similar))
-    ours = mean(run[0] for run in runs["pintune"])
-    table = Table(
-        "method", "time", "ratio", "pins broken", "negative flips", "other rotated digits"
-    )
-    for name, results in runs.items():
-        seconds, broken, flips, similar = zip(*results, strict=True)
-        counts = (", ".join(map(str, column)) for column in (broken, flips))
-        time = mean(seconds)
-        table.row(name, f"{time:.2f} s", f"{time / ours:.1f}", *counts, f"{mean(similar):.1%}")
+    others = {OTHERS: (digits.rotated(x_test), y_test)}
+
+    def scene(seed):
+        model = digits.trained(x, y, seed)
+        fixes, held = digits.misread(model, x, y, FIXES), digits.right(model, x, y)
+        return fixing.Scene(model, fixes, (x[held], y[held]), (x_test, y_test), [], others, MIXED)
+
+    runs = fixing.compare(map(scene, range(args.seeds)), RATES, TODAY)
+    runs.print([OTHERS])
+    runs.print_estimates("pintune")
 
 
 if __name__ == "__main__":

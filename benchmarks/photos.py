@@ -13,11 +13,16 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification, lo
 FIXES, PINS = 20, 200
 
 
-def corrupt(source, target, generator):
-    pixels = np.asarray(Image.open(source).convert("RGB").filter(ImageFilter.GaussianBlur(2)))
-    noisy = pixels + generator.normal(0, 25, pixels.shape)
-    Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(target)
-    return target
+def listed(data):
+    source = data.resolve() / "images" / "imagenet_sample"
+    with (source / "labels.csv").open(newline="") as file:
+        return [(source / row["file"], int(row["class_index"])) for row in csv.DictReader(file)]
+
+
+def corrupted(image, generator, blur=2, noise=25):
+    pixels = np.asarray(image.convert("RGB").filter(ImageFilter.GaussianBlur(blur)))
+    noisy = pixels + generator.normal(0, noise, pixels.shape)
+    return Image.fromarray(noisy.clip(0, 255).astype(np.uint8))
 
 
 def judge(name):
@@ -38,9 +43,7 @@ def main():
     parser.add_argument("--model", default="microsoft/resnet-50")
     args = parser.parse_args()
     logging.disable_progress_bar()
-    source, generator = args.data.resolve() / "images" / "imagenet_sample", np.random.default_rng(0)
-    with (source / "labels.csv").open(newline="") as file:
-        photos = [(source / row["file"], int(row["class_index"])) for row in csv.DictReader(file)]
+    photos, generator = listed(args.data), np.random.default_rng(0)
     generator.shuffle(photos)
     right = judge(args.model)
     with tempfile.TemporaryDirectory() as name:
@@ -49,7 +52,8 @@ def main():
             if len(rows["keep"]) < PINS:
                 rows["keep"] += [(path, label)] if right(path, label) else []
                 continue
-            spoilt = corrupt(path, folder / f"{path.stem}.png", generator), label
+            spoilt = folder / f"{path.stem}.png", label
+            corrupted(Image.open(path), generator).save(spoilt[0])
             if len(rows["learn"]) < FIXES and not right(*spoilt):
                 rows["learn"].append(spoilt)
             else:
@@ -59,14 +63,17 @@ def main():
             with (folder / f"{role}.csv").open("w", newline="") as file:
                 csv.writer(file).writerows([("image", "label"), *own])
             flags += [f"--{role}", folder / f"{role}.csv"]
-        answer, _, peak = command("fix", args.model, *flags, "--out", folder / "fixed")
+        answer, seconds, peak = command("fix", args.model, *flags, "--out", folder / "fixed")
         right = judge(folder / "fixed")
         broken = sum(not right(*row) for row in rows["learn"] + rows["keep"])
     held = answer["holdout"]
-    Table("fixes", "pins", "broken", "peak memory", "negative flips", "held-out accuracy").row(
+    Table(
+        "fixes", "pins", "broken", "time", "peak memory", "negative flips", "held-out accuracy"
+    ).row(
         answer["learned"],
         answer["pins"],
         broken,
+        f"{seconds:.0f} s",
         f"{peak:.1f} GB",
         f"{held['negative_flips']} of {held['rows']}",
         f"{held['before']:.1%} to {held['after']:.1%}",

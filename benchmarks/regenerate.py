@@ -21,6 +21,7 @@ PICTURES = {
     "errors-16-of-64.png": "control-errors.png",
     "trajectories-16-of-64.png": "control-trajectories.png",
     "regions-16-of-64.png": "control-regions.png",
+    "reach.png": "reach.png",
     "lasa.png": "control-lasa.png",
     "unicycles.png": "control-unicycles.png",
 }

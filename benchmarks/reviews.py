@@ -1,41 +1,50 @@
-"""``pintune fix`` on DistilBERT: 32 customer reviews that it gets wrong, and 1,000 pinned."""
+"""DistilBERT learns 32 customer reviews that it gets wrong, with 1,000 pinned."""
 
+import math
+import random
+import subprocess
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
-from statistics import mean
 
+import fixing
 import replay
 import texts
 import torch
 from common import Table, arguments, command, timed
-from peft import LoraConfig, inject_adapter_in_model
+from matplotlib.figure import Figure
 
 FIXES, PINS, MIXED = 32, 1000, 32
-RATES = (1e-5, 3e-5, 1e-4)
+RATES = (3e-5, 1e-4, 3e-4)
+REACHES = (0, 0.25, 0.5, 0.75, 1)
+REWORDED = "unseen rewordings"
+FIX = "`pintune fix --confidence 0.9`"
+COMMANDS = {"`pintune fix --reach 0`": ["--reach", 0], FIX: ["--confidence", 0.9]}
 
 
-def whole(tail):
-    return [tail.ffn.lin1.weight.requires_grad_(), tail.ffn.lin2.weight.requires_grad_()]
+def reworded(text):
+    """A lead-in, a tail, a typo and an ending. ``pintune fix`` makes none of these."""
+    draw, words, bare = random.Random(text), text.split(), text.rstrip(" .!")
+    lead = draw.choice(["to be fair , ", "in my experience , ", "i have to say , "])
+    tail = draw.choice([" , i think .", " , if you ask me .", " , by and large ."])
+    at = max(range(len(words)), key=lambda i: len(words[i]))
+    words[at] = words[at][: len(words[at]) // 2] + words[at][len(words[at]) // 2 + 1 :]
+    return lead + text, bare + tail, " ".join(words), bare + " ! !"
 
 
-def low_rank(tail):
-    inject_adapter_in_model(LoraConfig(r=8, lora_alpha=16, target_modules=["lin1", "lin2"]), tail)
-    return [p for p in tail.parameters() if p.requires_grad]
+def by_replay(model, scene, **settings):
+    x, y = (torch.cat(pair) for pair in zip(scene.fixes, scene.pins, strict=True))
+    fixes, pins = torch.arange(len(y)).split([FIXES, PINS])
+    tuned = [p for p in model.parameters() if p.requires_grad]
+    assert replay.train(tuned, lambda rows: model(x[rows]), y, fixes, pins, **settings)
 
 
-PEERS = {
-    "fine-tuning": (whole, {"rate": 3e-5, "mixed": 0}),
-    "LoRA, rank 8": (low_rank, {"rate": 3e-4, "mixed": 0}),
-    "LoRA with replay": (low_rank, {"rate": 3e-4, "mixed": MIXED}),
-    "replay": (whole, {"rate": 3e-5, "mixed": MIXED}),
-    **{
-        f"replay until clean, rate {rate:g}": (
-            whole,
-            {"rate": rate, "mixed": MIXED, "sweep_batch": 512},
-        )
-        for rate in RATES
-    },
+TODAY = {
+    "before": lambda model, scene: None,
+    "fine-tuning": partial(by_replay, rate=3e-5, mixed=0),
+    "replay": partial(by_replay, rate=3e-5, mixed=MIXED),
+    "replay until clean": partial(by_replay, rate=1e-4, mixed=MIXED, sweep_batch=512),
 }
 
 
@@ -47,14 +56,7 @@ class Reviews:
         self.texts, labels = texts.read(data / "sentiment" / "customer_reviews.csv")
         self.y = torch.tensor([int(label) for label in labels])
         self.h = texts.Tail.inputs(self.model, self.tokenizer, self.texts)
-        self.before = self.right(texts.Tail(self.model))
-
-    def right(self, tail):
-        with torch.no_grad():
-            return tail(self.h).argmax(1) == self.y
-
-    def logits(self, tail, rows):
-        return tail(self.h[rows])
+        self.before = fixing.right(texts.Tail(self.model), self.h, self.y)
 
     def pick(self, rows):
         return [self.texts[row] for row in rows]
@@ -67,69 +69,94 @@ class Reviews:
         torch.manual_seed(seed)
         return torch.randperm(len(self.y)).tensor_split([len(self.y) // 2])
 
-    def drift(self, tail, held):
-        """Negative flips, and accuracy."""
-        after = self.right(tail)[held]
-        return int((self.before[held] & ~after).sum()), after.float().mean().item()
+    def scene(self, fixes, pins, held):
+        given = self.model, self.tokenizer
+        others = [text for own in self.pick(fixes) for text in reworded(own)]
+        others = texts.Tail.inputs(*given, others), self.y[fixes].repeat_interleave(4)
+        varied = texts.variations(*given, self.pick(fixes), texts.Tail.inputs)
+        sets = ((self.h[rows], self.y[rows]) for rows in (fixes, pins, held))
+        return fixing.Scene(texts.Tail(self.model), *sets, varied, {REWORDED: others})
 
 
-def one_round(reviews, seeds, folder):
-    runs = {name: [] for name in ("before", *PEERS, "pintune fix")}
-    costs = Table("seed", "one sweep of the pins", "whole command", "in sweeps", "peak memory")
+def one_round(reviews, seeds, folder, plot):
+    runs, dial, scenes, files, costs = fixing.Runs(), fixing.Runs(), [], [], {}
     for seed in range(seeds):
         pool, held = reviews.halves(seed)
         fixes, pins = pool[~reviews.before[pool]][:FIXES], pool[reviews.before[pool]][:PINS]
-        runs["before"].append((0, 0, *reviews.drift(texts.Tail(reviews.model), held)))
-        batch = reviews.tokenizer(reviews.pick(pins), padding=True, return_tensors="pt")
-        _, sweep = timed(texts.sweep, reviews.model, batch)
-        for name, (choose, settings) in PEERS.items():
-            tail = texts.Tail(reviews.model)
-            logits = partial(reviews.logits, tail)
-            done, seconds = timed(
-                replay.train, choose(tail), logits, reviews.y, fixes, pins, **settings
-            )
-            assert done, name
-            broken = int((~reviews.right(tail)[pins]).sum())
-            runs[name].append((seconds, broken, *reviews.drift(tail, held)))
-        learn, keep = (
-            reviews.file(folder / "learn.csv", fixes),
-            reviews.file(folder / "keep.csv", pins),
+        scenes.append(scene := reviews.scene(fixes, pins, held))
+        runs.add(scene, TODAY | fixing.peers(RATES), seed)
+        dial.add(scene, {r: partial(fixing.by_pintune, reach=r) for r in REACHES}, seed)
+        given = {"learn": fixes, "keep": pins}
+        files.append([reviews.file(folder / f"{k}-{seed}.csv", rows) for k, rows in given.items()])
+    best = runs.best_peers()[0]
+    rate, weight = (float(part.split()[1]) for part in best.split(", ")[1:])
+    varied = partial(fixing.distilled_replay, rate=rate, weight=weight, varied=True)
+    for seed, (scene, (learn, keep)) in enumerate(zip(scenes, files, strict=True)):
+        runs.add(scene, {"the first of those, given pintune's variations": varied}, seed)
+        peer = [sys.executable, Path(__file__).with_name("peer_command.py"), learn, keep]
+        peer += [folder / f"peer-{seed}", str(rate), str(weight)]
+        done, seconds = timed(subprocess.run, peer, capture_output=True, check=True)
+        costs.setdefault(best, []).append((seconds, float(done.stdout)))
+        for number, (name, flags) in enumerate(COMMANDS.items()):
+            out = folder / f"fixed-{seed}-{number}"
+            given = "--learn", learn, "--keep", keep, "--out", out
+            costs.setdefault(name, []).append(command("fix", texts.SST2, *given, *flags)[1:])
+            tail = texts.Tail.of_tuned(texts.load(out)[0], reviews.model)
+            runs[name].append(fixing.judged(tail, scene) | {"time": math.nan})
+    runs.print([REWORDED])
+    table = Table("whole command", "time", "ratio", "peak memory")
+    for name, own in costs.items():
+        ratio = sum(run[0] for run in own) / sum(run[0] for run in costs[best])
+        times = ", ".join(f"{seconds:.0f}" for seconds, _ in own)
+        table.row(name, f"{times} s", f"{ratio:.2f}", f"{max(peak for _, peak in own):.1f} GB")
+    table = Table("reach", "time", "fixes' confidence", "worse", "better", "unsure", REWORDED)
+    for reach in REACHES:
+        time, confidence, *counts, others = (
+            dial.mean(reach, key)
+            for key in ("time", "confidence", "worse", "better", "unsure", REWORDED)
         )
-        out = folder / f"seed-{seed}"
-        _, seconds, peak = command(
-            "fix", texts.SST2, "--learn", learn, "--keep", keep, "--out", out
-        )
-        times = f"{sweep:.1f} s", f"{seconds:.1f} s", f"{seconds / sweep:.2f}"
-        costs.row(seed, *times, f"{peak:.1f} GB")
-        tuned, tokenizer = texts.load(out)
-        rows = torch.cat([fixes, pins])
-        broken = texts.wrong_alone(tuned, tokenizer, reviews.pick(rows), reviews.y[rows])
-        tail = texts.Tail.of_tuned(tuned, reviews.model)
-        runs["pintune fix"].append((seconds, broken, *reviews.drift(tail, held)))
-    table = Table("method", "time", "pins broken", "negative flips", "held-out accuracy")
-    for name, results in runs.items():
-        seconds, broken, flips, accuracy = zip(*results, strict=True)
-        counts = (", ".join(map(str, column)) for column in (broken, flips))
-        table.row(name, f"{mean(seconds):.1f} s", *counts, f"{mean(accuracy):.1%}")
+        cells = f"{time:.1f} s", f"{confidence:.2f}", *(f"{n:.1f}" for n in counts)
+        table.row(reach, *cells, f"{others:.1%}")
+    dial.print_estimates(0.5)
+    if plot:
+        draw(runs, dial, plot)
+
+
+def draw(runs, dial, path):
+    def points(source, names):
+        return [[source.mean(name, key) for name in names] for key in ("better", "worse")]
+
+    figure = Figure((6.4, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(*points(dial, REACHES), "o-", label="pintune, by reach")
+    for reach, *point in zip(REACHES, *points(dial, REACHES), strict=True):
+        axes.annotate(reach, point, xytext=(4, -12), textcoords="offset points")
+    for rate, marker in zip(RATES, "s^v", strict=True):
+        names = [name for name in runs.peers() if f"rate {rate:g}," in name]
+        label = f"distilled replay at rate {rate:g}, by weight"
+        axes.plot(*points(runs, names), f"{marker}:", color="tab:orange", label=label)
+    axes.set(xlabel="held-out rows that got better", ylabel="held-out rows that got worse")
+    axes.set_ylim(bottom=0)
+    axes.legend()
+    figure.savefig(path, dpi=110)
 
 
 def ten_rounds(reviews, folder, each=10, kept=200):
     pool, held = reviews.halves(0)
     pins = pool[reviews.before[pool]][:kept]
-    source, tail = texts.SST2, texts.Tail(reviews.model)
-    extra = ["--keep", reviews.file(folder / "keep.csv", pins)]
+    source, right = texts.SST2, reviews.before
+    extra = ["--keep", reviews.file(folder / "keep.csv", pins), "--confidence", 0.9]
     table = Table("round", "pins", "broken", "negative flips since the start", "held-out accuracy")
-    table.row(0, kept, 0, 0, f"{reviews.drift(tail, held)[1]:.1%}")
+    table.row(0, kept, 0, 0, f"{right[held].float().mean():.1%}")
     for number in range(1, 11):
-        fixes = pool[~reviews.right(tail)[pool]][:each]
+        fixes = pool[~right[pool]][:each]
         learn, out = reviews.file(folder / "learn.csv", fixes), folder / f"round-{number}"
         answer, _, _ = command("fix", source, "--learn", learn, *extra, "--out", out)
         source, extra, pins = out, [], torch.cat([pins, fixes])
         tuned, tokenizer = texts.load(out)
-        tail = texts.Tail.of_tuned(tuned, reviews.model)
-        flips, accuracy = reviews.drift(tail, held)
-        broken = int((~reviews.right(tail)[pins]).sum())
-        table.row(number, answer["pins"], broken, flips, f"{accuracy:.1%}")
+        right = fixing.right(texts.Tail.of_tuned(tuned, reviews.model), reviews.h, reviews.y)
+        counts = (int(bad.sum()) for bad in (~right[pins], (reviews.before & ~right)[held]))
+        table.row(number, answer["pins"], *counts, f"{right[held].float().mean():.1%}")
     broken = texts.wrong_alone(tuned, tokenizer, reviews.pick(pins), reviews.y[pins])
     print(f"\nbroken after the last round, one text at a time: {broken}")
 
@@ -137,13 +164,14 @@ def ten_rounds(reviews, folder, each=10, kept=200):
 def main():
     parser = arguments(__doc__)
     parser.add_argument("--rounds", action="store_true", help="ten rounds of ten fixes instead")
+    parser.add_argument("--plot", type=Path, help="where to draw the dial beside the peer")
     args = parser.parse_args()
     reviews = Reviews(args.data)
     with tempfile.TemporaryDirectory() as folder:
         if args.rounds:
             ten_rounds(reviews, Path(folder))
         else:
-            one_round(reviews, args.seeds, Path(folder))
+            one_round(reviews, args.seeds, Path(folder), args.plot)
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def repair(model, fixes, images, samples, y, file):
     # The model arrives in memory that it shares with the parent process.
     model, dataset = copy.deepcopy(model), Shifted(images, samples)
     x = dataset if file is None else np.load(file, mmap_mode="r")[: len(y)]
-    result, seconds = timed(lambda: pt.tune(model, pt.Labels(*fixes), pt.Labels(x, y)))
+    result, seconds = timed(lambda: pt.tune(model, pt.Labels(*fixes), pt.Labels(x, y), reach=0))
     after, sweep = timed(answers, model, dataset)
     return seconds, sweep, int((after != y).sum()), max(step.binding for step in result.history)
 

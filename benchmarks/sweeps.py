@@ -22,7 +22,7 @@ def main():
     _, sweep = timed(texts.sweep, model, pins.x)
     table = Table("round", "fixes", "pins", "time", "in sweeps")
     for number, fixes in enumerate(torch.arange(sum(ROUNDS)).split(ROUNDS), 1):
-        result, seconds = timed(pt.tune, model, wrong[fixes], pins)
+        result, seconds = timed(pt.tune, model, wrong[fixes], pins, reach=0)
         pins = result.pins
         cells = len(fixes), f"{result.kept:,}", f"{seconds:.1f} s", f"{seconds / sweep:.2f}"
         table.row(number, *cells)

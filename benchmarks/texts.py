@@ -4,6 +4,7 @@ import copy
 import csv
 
 import torch
+from pintune._cli.variations import texts as built_in
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
 
 logging.disable_progress_bar()
@@ -77,6 +78,8 @@ class Tail(torch.nn.Module):
         parts = block.ffn, block.output_layer_norm, model.pre_classifier, model.classifier
         self.ffn, self.norm, self.hidden, self.head = copy.deepcopy(parts)
         self.requires_grad_(False)
+        self.ffn.lin1.weight.requires_grad_()
+        self.ffn.lin2.weight.requires_grad_()
 
     def forward(self, h):
         return self.head(self.hidden(self.norm(h + self.ffn.ff_chunk(h))).relu())
@@ -93,3 +96,15 @@ class Tail(torch.nn.Module):
         changed = [k for k, v in tuned.state_dict().items() if not torch.equal(v, old[k])]
         assert all(".layer.5.ffn." in name for name in changed), changed
         return cls(tuned)
+
+
+def variations(model, tokenizer, texts, features):
+    """What ``features`` makes of the variations that ``pintune fix`` would learn, in four batches.
+
+    One that the tokenizer can't tell from its text is that text again.
+    """
+    varied = [[own for (own,) in built_in.variations((text,))[0]] for text in texts]
+    columns = [
+        [[*own, *[text] * 4][i] for text, own in zip(texts, varied, strict=True)] for i in range(4)
+    ]
+    return [features(model, tokenizer, column) for column in columns]

@@ -70,7 +70,7 @@ def one_seed(base, reviews, films, seed, args):
         return {method: tuple(map(float, row))}
 
     def repaired(method, model, seconds):
-        return scored(method, model, seconds + timed(pt.tune, model, keep)[1])
+        return scored(method, model, seconds + timed(pt.tune, model, keep, reach=0)[1])
 
     rows = {}
     if "fine-tuning" in args.method:

@@ -33,7 +33,7 @@ SHRINKAGE = 0.05
 SCARCITY = 0.03
 # Added to G, in units of its mean diagonal entry. Less makes a fix more local still.
 GRADIENT_SHRINKAGE = 1.0
-MILD_RANK, MILD_SCARCITY = 128, 1.5
+MILD_RANK, MILD_SCARCITY = 256, 2.5
 TOKENS_PER_SAMPLE = 256  # Neighbouring patches of an image say much the same.
 
 

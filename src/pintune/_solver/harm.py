@@ -35,16 +35,16 @@ ROOM = 0.3  # Fixes aim at least this far past their bounds.
 STRIDE = 2.0  # The most that one step asks of a sample.
 VARIED = 0.5  # Variations aim for this share of what fixes do,
 VARIED_WEIGHT = 1 / 3  # and count this much.
-SURE_PINS = 0.95  # The quantile of the pins' log-odds that shows how sure this model gets.
+SURE_PINS = 0.98  # The quantile of the pins' log-odds that shows how sure this model gets.
 # A reach of 1 aims for this share of that, and no headroom goes further, unless it is below so many
 # logits. A head has its limit, and straining for it drags every other input along.
-HIGHEST_SHARE, HIGHEST = 0.65, 4.0
+HIGHEST_SHARE, HIGHEST = 0.43, 4.0
 DAMPING = 0.1  # Times the fixes' mean diagonal entry of the Gram matrix.
 # A step is taken even if the shortfall rises by as much as it should have fallen. Many goals lie
 # past the head's limit, and waiting for those to be met would double the cost.
 LEAST_GAIN = -1.0
 STEPS = 12  # Besides those that the worst fix needs. Then it ends once so many steps in a row
-CALM, MOST_STEPS = 3, 60  # have met no broken pin.
+CALM, MOST_STEPS = 3, 40  # have met no broken pin.
 FEWEST_DRAWN, MOST_DRAWN = 128, 256  # An eighth of the pins is drawn for each step, within these.
 WITHHELD, MOST_WITHHELD, FEWEST_WITHHELD = 0.2, 2000, 10
 MOST_CANDIDATES = 2**17  # The tightest pins. Others would seldom be drawn.
@@ -114,7 +114,7 @@ class LeastHarm:
     def _aim(self, odds: Tensor) -> float:
         """Below zero for a model that is seldom sure of one class in many."""
         sure = float(odds.sort().values[int(SURE_PINS * len(odds))]) if len(odds) else 0.0
-        aim = sure if sure < 0 else self.reach * HIGHEST_SHARE * sure
+        aim = sure if sure < 0 else math.sqrt(self.reach) * HIGHEST_SHARE * sure
         headroom = min(self.headroom, max(HIGHEST_SHARE * sure, HIGHEST))
         return max(aim, headroom) if headroom else aim
 

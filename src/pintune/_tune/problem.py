@@ -67,6 +67,7 @@ class Problem:
         self._skipped: list[PinRef] = []
         self._holdout: Holdout | None = None
         self.survival: Survival | None = None
+        self.remark = ""
         self.estimate: Estimate | None = None
 
     def bind(self, progress: Progress, processes: Processes | None = None) -> None:
@@ -157,7 +158,8 @@ class Problem:
         kept = len(self.wanted) - self.learned
         return self._result(
             Status.SOLVED,
-            message or f"{self.learned:,} learned and {kept:,} kept, all checked on the model",
+            message
+            or f"{self.learned:,} learned and {kept:,} kept, all checked on the model{self.remark}",
             self.bound.subsets(self.wanted),
             patch=Patch._between(self.snapshot.changed(), self.model),
             confidence=self._confidence(),

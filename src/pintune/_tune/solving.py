@@ -82,10 +82,7 @@ def _tune(problem: Problem, processes: Processes) -> Tensor:
             unseen.evaluators.add_caches()
     slack = problem.look(_first_slack(problem, half))
     unseen.require_sound(torch.arange(len(unseen)), problem.unseen_before)
-    # Under `LeastHarm`, headroom is a goal that may be missed. Forcing it wrecks a model.
-    goals = Goals.of(bound, slack, options.headroom if reach_of(problem) is None else None)
-    working = WorkingSet(bound, problem.wanted, slack, goals, problem.budget.most_rows)
-    work = partial(_minimise, problem, working, reference)
+    work = partial(_minimise, problem, slack, reference)
     try:
         processes.lead(work, list(problem.tuned.values()), problem.history)
     except Stuck as stuck:
@@ -93,7 +90,7 @@ def _tune(problem: Problem, processes: Processes) -> Tensor:
         message += f"{equal_targets(bound, stuck.pins)} {UNCHANGED}"
         raise TuningError(message, problem.failed(stuck.reason, message, stuck.pins)) from None
     problem.score_holdout()
-    return working.slack
+    return slack
 
 
 def _first_slack(problem: Problem, half: bool) -> Tensor:
@@ -111,13 +108,31 @@ def _first_slack(problem: Problem, half: bool) -> Tensor:
     return slack
 
 
-def _minimise(problem: Problem, working: WorkingSet, reference: Any) -> None:
+def _minimise(problem: Problem, slack: Tensor, reference: Any) -> None:
+    """Brings ``slack`` up to date. The least change may succeed where a longer way fails."""
+    reach = reach_of(problem)
+    try:
+        _attempt(problem, slack, reference, reach)
+    except Stuck as stuck:
+        if reach is None or stuck.reason is Reason.ROW_LIMIT:
+            raise
+        stuck.__traceback__ = None  # It holds the last Jacobian.
+        problem.roll_back()
+        problem.history.clear()
+        _attempt(problem, slack, reference, None)
+        problem.remark = "; only the least change could meet them, so it may not carry over"
+
+
+def _attempt(problem: Problem, slack: Tensor, reference: Any, reach: float | None) -> None:
     bound, options, parameters = problem.bound, problem.options, list(problem.tuned.values())
+    # Under `LeastHarm`, headroom is a goal that may be missed. Forcing it wrecks a model.
+    goals = Goals.of(bound, slack, options.headroom if reach_of(problem) is None else None)
+    working = WorkingSet(bound, problem.wanted, slack, goals, problem.budget.most_rows)
     working.start()
     if not (len(working.pins) or ((options.shrink or options.runtimes) and len(working.wanted))):
         return
     pins = working.wanted
-    fixes, reach = pins[working.slack[pins] <= 0], reach_of(problem)
+    fixes = pins[slack[pins] <= 0]
     seen, unseen = bind_variations(problem, fixes)
     with widened(problem.model):
         require_within_reach(problem, fixes)
@@ -138,6 +153,7 @@ def _minimise(problem: Problem, working: WorkingSet, reference: Any) -> None:
     )
     objectives = objectives_for(problem, metric, harm)
     solve_and_confirm(solver, objectives, problem.model, confirm=options.confirm)
+    slack.copy_(working.slack)
     if bound.evaluators.odds.isfinite().any() and not is_half(problem.model):
         bound.slack(working.pins)  # Their odds may be those of a step that was not taken.
     if harm and harm.withheld is not None:
