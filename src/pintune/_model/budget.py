@@ -64,9 +64,11 @@ class Budget:
                 "Raise memory=, or choose some with select_pins"
             )
 
-    def gives_way(self, error: BaseException) -> bool:
+    def gives_way(self, error: RuntimeError) -> bool:
         """Halve the budget if ``error`` says that memory ran out, and there is any left to give."""
-        if not is_out_of_memory(error) or self.share <= SMALLEST_SHARE:
+        # Only CUDA has a class for it. The CPU's allocator and Apple's raise a plain RuntimeError.
+        said = any(words in str(error) for words in ("can't allocate memory", "out of memory"))
+        if not (said or isinstance(error, torch.OutOfMemoryError)) or self.share <= SMALLEST_SHARE:
             return False
         self.share /= 2
         return True
@@ -79,10 +81,3 @@ class Budget:
             except RuntimeError as error:
                 if not self.gives_way(error):
                     raise
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has a class for it. The CPU's allocator and Apple's raise a RuntimeError."""
-    words = "can't allocate memory", "out of memory"
-    plain = isinstance(error, RuntimeError) and any(word in str(error) for word in words)
-    return plain or isinstance(error, torch.OutOfMemoryError)

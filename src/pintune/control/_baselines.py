@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from pintune.control._checks import Array, count, positive
-from pintune.control._controls import control_to_change
 from pintune.control._history import History, Run
 from pintune.control._reach import require_controllable
-from pintune.control._samples import training_set
 from pintune.control._system import ControlledODE
 
 MEMORY = 30
@@ -34,9 +32,8 @@ def q_folded(
     ``weight`` is λ. With λ = 0 the run converges when every error is at most ``atol``; with
     λ > 0, when the cost has settled. The model keeps the last control either way.
     """
-    origin = torch.zeros_like(control_to_change(model))
-    run = Run(*training_set(model, x, y))
-    return _minimise(run, "q-folded", 0, origin, weight, atol, max_steps)
+    run = Run(model, x, y)
+    return _minimise(run, "q-folded", 0, torch.zeros_like(run.start), weight, atol, max_steps)
 
 
 def penalty_method(
@@ -54,10 +51,9 @@ def penalty_method(
     u_old is the model's control at the call. The held rows take no part in the cost: the history
     shows what becomes of them. The other arguments are those of ``q_folded``.
     """
-    old = control_to_change(model)
-    run = Run(*training_set(model, x, y))
+    run = Run(model, x, y)
     held = count("held", held, 0, len(run.targets) - 1)
-    return _minimise(run, "penalty", held, old, weight, atol, max_steps)
+    return _minimise(run, "penalty", held, run.start, weight, atol, max_steps)
 
 
 def _minimise(
@@ -116,7 +112,7 @@ class _Cost:
         u = self.u.detach().clone().requires_grad_()
         self.flow = self.run.flow.under(u)
         misfit = (self.flow.endpoints - self.run.targets)[self.held :].square().sum()
-        cost = misfit + self.weight * self.flow.model.dt * (u - self.anchor).square().sum()
+        cost = misfit + self.weight * self.run.model.dt * (u - self.anchor).square().sum()
         (self.gradient,) = torch.autograd.grad(cost, u)
         self.flow = self.flow.detach()
         self.value = float(cost.detach())

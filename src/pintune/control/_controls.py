@@ -67,13 +67,10 @@ def control_like(model: ControlledODE, name: str, value: Array) -> Tensor:
     return vector
 
 
-def step_shapes(model: ControlledODE) -> list[torch.Size]:
-    return [parameter.shape for parameter in model.control[0].parameters()]
-
-
 def by_step(model: ControlledODE, u: Tensor) -> list[StepControl]:
-    """View a vector as the control of each time step."""
-    shapes = step_shapes(model)
-    columns = u.view(model.steps, -1).split([shape.numel() for shape in shapes], dim=1)
-    parts = [c.view(model.steps, *shape).unbind() for c, shape in zip(columns, shapes, strict=True)]
+    """View a vector as the control of each time step. It may hold any number of steps."""
+    shapes = [parameter.shape for parameter in model.control[0].parameters()]
+    sizes = [shape.numel() for shape in shapes]
+    columns = u.view(-1, sum(sizes)).split(sizes, dim=1)
+    parts = [c.view(len(c), *shape).unbind() for c, shape in zip(columns, shapes, strict=True)]
     return list(zip(*parts, strict=True))

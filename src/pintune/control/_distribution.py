@@ -15,8 +15,8 @@ from torch import Tensor
 
 from pintune.control._brackets import bracket_depth, lie_bracket
 from pintune.control._checks import Array, first, first_twin, tensor
-from pintune.control._controls import get_control, step_shapes
-from pintune.control._fields import ControlAffine, StepControl, VectorField
+from pintune.control._controls import by_step, get_control
+from pintune.control._fields import ControlAffine, VectorField
 from pintune.control._flow import map_rows, pull_back
 from pintune.control._linearization import dimension
 from pintune.control._samples import initial_states
@@ -82,7 +82,6 @@ class Ensemble:
                 f"rows {int(twins[row])} and {row} are the same point, and no control can move "
                 "them apart: the points of an ensemble must be distinct"
             )
-        self._shapes = step_shapes(self.model)
         self._size = len(get_control(self.model)) // self.model.steps
         self._random = torch.Generator().manual_seed(0)
 
@@ -110,8 +109,7 @@ class Ensemble:
     @torch.no_grad()
     def is_reversible(self) -> bool:
         """Test that with each field the family has its negative, so that it has no drift."""
-        for draw in self._draw(FIRST_DRAW):
-            u = self._control(draw)
+        for u in by_step(self.model, self._draw(FIRST_DRAW)):
             there = self.model._velocity(u, self.states)
             back = self.model._velocity(self.model.field.reverse(u), self.states)
             if (there + back).norm() > self.rtol * there.norm():
@@ -143,7 +141,7 @@ class Ensemble:
     def _field(self, pattern: Pattern, controls: Iterator[Tensor], rate: float) -> VectorField:
         if pattern:
             return lie_bracket(*(self._field(part, controls, rate) for part in pattern))
-        u = self._control(next(controls))
+        (u,) = by_step(self.model, next(controls))
         return lambda x: self.model._velocity(u, x) / rate
 
     @torch.no_grad()
@@ -151,8 +149,7 @@ class Ensemble:
         """Return how fast the fields act. Dividing by it puts all brackets on one scale."""
         rows = torch.eye(self.model.state_dim).to(self.states).expand(len(self.states), -1, -1)
         rates = []
-        for draw in self._draw(4):
-            u = self._control(draw)
+        for u in by_step(self.model, self._draw(4)):
             velocity = self.model._velocity(u, self.states)
             slope = pull_back(self.model._velocity, u, self.states, rows)[0]
             self._require_finite(torch.cat([velocity[:, None], slope], dim=1))
@@ -165,10 +162,6 @@ class Ensemble:
         values = torch.randn(count, self._size, generator=self._random, dtype=torch.float64)
         sizes = 0.3 * torch.exp(math.log(16) * torch.rand(count, 1, generator=self._random))
         return (sizes * values).to(self.states)
-
-    def _control(self, draw: Tensor) -> StepControl:
-        parts = draw.split([shape.numel() for shape in self._shapes])
-        return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
     @staticmethod
     def _require_finite(by_point: Tensor) -> None:

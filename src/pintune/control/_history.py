@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pintune.control._controls import l2_norm, set_control
+from pintune.control._checks import Array
+from pintune.control._controls import control_to_change, l2_norm, set_control
 from pintune.control._flow import Flow
+from pintune.control._samples import training_set
+from pintune.control._system import ControlledODE
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,8 +44,9 @@ class History:
 class Run:
     """A method under way: its current flow and the record so far."""
 
-    def __init__(self, flow: Flow, targets: Tensor) -> None:
-        self.targets = targets
+    def __init__(self, model: ControlledODE, x: Array, y: Array) -> None:
+        self.model, self.start = model, control_to_change(model)
+        flow, self.targets = training_set(model, x, y)
         self._began = time.perf_counter()
         self._rows: list[tuple[str, Tensor, float, float]] = []
         self.accept("start", flow)
@@ -51,7 +55,7 @@ class Run:
         self.flow = flow
         self.errors = self.errors_of(flow)
         elapsed = time.perf_counter() - self._began
-        self._rows.append((phase, self.errors, l2_norm(flow.model, flow.u), elapsed))
+        self._rows.append((phase, self.errors, l2_norm(self.model, flow.u), elapsed))
 
     def errors_of(self, flow: Flow) -> Tensor:
         return (flow.endpoints - self.targets).norm(dim=1)
@@ -64,5 +68,5 @@ class Run:
     def commit(self, converged: bool) -> History:
         """Write the control into the model. Nothing before this call has changed it."""
         history = self.history(converged)
-        set_control(self.flow.model, self.flow.u)
+        set_control(self.model, self.flow.u)
         return history

@@ -58,13 +58,8 @@ class Sphere:
 class SO3:
     """The rotations of R^3, each as its 9 entries row by row. Its chart is Cayley's transform."""
 
-    @property
-    def state_dim(self) -> int:
-        return 9
-
-    @property
-    def dim(self) -> int:
-        return 3
+    state_dim = 9
+    dim = 3
 
     def tangent(self, x: Tensor, v: Tensor) -> Tensor:
         rotation = x.unflatten(-1, (3, 3))

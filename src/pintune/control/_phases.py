@@ -14,10 +14,9 @@ from torch import Tensor
 from pintune._progress import Progress
 from pintune._tune.result import TuningError
 from pintune.control._checks import Array, count, first_twin, positive
-from pintune.control._controls import control_to_change, l2_norm
+from pintune.control._controls import l2_norm
 from pintune.control._history import History, Run
 from pintune.control._reach import require_controllable, require_room
-from pintune.control._samples import training_set
 from pintune.control._subspaces import onto_kernel
 from pintune.control._system import ControlledODE
 
@@ -138,9 +137,7 @@ class _Phases(Run):
     def __init__(
         self, model: ControlledODE, x: Array, y: Array, atol: float, step_size: float
     ) -> None:
-        control_to_change(model)
-        super().__init__(*training_set(model, x, y))
-        self.model = model
+        super().__init__(model, x, y)
         self.atol, self.step_size = positive("atol", atol), positive("step_size", step_size)
         # A repeated sample must not be held against itself, so only its first copy takes part.
         self.rows = first_twin(self.flow.states[0]).unique()

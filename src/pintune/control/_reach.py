@@ -34,7 +34,7 @@ def _missing_directions(run: Run, row: int, operator: Tensor, atol: float) -> st
     floor = rank_tolerance(operator) * run.flow.operator[row].norm()
     movable = directions[:, gains > floor]
     residual = run.flow.endpoints[row] - run.targets[row]
-    needed = output_dimension(run.flow.model)
+    needed = output_dimension(run.model)
     if movable.shape[1] >= needed or (residual - movable @ (movable.T @ residual)).norm() <= atol:
         return None
     return (

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from pintune.control._checks import Array, count, first, positive
-from pintune.control._controls import control_to_change, l2_norm
+from pintune.control._controls import l2_norm
 from pintune.control._flow import Flow
 from pintune.control._history import History, Run
-from pintune.control._samples import flow_of, training_set
+from pintune.control._samples import flow_of
 from pintune.control._subspaces import onto_kernel, rank_tolerance
 from pintune.control._system import ControlledODE
 
@@ -58,8 +58,7 @@ def robustify(
     """
     atol, step_size = positive("atol", atol), positive("step_size", step_size)
     max_steps = count("max_steps", max_steps)
-    control_to_change(model)
-    run = Run(*training_set(model, x, y))
+    run = Run(model, x, y)
     if (row := first(run.errors > atol)) is not None:
         raise ValueError(
             f"row {row} has an error of {run.errors[row]:.2g}, above atol={atol:g}: "

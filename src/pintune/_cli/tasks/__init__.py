@@ -1,6 +1,6 @@
 """The kinds of model that the command line works on: one file each, behind ``base.Task``."""
 
-import importlib
+import pkgutil
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -9,13 +9,12 @@ if TYPE_CHECKING:
 # By the kind that a ledger stores. The first task that takes a checkpoint gets it, and "text" takes
 # nearly any, so it stays last. They are named and not imported, since they need torch.
 TASKS = {
-    "table": "table.TableTask",
-    "prompt": "language.LanguageTask",
-    "image": "image.ImageTask",
-    "text": "text.TextTask",
+    "table": "pintune._cli.tasks.table:TableTask",
+    "prompt": "pintune._cli.tasks.language:LanguageTask",
+    "image": "pintune._cli.tasks.image:ImageTask",
+    "text": "pintune._cli.tasks.text:TextTask",
 }
 
 
 def task_type(kind: str) -> "type[Task]":
-    module, _, name = TASKS[kind].partition(".")
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    return pkgutil.resolve_name(TASKS[kind])

@@ -90,7 +90,7 @@ class Task(ABC):
         return None
 
     def shapes(self, samples: Sequence[Sample]) -> Sequence[object]:
-        """A key for each. Only samples with equal keys may be encoded together."""
+        """A key for each. Only samples with equal keys may be encoded together, and so padded."""
         return [frozenset(sample.inputs) for sample in samples]
 
     def translate(self, answer: Answer) -> Answer | None:
