@@ -62,6 +62,6 @@ def require_within_reach(problem: Problem, fixes: Tensor) -> None:
         raise ValueError(
             f"a confidence of {confidence} is out of reach: whatever the tuned layers do, the "
             f"model's head gives one of the answers at most about "
-            f"{math.floor(most * 10**digits) / 10**digits:.{digits}f}. Ask for less, or name the "
-            "head's parameters too among those to tune"
+            f"{math.floor(most * 10**digits) / 10**digits:.{digits}f}. Ask for less, or let the "
+            "head change too, by naming it among the params"
         )

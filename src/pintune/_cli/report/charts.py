@@ -1,9 +1,10 @@
 """The geometry of the report's bar charts. Heights are percentages of the tallest bar."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_BINS = 30
+_BINS, _TENTHS = 30, 10
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,19 @@ def histogram(margins: Sequence[float]) -> list[Bar]:
     return [
         Bar(100 * count / max(counts), f"{i * width:.3g} to {(i + 1) * width:.3g}: {count:,}")
         for i, count in enumerate(counts)
+    ]
+
+
+def confidences(before: Sequence[float], after: Sequence[float]) -> list[list[Bar]]:
+    """Two histograms of probabilities, on one scale."""
+    both = [Counter(min(int(p * _TENTHS), _TENTHS - 1) for p in own) for own in (before, after)]
+    tallest = max(max(counts.values()) for counts in both)
+    return [
+        [
+            Bar(100 * counts[i] / tallest, f"{10 * i}% to {10 * i + 10}%: {counts[i]:,}")
+            for i in range(_TENTHS)
+        ]
+        for counts in both
     ]
 
 
