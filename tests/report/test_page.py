@@ -74,6 +74,9 @@ def test_it_shows_fixes_flips_margins_convergence_and_limits(show):
     assert "start: 8" in page.inner_text("#convergence")
     assert page.locator("#convergence .bars span").last.get_attribute("title").endswith(": 0")
     assert "without a pin" in page.inner_text("#limits")
+    order = page.locator("section").evaluate_all("all => all.map(section => section.id)")
+    assert order[:4] == ["confidence", "holdout", "fixes", "positive-flips"]
+    assert page.locator("#confidence h3").all_inner_texts() == ["Fixes (8)", "Held-out rows (120)"]
 
 
 def test_users_text_stays_text_and_fits_a_phone(show):

@@ -116,7 +116,7 @@ def _overlap(holdout: Sequence[Pin], pins: Sequence[Pin]) -> list[str]:
 
 
 def _round(model: Model, given: Given, solution: Solution) -> Round:
-    args, held = model.args, solution.result.holdout
+    args, held, sure = model.args, solution.result.holdout, model.task.probabilistic
     return Round(
         "fix --train" if args.train else "fix",
         args.model,
@@ -124,6 +124,6 @@ def _round(model: Model, given: Given, solution: Solution) -> Round:
         learned=len(given.learn),
         skipped=len(solution.skipped),
         new_labels=given.new_labels,
-        holdout=held and scores(held, given.confidence, probabilistic=model.task.probabilistic),
+        holdout=scores(held, given.confidence, probabilistic=sure) if held else None,
         confidence=given.confidence,
     )

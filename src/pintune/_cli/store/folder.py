@@ -43,9 +43,9 @@ def write_ledger(ledger: Ledger, folder: Path) -> None:
     home = folder / _HOME
     contents: dict[str, bytes | Path] = {_PINS: dump_pins(ledger.pins)}
     for number, step in enumerate(ledger.rounds, 1):
-        for key in _PIN_LISTS:
-            if pins := getattr(step, key):
-                contents[_round_file(number, f"{key}.jsonl")] = dump_pins(pins)
+        for role in _PIN_LISTS:
+            if pins := getattr(step, role):
+                contents[_round_file(number, f"{role}.jsonl")] = dump_pins(pins)
         if step.patch:
             contents[_round_file(number, "patch.safetensors")] = step.patch
     stored = [*ledger.pins, *(pin for step in ledger.rounds for pin in step.removed)]
