@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
-from pintune._cli.formats.cells import counted, printable
+from pintune._cli.formats.cells import printable
 
 
 def say(text: str) -> None:
@@ -33,18 +33,6 @@ def conclude(args: Namespace, status: str, summary: str, **details: object) -> i
 
 def holding(pins: int) -> str:
     return {0: "Nothing is pinned", 1: "The one pin holds"}.get(pins, f"All {pins:,} pins hold")
-
-
-def held_out(scores: Mapping[str, Any]) -> str:
-    rows = f"of {counted(scores['rows'], 'held-out row')}"
-    if "before" in scores:
-        return (
-            f"{scores['before']:.1%} -> {scores['after']:.1%} right {rows}: "
-            f"{scores['negative_flips']:,} went from right to wrong, "
-            f"{scores['positive_flips']:,} from wrong to right"
-        )
-    error = f", mean absolute error {scores['mean_error']:.4g}" if "mean_error" in scores else ""
-    return f"{scores['after']:.1%} right {rows}{error}"
 
 
 def _harmless(text: str, encoding: str | None) -> str:

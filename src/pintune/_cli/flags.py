@@ -4,6 +4,8 @@ import argparse
 import math
 from pathlib import Path
 
+from pintune._tune.holdout import allowed_flips
+
 MODEL = "a folder, or a name on the Hugging Face Hub"
 
 
@@ -17,6 +19,33 @@ def whole(text: str) -> int:
     if not 0 <= int(text) < 2**63:
         raise argparse.ArgumentTypeError(f"must be zero or more, not {text}")
     return int(text)
+
+
+def add_budget(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("a budget on --holdout (past it, nothing is written)")
+    group.add_argument(
+        "--max-flips", metavar="N|N%", help="how many held-out rows may go from right to wrong"
+    )
+    group.add_argument(
+        "--max-drop", type=float, metavar="POINTS", help="how far the share that is right may fall"
+    )
+
+
+def read_budget(args: argparse.Namespace) -> None:
+    """Check the flags of ``add_budget``, and make a count of flips a number."""
+    if (flips := args.max_flips) is not None:
+        try:
+            args.max_flips = flips if flips.endswith("%") else int(flips)
+            allowed_flips(args.max_flips, 0)
+        except ValueError:
+            raise ValueError(
+                f"--max-flips is a number of rows, or a share such as 1%; got {flips}"
+            ) from None
+    if args.max_drop is not None and not 0 <= args.max_drop <= 100:
+        raise ValueError(f"--max-drop is in points, from 0 to 100; got {args.max_drop:g}")
+    for flag, value in {"--max-flips": flips, "--max-drop": args.max_drop}.items():
+        if value is not None and args.holdout is None:
+            raise ValueError(f"{flag} is a budget on held-out rows; name them with --holdout")
 
 
 def add_out(parser: argparse.ArgumentParser) -> None:

@@ -25,7 +25,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="pintune",
         description="Teach a trained model new samples while pinned samples keep their answers.",
-        epilog="Exit status: 0 all pins hold, 1 pins broken or no solution, 2 bad input.",
+        epilog="Exit status: 0 all pins hold, 1 pins broken, no solution or over budget, "
+        "2 bad input.",
     )
     parser.add_argument("--version", action="version", version=f"pintune {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -52,6 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except RefusedError as error:
         status, message, code = error.status, str(error), BROKEN
         details = {"pins": error.held, "broken": [pin_record(pin) for pin in error.pins]}
+        details |= error.details
     except TuningError as error:
         status = error.result.status if error.result is not None else "stalled"
         message, code = str(error), BROKEN

@@ -3,7 +3,8 @@
 import argparse
 
 from pintune._cli import flags
-from pintune._cli.console import conclude, held_out
+from pintune._cli.console import conclude
+from pintune._cli.figures import held_out
 from pintune._cli.formats.cells import counted, quoted
 
 

@@ -5,9 +5,8 @@ import os
 import time
 
 from pintune._cli import flags
-from pintune._cli.console import conclude, held_out, holding
-from pintune._cli.formats.cells import counted
-from pintune._cli.store.pin_lines import pin_record
+from pintune._cli.console import conclude, note
+from pintune._cli.report import summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +26,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_out(parser)
     parser.add_argument(
+        "--confidence",
+        type=float,
+        metavar="P",
+        help="the least probability for each fix, such as 0.9; pins that have it keep it "
+        "(default: the folder's; 0 for none)",
+    )
+    parser.add_argument(
+        "--reach",
+        type=float,
+        metavar="R",
+        help="from 0, the least change, to 1, which learns the pattern behind the fixes and "
+        "changes the most other answers (default: suits the model)",
+    )
+    parser.add_argument(
+        "--no-vary",
+        dest="vary",
+        action="store_false",
+        help="do not carry the fixes over to typos, shifts and other small variations of them",
+    )
+    parser.add_argument(
         "--new-label", action="append", default=[], metavar="NAME", help="add this class"
     )
     parser.add_argument(
@@ -40,8 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--headroom",
         type=flags.positive,
         metavar="LOGITS",
-        help="the margin to aim for; more reaches further beyond the fixes "
-        "(default: 0.5, or 1 for a language model)",
+        help="the margin for a fix to aim for, in place of the default --reach "
+        "(the least change has 0.5, or 1 for a language model)",
     )
     parser.add_argument(
         "--tolerance",
@@ -53,6 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="write the checkpoint alone, without the pins and the report, which hold your data",
     )
+    flags.add_budget(parser)
     training = parser.add_argument_group("training, for a new domain or many new rows")
     training.add_argument(
         "--train",
@@ -94,6 +114,13 @@ def run(args: argparse.Namespace) -> int:
     start = time.perf_counter()
     if not args.train and (args.epochs or args.learning_rate):
         raise ValueError("--epochs and --learning-rate need --train")
+    if args.confidence and not 0 < args.confidence < 1:
+        raise ValueError(
+            f"--confidence is a probability between 0 and 1, such as 0.9; got {args.confidence:g}"
+        )
+    if args.reach and not 0 < args.reach <= 1:
+        raise ValueError(f"--reach is from 0 to 1; got {args.reach:g}")
+    flags.read_budget(args)
     args.distributed = "TORCHELASTIC_RUN_ID" in os.environ  # By torchrun.
     if args.distributed and args.train:
         raise ValueError("--train works in one process; run it without torchrun")
@@ -107,32 +134,9 @@ def run(args: argparse.Namespace) -> int:
         return 0
     step, found = fixing.fix(args)
     seconds = time.perf_counter() - start
-    lines = [f"Learned {counted(step.learned, 'fix')}. {holding(step.pins)} on the saved files."]
-    if found.skipped:
-        rows = counted(step.skipped, "row")
-        lines.append(f"Skipped {rows} of --keep that the model already got wrong.")
-    if found.replaced:
-        lines.append(f"Replaced {counted(len(found.replaced), 'pin')} that a fix contradicts.")
-    for name, change in step.measures.items():
-        title, before, after = found.titles[name], change["before"], change["after"]
-        lines.append(f"{title[0].upper()}{title[1:]}: {before:.2f} -> {after:.2f}.")
-    if step.holdout:
-        lines.append(f"{held_out(step.holdout)}.")
-    else:
-        lines.append("Inputs without a pin may have changed; measure that with --holdout.")
+    if found.warning and args.json:
+        note(summary.warning(found.warning))
     report = "" if args.no_pins else f"; see {args.out / 'report.html'}"
-    return conclude(
-        args,
-        "solved",
-        "\n".join([*lines, f"Wrote {args.out} in {seconds:.0f} s{report}"]),
-        pins=step.pins,
-        broken=[],
-        learned=step.learned,
-        skipped=step.skipped,
-        holdout=step.holdout,
-        seconds=seconds,
-        replaced=len(found.replaced),
-        new_labels=step.new_labels,
-        skipped_rows=[pin_record(pin) for pin in found.skipped],
-        **step.measure_keys,
-    )
+    lines = [*summary.lines(step, found), f"Wrote {args.out} in {seconds:.0f} s{report}"]
+    details = summary.record(step, found)
+    return conclude(args, "solved", "\n".join(lines), **details, seconds=seconds)

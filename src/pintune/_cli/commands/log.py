@@ -3,7 +3,8 @@
 import argparse
 
 from pintune._cli import flags
-from pintune._cli.console import held_out, say, say_json
+from pintune._cli.console import say, say_json
+from pintune._cli.figures import held_out, level
 from pintune._cli.formats.cells import counted, listed
 
 
@@ -21,7 +22,8 @@ def run(args: argparse.Namespace) -> int:
             {"round": number, **round_record(step), "removed": len(step.removed)}
             for number, step in enumerate(ledger.rounds, 1)
         ]
-        say_json({"ok": True, "kind": ledger.kind, "pins": len(ledger.pins), "rounds": rounds})
+        state = {"kind": ledger.kind, "pins": len(ledger.pins), "confidence": ledger.confidence}
+        say_json({"ok": True, **state, "rounds": rounds})
         return 0
     for number, step in enumerate(ledger.rounds, 1):
         counts = {"learned": step.learned, "skipped": step.skipped, "removed": len(step.removed)}
@@ -29,10 +31,14 @@ def run(args: argparse.Namespace) -> int:
         say(f"Round {number}  {step.time}  {step.command} {step.model}")
         say("  " + ", ".join(f"{role}: {name}" for role, name in step.files.items()))
         say("  " + ", ".join([*changes, counted(step.pins, "pin")]))
+        if step.confidence:
+            say(f"  confidence: at least {level(step.confidence)}")
         if step.new_labels:
             say(f"  new labels: {listed(step.new_labels)}")
         if step.holdout:
             say(f"  {held_out(step.holdout)}")
+            if step.holdout.get("dropped"):
+                say("  WARNING: that drop is more than chance explains")
         for name, change in step.measures.items():
             say(f"  {name} {change['before']:.2f} -> {change['after']:.2f}")
     if not ledger.rounds:

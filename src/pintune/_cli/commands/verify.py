@@ -5,7 +5,8 @@ import math
 
 from pintune._cli import flags
 from pintune._cli.console import holding, say, say_json
-from pintune._cli.formats.cells import counted, printable
+from pintune._cli.figures import promises
+from pintune._cli.formats.cells import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     ledger = read_ledger(args.model if args.pins is None else args.pins)
 
     from pintune._cli.operations.model import Model
-    from pintune._cli.operations.running import margins, predictions
+    from pintune._cli.operations.running import margins, predictions, shortfall
 
     task = Model.open(args.model, args, ledger).task
     found = zip(ledger.pins, margins(task, ledger.pins), strict=True)
@@ -33,16 +34,18 @@ def run(args: argparse.Namespace) -> int:
     said = predictions(task, [pin.sample for pin, _ in broken])
     if args.json:
         rows = [
-            pin_record(pin) | {"prediction": p.text, "margin": m if math.isfinite(m) else None}
+            pin_record(pin)
+            | {"prediction": p.text, "probability": p.probability}
+            | {"margin": m if math.isfinite(m) else None}
             for (pin, m), p in zip(broken, said, strict=True)
         ]
         status = "broken" if broken else "verified"
         say_json({"ok": not broken, "status": status, "pins": len(ledger.pins), "broken": rows})
     elif broken:
         for (pin, _), prediction in zip(broken, said, strict=True):
-            say(f"{pin}, but the model says {printable(prediction.text)}")
+            say(shortfall(task, pin, prediction))
         say(f"{len(broken):,} of {counted(len(ledger.pins), 'pin')} broken.")
         say("To mend them, pass the folder with the pins to pintune fix as --learn.")
     else:
-        say(f"{holding(len(ledger.pins))}.")
+        say(f"{holding(len(ledger.pins))}{promises(ledger.pins)}.")
     return 1 if broken else 0

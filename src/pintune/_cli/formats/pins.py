@@ -78,6 +78,8 @@ class Pin:
     """Whether the answer was taken from the model, and not stated by the user."""
     round: int = 0
     """The round that added it to a folder; 0 until one has."""
+    confidence: float = 0.0
+    """The probability that its answer must have, if one was promised."""
 
     @property
     def key(self) -> tuple[object, Answer]:

@@ -39,6 +39,9 @@ class Head(ABC):
         right = sum(answer.is_met_by(p) for answer, p in zip(answers, said, strict=True))
         return {"rows": len(said), "after": right / len(said)}
 
+    def implied(self, answer: Any, probability: float) -> Prediction | None:
+        return Prediction(answer, str(answer), probability) if probability > 0.5 else None
+
     @abstractmethod
     def answers(self, table: Table, position: int, reading: Reading) -> Sequence[Answer | None]: ...
 

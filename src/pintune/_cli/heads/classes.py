@@ -53,6 +53,12 @@ class Classes(Head):
         index = self.labels.index(answer) if isinstance(answer, Label) else None
         return None if index is None else Label(self.names[index], index)
 
+    def implied(self, answer: Label, probability: float) -> Prediction | None:
+        if len(self.names) == 2 and probability < 0.5:
+            other = int(not answer.index)
+            answer, probability = Label(self.names[other], other), 1 - probability
+        return super().implied(answer, probability)
+
     def pin_set(self, x: Any, answers: Sequence[Label], recorded: bool) -> Labels:
         return Labels(x, torch.tensor([answer.index for answer in answers]), recorded=recorded)
 
@@ -98,4 +104,5 @@ class MultiLabel(Head):
     def predict(self, outputs: Tensor, reading: Reading) -> list[Prediction]:
         rows = (outputs > 0).tolist()
         found = [tuple(n for n, on in zip(self.names, row, strict=True) if on) for row in rows]
-        return [Prediction(Tags(names), "|".join(names) or "[]") for names in found]
+        least = zip(found, outputs.double().abs().amin(1).sigmoid().tolist(), strict=True)
+        return [Prediction(Tags(names), "|".join(names) or "[]", p) for names, p in least]

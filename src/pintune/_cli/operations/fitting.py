@@ -14,7 +14,7 @@ from pintune._cli.formats.table import Reading, Table, Wanted
 from pintune._cli.operations.model import Model
 from pintune._cli.operations.publishing import Saved
 from pintune._cli.operations.running import groups, margins, predictions
-from pintune._cli.report.page import Findings
+from pintune._cli.report.findings import Findings
 from pintune._cli.store.ledger import Round
 from pintune._cli.store.staging import staged
 from pintune._cli.tables.features import refuse_totals

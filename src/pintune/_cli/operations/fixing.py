@@ -8,19 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from pintune._cli.console import note
+from pintune._cli.figures import promises, scores
 from pintune._cli.formats.cells import counted
-from pintune._cli.formats.pins import Pin, Prediction
+from pintune._cli.formats.pins import Pin
+from pintune._cli.operations.comparing import compared, spreads
 from pintune._cli.operations.model import Model
 from pintune._cli.operations.publishing import Saved
 from pintune._cli.operations.refusal import RefusedError
-from pintune._cli.operations.running import predictions
 from pintune._cli.operations.solving import Given, Solution, solve
 from pintune._cli.operations.sources import read_fixes, read_keep
-from pintune._cli.report.page import MOST_FIXES, MOST_ROWS, Change, Findings
+from pintune._cli.report.findings import Findings
 from pintune._cli.store.folder import has_ledger, patch_path
 from pintune._cli.store.ledger import Round
 from pintune._cli.store.staging import staged, writing
-from pintune._cli.tasks.base import Task
 
 
 def fix(args: Namespace) -> tuple[Round, Findings]:
@@ -30,6 +30,10 @@ def fix(args: Namespace) -> tuple[Round, Findings]:
         notes = _overlap(given.holdout, [*given.learn, *model.ledger.pins, *given.keep])
         if not (given.keep or model.ledger.pins or has_ledger(args.learn)):
             notes.append("only the fixes are pinned; name what must not change with --keep")
+        if args.train and args.reach:
+            notes.append(
+                "--reach has no effect with --train, where --epochs decides how far it goes"
+            )
         notes += task.review(given.learn)
         note(*notes)
         measure = task.measurement(given.learn, args.reference)
@@ -37,7 +41,7 @@ def fix(args: Namespace) -> tuple[Round, Findings]:
 
         solution = solve(model, given, measure and measure.reference)
 
-        step = _round(args, given, solution)
+        step = _round(model, given, solution)
         if measure:
             name = measure.name
             step = replace(step, measures={name: {"before": before, "after": measure.take()}})
@@ -53,7 +57,9 @@ def fix(args: Namespace) -> tuple[Round, Findings]:
             step = replace(step, patch=path)
         dropped = set(map(id, (*solution.skipped, *solution.replaced)))
         kept = [pin for pin in given.keep if id(pin) not in dropped]
-        ledger = model.ledger_after(step, given.learn, kept, solution.replaced)
+        ledger = model.ledger_after(
+            step, given.learn, [*kept, *solution.promised], solution.replaced
+        )
         saved = Saved(model, ledger, draft, bare=args.no_pins)
         findings = Findings(
             skipped=solution.skipped,
@@ -62,9 +68,14 @@ def fix(args: Namespace) -> tuple[Round, Findings]:
             seconds=solution.result.seconds,
             notes=notes,
             titles={measure.name: measure.title} if measure else {},
+            warning=solution.result.warning,
+            estimate=None if given.holdout else solution.result.estimate,
+            survival=solution.result.variations,
+            spreads=spreads(model, given, solution),
+            promises=promises(ledger.pins),
         )
         if not args.no_pins:
-            saved.report(_compared(findings, given, solution, task, saved.task))
+            saved.report(compared(findings, given, solution, task, saved.task))
     return ledger.rounds[-1], findings
 
 
@@ -83,6 +94,9 @@ def _files(args: Namespace) -> dict[str, str]:
 def _read(model: Model, args: Namespace) -> Given:
     if args.train and model.task.why_no_training:
         raise ValueError(model.task.why_no_training)
+    for flag, value in {"--confidence": args.confidence, "--reach": args.reach}.items():
+        if value and not model.task.probabilistic:
+            raise ValueError(f"{flag} is for models that choose labels, and {model.name} does not")
     shapes = {key: p.shape for key, p in model.task.module.named_parameters()}
     learn, new_labels = read_fixes(model, args.learn, args.new_label)
     named, holdout = model.task.module.named_parameters(), []
@@ -90,7 +104,8 @@ def _read(model: Model, args: Namespace) -> Given:
     if args.holdout is not None:
         holdout = model.stated_pins(model.table(args.holdout, labelled=True, main=False))
     keep = [] if args.keep is None else read_keep(model, args.keep)
-    return Given(learn, keep, holdout, new_labels, grown)
+    confidence = model.ledger.confidence if args.confidence is None else args.confidence
+    return Given(learn, keep, holdout, new_labels, grown, confidence or None)
 
 
 def _overlap(holdout: Sequence[Pin], pins: Sequence[Pin]) -> list[str]:
@@ -100,11 +115,8 @@ def _overlap(holdout: Sequence[Pin], pins: Sequence[Pin]) -> list[str]:
     return [f"{remark}, which flatters its score"] if shared else []
 
 
-def _round(args: Namespace, given: Given, solution: Solution) -> Round:
-    scores = None
-    if held := solution.result.holdout:
-        keys = ("before", "after", "negative_flips", "positive_flips")
-        scores = {"rows": len(given.holdout)} | {key: getattr(held, key) for key in keys}
+def _round(model: Model, given: Given, solution: Solution) -> Round:
+    args, held = model.args, solution.result.holdout
     return Round(
         "fix --train" if args.train else "fix",
         args.model,
@@ -112,28 +124,6 @@ def _round(args: Namespace, given: Given, solution: Solution) -> Round:
         learned=len(given.learn),
         skipped=len(solution.skipped),
         new_labels=given.new_labels,
-        holdout=scores,
+        holdout=held and scores(held, given.confidence, probabilistic=model.task.probabilistic),
+        confidence=given.confidence,
     )
-
-
-def _compared(found: Findings, given: Given, solution: Solution, old: Task, new: Task) -> Findings:
-    """Compare the saved model with the one in memory, which this takes back to how it was."""
-    solution.patch.revert(old.module)
-    if given.new_labels:
-        old.drop_labels(len(given.new_labels))
-
-    def said(task: Task, pins: Sequence[Pin]) -> dict[int, Prediction]:
-        return dict(zip(map(id, pins), predictions(task, [p.sample for p in pins]), strict=True))
-
-    negative, positive = solution.negative[:MOST_ROWS], solution.positive[:MOST_ROWS]
-    before = said(old, [*given.learn, *negative, *positive])
-    right = {id(pin): pin.answer.is_met_by(before[id(pin)]) for pin in given.learn}
-    fixes = sorted(given.learn, key=lambda pin: right[id(pin)])[:MOST_FIXES]
-    after = {id(pin): Prediction(pin.answer, str(pin.answer)) for pin in fixes}
-    after |= said(new, [*(pin for pin in fixes if not pin.answer.exact), *negative, *positive])
-
-    def changes(pins: Sequence[Pin]) -> list[Change]:
-        return [(pin, before[id(pin)], after[id(pin)]) for pin in pins]
-
-    found = replace(found, fixes=changes(fixes), wrong=len(right) - sum(right.values()))
-    return replace(found, negative=changes(negative), positive=changes(positive))

@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
@@ -23,6 +22,8 @@ class Model:
     def __init__(self, name: str, kind: str, task: Task, args: Namespace) -> None:
         self.name, self.task, self.args, self.ledger = name, task, args, Ledger(kind)
         self.flags = task.reading = Reading.of(vars(args))
+        self.inherited_confidence: float | None = None
+        """That of a folder whose pins it learns, for later rounds to default to."""
 
     @classmethod
     def open(cls, name: str, args: Namespace, ledger: Ledger | None = None) -> "Model":
@@ -53,8 +54,10 @@ class Model:
         self, step: Round, learn: Sequence[Pin], keep: Sequence[Pin] = (), gone: Sequence[Pin] = ()
     ) -> Ledger:
         """One round on, with today's way of reading files."""
-        ledger = replace(self.ledger, options=self.task.remembered(learn))
-        return ledger.after(step, [*learn, *keep], gone)
+        options = self.task.remembered(learn)
+        if confidence := step.confidence or self.inherited_confidence:
+            options["confidence"] = confidence
+        return self.ledger.after(step, [*learn, *keep], gone, options)
 
     def table(self, name: str, *, labelled: bool = False, main: bool = True) -> Table:
         """A command's ``main`` file must have the columns that flags name, so that a slip in a

@@ -4,8 +4,9 @@ from pathlib import Path
 
 from pintune._cli.operations.model import Model
 from pintune._cli.operations.refusal import RefusedError
-from pintune._cli.operations.running import margins
-from pintune._cli.report.page import Findings, render
+from pintune._cli.operations.running import margins, predictions, shortfall
+from pintune._cli.report.findings import Findings
+from pintune._cli.report.page import render
 from pintune._cli.store.folder import write_ledger
 from pintune._cli.store.ledger import Ledger
 from pintune._cli.store.staging import writing
@@ -30,7 +31,9 @@ class Saved:
         if broken := [pin for pin, margin in found if margin <= 0]:
             why = "these pins do not hold on the saved files:"
             advice = f"To check the model that it started from, run: pintune verify {model.name}"
-            raise RefusedError("broken", why, broken, advice, len(ledger.pins))
+            said = zip(broken, predictions(self.task, [p.sample for p in broken]), strict=True)
+            lines = [shortfall(self.task, pin, prediction) for pin, prediction in said]
+            raise RefusedError("broken", why, broken, advice, len(ledger.pins), lines=lines)
 
     def report(self, findings: Findings) -> None:
         page = render(self.out.resolve().name, self.task, self.ledger, self.margins, findings)

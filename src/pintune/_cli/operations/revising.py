@@ -8,7 +8,7 @@ from pintune._cli.formats.cells import counted
 from pintune._cli.formats.foreign import explained
 from pintune._cli.operations.model import Model
 from pintune._cli.operations.publishing import Saved
-from pintune._cli.report.page import Findings
+from pintune._cli.report.findings import Findings
 from pintune._cli.store.folder import read_ledger
 from pintune._cli.store.ledger import Ledger, Round
 from pintune._cli.store.staging import staged

@@ -4,6 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
+from pintune._cli.figures import chance, level
+from pintune._cli.formats.cells import printable
 from pintune._cli.formats.pins import Pin, Prediction, Sample
 from pintune._cli.tasks.base import Task
 from pintune._pins.base import PinSet
@@ -25,7 +29,8 @@ def groups(task: Task, pins: Sequence[Pin]) -> list[Group]:
 def margins(task: Task, pins: Sequence[Pin]) -> list[float]:
     """How far inside its bounds each pin is; it holds where that is positive.
 
-    A pin whose answer the model cannot give, such as a class that it lacks, has minus infinity.
+    A promised confidence is such a bound. A pin whose answer the model cannot give, such as a
+    class that it lacks, has minus infinity.
     """
     found = [-math.inf] * len(pins)
     own = [(i, task.translate(pin.answer)) for i, pin in enumerate(pins)]
@@ -46,9 +51,21 @@ def predictions(task: Task, samples: Sequence[Sample]) -> list[Prediction]:
     return [found[i] for i in range(len(samples))]
 
 
+def shortfall(task: Task, pin: Pin, said: Prediction) -> str:
+    """In words, how a broken pin fails."""
+    answer = task.translate(pin.answer)
+    if pin.confidence and answer and answer.is_met_by(said) and said.probability is not None:
+        now = chance(said.probability, pin.confidence)
+        return f"{pin}, but the model gives that {now}, and {level(pin.confidence)} was promised"
+    return f"{pin}, but the model says {printable(said.text)}"
+
+
 def _group(task: Task, pins: Sequence[Pin]) -> Group:
     samples, answers = [pin.sample for pin in pins], [pin.answer for pin in pins]
-    return Group(task.pin_set(samples, answers, pins[0].recorded), pins)
+    pin_set, levels = task.pin_set(samples, answers, pins[0].recorded), [p.confidence for p in pins]
+    if any(levels):
+        pin_set = pin_set._promising(torch.tensor(levels, dtype=torch.float64))
+    return Group(pin_set, pins)
 
 
 def _alike(task: Task, pins: Sequence[Pin], most: int) -> Iterator[list[int]]:

@@ -1,16 +1,20 @@
 """Tune a model, and say what came of it in the user's terms."""
 
 import glob
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
 from pintune._cli.console import note
 from pintune._cli.formats.cells import counted
 from pintune._cli.formats.pins import Pin
+from pintune._cli.operations import failures
 from pintune._cli.operations.model import Model
-from pintune._cli.operations.refusal import RefusedError
 from pintune._cli.operations.running import Group, groups
+from pintune._cli.tasks.base import Task
+from pintune._pins.base import PinRef, PinSet
 from pintune._protect.training import train
 from pintune._solver.outcome import Reason
 from pintune._tune.options import Options
@@ -30,6 +34,8 @@ class Given:
     new_labels: Sequence[str]
     grown: Sequence[str]
     """The parameters that grew for the new labels, and are tuned whatever else is."""
+    confidence: float | None
+    """What this round promises."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,11 @@ class Solution:
     replaced: Sequence[Pin]
     negative: Sequence[Pin]
     positive: Sequence[Pin]
+    unsure: Sequence[Pin]
+    promised: Sequence[Pin]
+    """The pins that have a confidence now, each with it."""
+    probabilities: Mapping[int, tuple[float, float]]
+    """Of a pin's answer before and after, by its ``id``, where the model gives any."""
 
     @property
     def patch(self) -> Patch:
@@ -55,6 +66,10 @@ def solve(model: Model, given: Given, reference: object = None) -> Solution:
         params=args.params or None,
         replace=args.replace,
         headroom=args.headroom,
+        confidence=given.confidence,
+        reach=args.reach,
+        max_flips=args.max_flips,
+        max_drop=args.max_drop,
         reference=reference,
         epochs=args.epochs,
         learning_rate=args.learning_rate,
@@ -65,7 +80,8 @@ def solve(model: Model, given: Given, reference: object = None) -> Solution:
     # The library refuses two kept pins that disagree. Where one is the ledger's, that one stands.
     inputs, equal = {p.sample.key for p in pinned if not p.recorded}, {p.key for p in pinned}
     overruled = [pin for pin in keep if pin.sample.key in inputs and pin.key not in equal]
-    kept = [*pinned, *(pin for pin in keep if pin.sample.key not in inputs)]
+    adds = (p for p in keep if p.sample.key not in inputs or (p.confidence and p.key in equal))
+    kept = [*pinned, *adds]
     solution = _attempt(model, replace(given, keep=kept), options)
     if lapsed := [pin for pin in solution.skipped if pin.round]:
         note(f"{model.name} had broken {counted(len(lapsed), 'pin')} of its own; mending that too")
@@ -77,50 +93,67 @@ def solve(model: Model, given: Given, reference: object = None) -> Solution:
 
 
 def _attempt(model: Model, given: Given, options: Options) -> Solution:
-    parts = [groups(model.task, pins) for pins in (given.holdout, given.learn, given.keep)]
-    (holdout, learning, keeping), module = parts, model.task.module
-    unseen, learn, keep = ([group.pin_set for group in part] for part in parts)
-    chosen = tuned_for(module, options.params, learn + keep)
+    task, held = model.task, len(given.learn) + len(given.keep)
+    parts = {role: groups(task, getattr(given, role)) for role in ("holdout", "learn", "keep")}
+    unseen, learn, keep = ([group.pin_set for group in part] for part in parts.values())
+    chosen = tuned_for(task.module, options.params, learn + keep)
     if frozen := [name for name, parameter in chosen.items() if not parameter.requires_grad]:
         raise ValueError(f"--params matches {frozen[0]}, which is frozen and would not be saved")
     patterns = [glob.escape(name) for name in (*chosen, *given.grown)]
     trained = patterns if options.params else ()
     options = replace(options, params=patterns, trained=trained, holdout=unseen)
+    if model.args.vary and options.reach != 0 and task.probabilistic and task.most_varied:
+        options = replace(options, variations=partial(_variations, task, parts["learn"]))
     try:
-        if model.args.train:
-            result = train(module, learn, keep, options)
-        else:
-            result = tune(module, learn, keep, options)
+        result = (train if model.args.train else tune)(task.module, learn, keep, options)
     except TuningError as error:
-        if error.result is None or not error.result.conflicts:
+        if (failed := error.result) and failed.holdout and failed.reason is Reason.OVER_BUDGET:
+            worse = _pins_at(failed.holdout.negative, parts["holdout"])
+            raise failures.over_budget(
+                failed.holdout, worse, held, options, probabilistic=task.probabilistic
+            ) from error
+        if failed is None or not failed.conflicts:
             raise
-        at_fault = _pins_at(error.result.conflicts, [*learning, *keeping])
-        raise _refusal(error.result, at_fault, given, options) from error
-    flips = (result.holdout.negative, result.holdout.positive) if result.holdout else ((), ())
-    return Solution(
-        result,
-        _pins_at(result.skipped, keeping),
-        _pins_at(result.replaced, keeping),
-        *(_pins_at(places, holdout) for places in flips),
-    )
+        at_fault = _pins_at(failed.conflicts, [*parts["learn"], *parts["keep"]])
+        raise failures.no_solution(failed, at_fault, given.learn, held, options) from error
+    except ValueError as error:
+        raise failures.in_flags(error) from error.__cause__
+    return _solution(result, parts)
+
+
+def _solution(result: Result, parts: Mapping[str, Sequence[Group]]) -> Solution:
+    pins = {role: [pin for group in part for pin in group.pins] for role, part in parts.items()}
+    skipped, replaced = (_pins_at(at, parts["keep"]) for at in (result.skipped, result.replaced))
+    gone = set(map(id, (*skipped, *replaced)))
+    holding = [pin for pin in (*pins["learn"], *pins["keep"]) if id(pin) not in gone]
+    levels = [level for own in result.pins for level in own.confidence.tolist()]
+    promised = [replace(p, confidence=c) for p, c in zip(holding, levels, strict=True) if c]
+    probabilities = {
+        id(pin): (before, after)
+        for role, own in result.confidence.items()
+        for pin, before, after in zip(
+            pins[role], own.before.tolist(), own.after.tolist(), strict=True
+        )
+        if not math.isnan(before + after)
+    }
+    held = result.holdout
+    changes = (held.negative, held.positive, held.unsure) if held else ((), (), ())
+    worse, better, unsure = (_pins_at(places, parts["holdout"]) for places in changes)
+    result = replace(result, pins=())  # They hold the encoded inputs, and the solver's caches.
+    return Solution(result, skipped, replaced, worse, better, unsure, promised, probabilities)
+
+
+def _variations(
+    task: Task, learning: Sequence[Group], fixes: Sequence[PinRef]
+) -> tuple[list[PinSet], list[PinSet]]:
+    seen: list[Pin] = []
+    unseen: list[Pin] = []
+    for pin in _pins_at(fixes[:: math.ceil(len(fixes) / task.most_varied)], learning):
+        for part, samples in zip((seen, unseen), task.variations(pin.sample), strict=True):
+            part += [Pin(sample, pin.answer) for sample in samples]
+    first, second = ([group.pin_set for group in groups(task, part)] for part in (seen, unseen))
+    return first, second
 
 
 def _pins_at(places: Sequence[tuple[int, int]], among: Sequence[Group]) -> list[Pin]:
     return [among[number].pins[row] for number, row in places]
-
-
-def _refusal(result: Result, pins: Sequence[Pin], given: Given, options: Options) -> RefusedError:
-    why = "found no weights that satisfy every pin:"
-    if result.reason is Reason.TWO_ANSWERS:
-        why, advice = "these give one input two answers:", "Correct or delete one row of each pair."
-        new = set(map(id, given.learn))
-        if not options.replace and len({id(pin) in new for pin in pins}) == 2:
-            advice += " If a fix is meant to overrule a kept or earlier pin, pass --replace."
-    elif result.reason is Reason.ROW_LIMIT:
-        advice = "They need more rows than fit in memory. Raise --memory, or fix fewer at once."
-    else:
-        advice = (
-            "Look for near-identical inputs with different answers among these, and drop or "
-            "unpin them; or let more layers change, with --params '*'."
-        )
-    return RefusedError(result.status.value, why, pins, advice, len(given.learn) + len(given.keep))

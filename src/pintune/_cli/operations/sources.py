@@ -7,7 +7,7 @@ from pintune._cli.console import note
 from pintune._cli.formats.cells import counted, listed, quoted
 from pintune._cli.formats.pins import Pin
 from pintune._cli.operations.model import Model
-from pintune._cli.operations.running import predictions
+from pintune._cli.operations.running import margins, predictions
 from pintune._cli.store.folder import has_ledger, read_ledger
 
 
@@ -17,6 +17,8 @@ def read_fixes(model: Model, name: str, declared: Sequence[str]) -> tuple[list[P
     if has_ledger(name):
         ledger = read_ledger(name)
         model.read_as(ledger)
+        if model.args.confidence is None:
+            model.inherited_confidence = ledger.confidence
         if not (pins := list(ledger.pins)):
             raise ValueError(f"{name} has no pins to learn")
     else:
@@ -33,7 +35,7 @@ def read_keep(model: Model, name: str) -> list[Pin]:
     if has_ledger(name):
         ledger = read_ledger(name)
         model.require_kind(ledger)
-        return _adopted(model, ledger.pins)
+        return _as_confident(model, name, _adopted(model, ledger.pins))
     rows = model.rows(model.table(name, main=False))
     stated = [Pin(sample, answer) for sample, answer in rows if answer is not None]
     if len(stated) < len(rows):
@@ -45,6 +47,18 @@ def read_keep(model: Model, name: str) -> list[Pin]:
     others = [sample for sample, answer in rows if answer is None and sample.key not in pinned]
     today = zip(others, predictions(model.task, others), strict=True)
     return stated + [Pin(sample, given.answer, recorded=True) for sample, given in today]
+
+
+def _as_confident(model: Model, name: str, pins: Sequence[Pin]) -> list[Pin]:
+    """A pin to keep that lacks its confidence on this model may still keep its label."""
+    promised = [pin for pin in pins if pin.confidence]
+    found = zip(promised, margins(model.task, promised), strict=True)
+    if lacking := {id(pin) for pin, margin in found if margin <= 0}:
+        note(
+            f"{model.name} lacks the promised confidence for {counted(len(lacking), 'pin')} of "
+            f"{name}; at most the label is kept. To mend that, pass the folder as --learn"
+        )
+    return [replace(pin, confidence=0.0) if id(pin) in lacking else pin for pin in pins]
 
 
 def _adopted(model: Model, pins: Sequence[Pin]) -> list[Pin]:

@@ -1,1 +1,1 @@
-"""report.html: the evidence for one output folder, in a single offline file."""
+"""The evidence for one output folder: in a few lines, and as report.html, one offline file."""

@@ -2,48 +2,18 @@
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 from pintune import __version__
 from pintune._cli.formats.cells import counted
 from pintune._cli.formats.pictures import load_picture
-from pintune._cli.formats.pins import Pin, Prediction
 from pintune._cli.report import charts
+from pintune._cli.report.findings import MOST_ROWS, Findings
 from pintune._cli.store.ledger import Ledger
 from pintune._cli.tasks.base import Task
-from pintune._solver.outcome import Iteration
 
 _THUMBNAIL = (144, 144)
-# Longer lists are cut, so that the page opens at once. It says where it has done so.
-MOST_FIXES, MOST_ROWS = 1000, 200
-
-
-Change = tuple[Pin, Prediction, Prediction]
-"""What the model said before, and after."""
-
-
-@dataclass(frozen=True)
-class Findings:
-    """What a command saw that the ledger does not keep."""
-
-    fixes: Sequence[Change] = ()
-    negative: Sequence[Change] = ()
-    positive: Sequence[Change] = ()
-    skipped: Sequence[Pin] = ()
-    replaced: Sequence[Pin] = ()
-    released: Sequence[Pin] = ()
-    wrong: int = 0
-    """How many of the fixes the model got wrong at first."""
-    steps: Sequence[Iteration] = ()
-    seconds: float = 0.0
-    notes: Sequence[str] = ()
-    titles: Mapping[str, str] = field(default_factory=dict)
-    """Of the round's measures."""
-    undone: bool = False
-    """Whether the ledger's last round is older than this report."""
 
 
 def render(name: str, task: Task, ledger: Ledger, margins: list[float], found: Findings) -> str:

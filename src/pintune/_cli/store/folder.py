@@ -19,9 +19,11 @@ from pintune._cli.store.ledger import Ledger, Round
 from pintune._cli.store.pin_lines import dump_pins, read_pins
 from pintune._cli.tasks import TASKS
 
-FORMAT, VERSION = "pintune-ledger", 1
+FORMAT, VERSION = "pintune-ledger", 2
+_WITHOUT_CONFIDENCE = 1  # The version of a folder that promises none, for older readers.
 _HOME, _LEDGER, _PINS = "pintune", "ledger.json", "pins.jsonl"
-_APART = ("removed", "patch", "measures")
+_PIN_LISTS = ("removed", "raised")
+_APART = (*_PIN_LISTS, "patch", "measures")
 _ROUND_KEYS = [field.name for field in fields(Round) if field.name not in _APART]
 
 
@@ -41,11 +43,13 @@ def write_ledger(ledger: Ledger, folder: Path) -> None:
     home = folder / _HOME
     contents: dict[str, bytes | Path] = {_PINS: dump_pins(ledger.pins)}
     for number, step in enumerate(ledger.rounds, 1):
-        if step.removed:
-            contents[_round_file(number, "removed.jsonl")] = dump_pins(step.removed)
+        for key in _PIN_LISTS:
+            if pins := getattr(step, key):
+                contents[_round_file(number, f"{key}.jsonl")] = dump_pins(pins)
         if step.patch:
             contents[_round_file(number, "patch.safetensors")] = step.patch
-    for pin in [*ledger.pins, *(pin for step in ledger.rounds for pin in step.removed)]:
+    stored = [*ledger.pins, *(pin for step in ledger.rounds for pin in step.removed)]
+    for pin in stored:
         if pin.sample.picture and (key := pin.sample.picture_key):
             contents[f"images/{pin.sample.inputs[key]}"] = pin.sample.picture
     for name, content in contents.items():
@@ -60,7 +64,9 @@ def write_ledger(ledger: Ledger, folder: Path) -> None:
         "rounds": [round_record(step) for step in ledger.rounds],
         "files": {name: _file_checksum(home / name) for name in contents},
     }
-    write_document(home / _LEDGER, FORMAT, VERSION, {**index, "checksum": _checksum(index)})
+    promises = ledger.confidence or any(pin.confidence for pin in stored)
+    version = VERSION if promises else _WITHOUT_CONFIDENCE
+    write_document(home / _LEDGER, FORMAT, version, {**index, "checksum": _checksum(index)})
 
 
 def round_record(step: Round) -> dict[str, Any]:
@@ -102,11 +108,12 @@ def _assembled(
 ) -> Ledger:
     kind, rounds = index["kind"], []
     for number, record in enumerate(index["rounds"], 1):
-        removed = files.get(_round_file(number, "removed.jsonl"))
+        removed, raised = (files.get(_round_file(number, f"{key}.jsonl")) for key in _PIN_LISTS)
         rounds.append(
             Round(
                 **{key: record[key] for key in _ROUND_KEYS if key in record},
                 removed=read(removed, kind, files) if removed else (),
+                raised=read(raised, kind, files) if raised else (),
                 patch=files.get(_round_file(number, "patch.safetensors")),
                 measures={key: value for key, value in record.items() if _is_measure(value)},
             )

@@ -28,9 +28,15 @@ class Round:
     """How many there were afterwards."""
     new_labels: Sequence[str] = ()
     holdout: Mapping[str, Any] | None = None
+    confidence: float | None = None
+    """What it promised of its fixes, and of the kept pins that had as much."""
     time: str = field(default_factory=_now)
     pintune: str = __version__
     removed: Sequence[Pin] = ()
+    raised: Sequence[Pin] = ()
+    """Older pins to which it promised more confidence, as they were before."""
+    earlier_options: Mapping[str, Any] | None = None
+    """The ledger's options before it, if it changed them."""
     patch: Path | None = None
     measures: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """What the task measured, by name: ``before`` and ``after``."""
@@ -46,26 +52,52 @@ class Ledger:
     kind: str
     """Its task's key in ``tasks.TASKS``."""
     options: Mapping[str, Any] = field(default_factory=dict)
-    """The column names and other reading options that later commands default to."""
+    """What later commands default to: column names, other reading options, and a confidence."""
     pins: Sequence[Pin] = ()
     rounds: Sequence[Round] = ()
 
-    def after(self, step: Round, added: Sequence[Pin], removed: Sequence[Pin] = ()) -> "Ledger":
-        """The ledger one round on. Of equal pins it keeps a stated one, and then the oldest."""
+    @property
+    def confidence(self) -> float | None:
+        """What a further round promises, unless it is told otherwise."""
+        return self.options.get("confidence")
+
+    def after(
+        self,
+        step: Round,
+        added: Sequence[Pin],
+        removed: Sequence[Pin] = (),
+        options: Mapping[str, Any] | None = None,
+    ) -> "Ledger":
+        """The ledger one round on.
+
+        Of equal pins it keeps a stated one, and then the oldest, with the highest confidence.
+        """
         number = len(self.rounds) + 1
         pins = {pin.key: pin for pin in self.pins}
         for pin in removed:
             pins.pop(pin.key, None)
         for pin in added:
             old = pins.get(pin.key)
+            confidence = max(pin.confidence, old.confidence if old else 0.0)
             if old is None or (old.recorded and not pin.recorded):
-                pins[pin.key] = replace(pin, round=number)
-        gone = [pin for pin in self.pins if pins.get(pin.key) is not pin]
-        step = replace(step, pins=len(pins), removed=gone)
-        return replace(self, pins=list(pins.values()), rounds=[*self.rounds, step])
+                pins[pin.key] = replace(pin, round=number, confidence=confidence)
+            elif confidence > old.confidence:
+                pins[pin.key] = replace(old, confidence=confidence)
+        staying = {key: pin for key, pin in pins.items() if pin.round < number}
+        options = self.options if options is None else options
+        step = replace(
+            step,
+            pins=len(pins),
+            removed=[pin for pin in self.pins if pin.key not in staying],
+            raised=[pin for pin in self.pins if staying.get(pin.key, pin) is not pin],
+            earlier_options=None if options == self.options else self.options,
+        )
+        return Ledger(self.kind, options, list(pins.values()), [*self.rounds, step])
 
     def before(self) -> "Ledger":
         """The ledger without its last round."""
         *earlier, last = self.rounds
-        pins = [pin for pin in self.pins if pin.round <= len(earlier)]
-        return replace(self, pins=[*pins, *last.removed], rounds=earlier)
+        raised = {pin.key: pin for pin in last.raised}
+        pins = [raised.get(pin.key, pin) for pin in self.pins if pin.round <= len(earlier)]
+        options = self.options if last.earlier_options is None else last.earlier_options
+        return Ledger(self.kind, options, [*pins, *last.removed], earlier)

@@ -17,6 +17,7 @@ def pin_record(pin: Pin) -> dict[str, Any]:
     return {
         "inputs": dict(sample.inputs),
         **asdict(pin.answer),
+        **({"confidence": pin.confidence} if pin.confidence else {}),
         "recorded": pin.recorded,
         "round": pin.round,
         "source": sample.source,
@@ -38,7 +39,7 @@ def read_pins(path: Path, kind: str, files: Mapping[str, Path]) -> list[Pin]:
         record = json.loads(line)
         keys = "inputs", "source", "row", "recorded", "round"
         inputs, source, row, recorded, since = map(record.pop, keys)
-        name = record.pop("name", None)
+        name, confidence = record.pop("name", None), record.pop("confidence", 0.0)
         answer = _answer(record, task.answer_types)
         if answer is None or (task.input_names and set(inputs) not in task.input_names):
             raise ValueError(
@@ -47,7 +48,7 @@ def read_pins(path: Path, kind: str, files: Mapping[str, Path]) -> list[Pin]:
             )
         picture = files[f"images/{inputs[key]}"] if (key := task.sample_type.picture_key) else None
         sample = task.sample_type(inputs, source, row, name, picture)
-        pins.append(Pin(sample, answer, recorded, since))
+        pins.append(Pin(sample, answer, recorded, since, confidence))
     return pins
 
 

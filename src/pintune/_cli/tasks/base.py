@@ -40,6 +40,8 @@ class Task(ABC):
     why_no_training: ClassVar[str | None] = None
     chunk: ClassVar[int] = 4096
     """How many samples to encode at once where they need not all be in memory."""
+    most_varied: ClassVar[int] = 0
+    """How many fixes of a round get ``variations``."""
 
     module: Any
     reading = Reading()
@@ -84,6 +86,19 @@ class Task(ABC):
     @property
     def label_names(self) -> Names:
         return preferring(self.reading.label_column, self.label_column)
+
+    @property
+    def probabilistic(self) -> bool:
+        """Whether its answers have probabilities, so that a confidence can be promised."""
+        return False
+
+    def implied(self, answer: Answer, probability: float) -> Prediction | None:
+        """What the model says, if that follows from its ``probability`` for ``answer``."""
+        return None
+
+    def variations(self, sample: Sample) -> tuple[list[Sample], list[Sample]]:
+        """Inputs that mean the same: some for the solver to aim at, and others to judge it by."""
+        return [], []
 
     def own_table(self, name: str, labelled: bool) -> Table | None:
         """The rows of ``name``, if it is in a format that only this task reads."""

@@ -36,6 +36,13 @@ class Classifier(Task):
     def translate(self, answer: Answer) -> Answer | None:
         return self.head.translate(answer)
 
+    @property
+    def probabilistic(self) -> bool:
+        return bool(self.head.names)
+
+    def implied(self, answer: Answer, probability: float) -> Prediction | None:
+        return self.head.implied(answer, probability)
+
     def pin_set(self, samples: Sequence[Sample], answers: Sequence[Any], recorded: bool) -> PinSet:
         return self.head.pin_set(self.encode(samples), answers, recorded)
 

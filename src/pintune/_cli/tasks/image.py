@@ -1,6 +1,8 @@
 """Classifiers of images."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -28,12 +30,18 @@ class Picture(Sample):
         return (text_of(self.name),)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Varied(Picture):
+    effect: Callable[[Any], Any]
+
+
 class ImageTask(PretrainedClassifier):
     auto = models.AutoModelForImageClassification
     sample_type = Picture
     input_names = ({"image"},)
     advice = "Name the columns with --image-column and --label-column."
     chunk = 256
+    most_varied = 64  # Each brings six more pictures into memory.
 
     @classmethod
     def takes(cls, checkpoint: Checkpoint) -> bool:
@@ -75,10 +83,19 @@ class ImageTask(PretrainedClassifier):
             samples.append(Picture({"image": content_name(path, where)}, source, row, name, path))
         return samples
 
+    def variations(self, sample: Sample) -> tuple[list[Sample], list[Sample]]:
+        from pintune._cli.variations.images import effects
+
+        seen, unseen = effects(str(sample.inputs["image"]))
+        varied: list[Sample] = [_Varied(**vars(sample), effect=own) for own in (*seen, *unseen)]
+        return varied[: len(seen)], varied[len(seen) :]
+
     def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         pixels, grey = None, getattr(self.module.config, "num_channels", 3) == 1
+        load = lru_cache(1)(load_picture)  # The variations of a picture come in a row.
         for row, sample in enumerate(samples):  # one at a time: a decoded photo can be 100 MB
-            image = load_picture(cast(Path, sample.picture), sample.where)
+            image = load(cast(Path, sample.picture), sample.where)
+            image = sample.effect(image) if isinstance(sample, _Varied) else image
             with explained(f"{sample}: the model's image processor fails on this image"):
                 image = image.convert("L") if grey else image
                 values = self.processor(images=image, return_tensors="pt")["pixel_values"][0]

@@ -1,6 +1,7 @@
 """Classifiers of texts and of pairs of texts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from pintune._cli.formats.table import Names, Table, preferring
 from pintune._cli.huggingface.checkpoint import Checkpoint
 from pintune._cli.huggingface.tokenizers import ignores_padding, token_limit, tokenize
 from pintune._cli.tasks.pretrained import PretrainedClassifier
+from pintune._cli.variations.texts import variations
 
 _TEXT, _PAIR = "text", "text_pair"
 
@@ -20,6 +22,7 @@ class TextTask(PretrainedClassifier):
     auto = models.AutoModelForSequenceClassification
     input_names = ({_TEXT}, {_TEXT, _PAIR})
     advice = "Name the columns with --text-column, --pair-column and --label-column."
+    most_varied = 256
 
     @classmethod
     def takes(cls, checkpoint: Checkpoint) -> bool:
@@ -88,6 +91,22 @@ class TextTask(PretrainedClassifier):
                 "is served with truncation"
             )
         return dict(tokens)
+
+    def variations(self, sample: Sample) -> tuple[list[Sample], list[Sample]]:
+        keys = [key for key in (_TEXT, _PAIR) if key in sample.inputs]
+        seen, unseen = (
+            [
+                replace(sample, inputs=dict(zip(keys, texts, strict=True)))
+                for texts in part
+                if self.reading.truncate or self._fits(texts)
+            ]
+            for part in variations(tuple(str(sample.inputs[key]) for key in keys))
+        )
+        return seen, unseen
+
+    def _fits(self, texts: Sequence[str]) -> bool:
+        tokens = tokenize(self.processor, *texts, truncation=True, max_length=self.most_tokens + 1)
+        return len(tokens["input_ids"]) <= self.most_tokens
 
     def remembered(self, learn: Sequence[Pin]) -> dict[str, Any]:
         options = super().remembered(learn)

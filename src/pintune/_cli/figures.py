@@ -1,0 +1,75 @@
+"""What a round measured: as the records of ``--json`` and the ledger, and those in words."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pintune._cli.formats.cells import counted
+from pintune._cli.formats.pins import Pin
+from pintune._tune.holdout import SURE, Estimate, Holdout, Survival
+
+
+def scores(held: Holdout, confidence: float | None, *, probabilistic: bool) -> dict[str, Any]:
+    keys = ["before", "after", "negative_flips", "positive_flips"]
+    keys += ["flip_interval", "change_interval", "dropped"]
+    record = {"rows": held.size} | {key: getattr(held, key) for key in keys}
+    unsure = {"unsure": len(held.unsure), "threshold": confidence or SURE}
+    return record | unsure if probabilistic else record
+
+
+def estimate_record(estimate: Estimate | None) -> dict[str, Any] | None:
+    if estimate is None:
+        return None
+    counts = {"pins": estimate.size, "flips": estimate.flips}
+    return counts | {"share": estimate.share, "interval": estimate.interval}
+
+
+def survival_record(survival: Survival | None) -> dict[str, Any] | None:
+    if survival is None:
+        return None
+    return {"unseen": survival.size, "right": survival.right, "interval": survival.interval}
+
+
+def held_out(record: Mapping[str, Any]) -> str:
+    """Folders of older versions have no intervals."""
+    rows = f"of {counted(record['rows'], 'held-out row')}"
+    if "before" not in record:
+        error = (
+            f", mean absolute error {record['mean_error']:.4g}" if "mean_error" in record else ""
+        )
+        return f"{record['after']:.1%} right {rows}{error}"
+    change = f" ({points(record['change_interval'])})" if "change_interval" in record else ""
+    return (
+        f"{record['before']:.1%} -> {record['after']:.1%} right {rows}{change}: "
+        f"{record['negative_flips']:,} went from right to wrong, "
+        f"{record['positive_flips']:,} from wrong to right"
+    )
+
+
+def promises(pins: Sequence[Pin]) -> str:
+    """A clause on those of ``pins`` that have a confidence, if any has."""
+    if not (levels := [pin.confidence for pin in pins if pin.confidence]):
+        return ""
+    some = "" if len(levels) == len(pins) else f" {len(levels):,} of them"
+    return f",{some} with a confidence of at least {level(min(levels))}"
+
+
+def points(interval: tuple[float, float]) -> str:
+    return f"{100 * interval[0]:+.1f} to {100 * interval[1]:+.1f} points"
+
+
+def shares(interval: tuple[float, float]) -> str:
+    return f"{interval[0]:.1%} to {interval[1]:.1%}"
+
+
+def level(confidence: float) -> str:
+    """A threshold, with all its digits."""
+    return f"{100 * confidence:.10g}%"
+
+
+def chance(probability: float, threshold: float = 0.0) -> str:
+    """With enough digits to show on which side of ``threshold`` it is, and never a false 100%."""
+    for digits in range(1, 7):
+        shown = min(round(100 * probability, digits), 100 - 10**-digits)
+        if (shown >= 100 * threshold - 1e-9) == (probability >= threshold):
+            break
+    return f"{shown:.{digits}f}%"

@@ -1,0 +1,64 @@
+"""What a round changed, row by row. The model is run only where the solver's figures can't tell."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pintune._cli.formats.pins import Pin, Prediction
+from pintune._cli.operations.model import Model
+from pintune._cli.operations.running import predictions
+from pintune._cli.operations.solving import Given, Solution
+from pintune._cli.report.findings import MOST_FIXES, MOST_ROWS, Change, Findings, Spread
+from pintune._cli.tasks.base import Task
+
+BEFORE, AFTER = 0, 1
+
+
+def spreads(model: Model, given: Given, solution: Solution) -> dict[str, Spread]:
+    kept, known, found = [*model.ledger.pins, *given.keep], solution.probabilities, {}
+    for role, pins in {"fixes": given.learn, "pins": kept, "holdout": given.holdout}.items():
+        if pairs := [known[id(pin)] for pin in pins if id(pin) in known]:
+            found[role] = Spread(*zip(*pairs, strict=True))
+    return found
+
+
+def compared(found: Findings, given: Given, solution: Solution, old: Task, new: Task) -> Findings:
+    """Compare the saved model with the one in memory, which this takes back to how it was."""
+    solution.patch.revert(old.module)
+    if given.new_labels:
+        old.drop_labels(len(given.new_labels))
+    known = solution.probabilities
+
+    def said(task: Task, pins: Sequence[Pin], when: int) -> dict[int, Prediction]:
+        # The solver's "before" is of a model that has its new labels already.
+        usable = [pin for pin in pins if id(pin) in known and (when or not given.new_labels)]
+        implied = {id(pin): task.implied(pin.answer, known[id(pin)][when]) for pin in usable}
+        others = [pin for pin in pins if not implied.get(id(pin))]
+        run = zip(map(id, others), predictions(task, [pin.sample for pin in others]), strict=True)
+        return {key: own for key, own in implied.items() if own} | dict(run)
+
+    flipped = set(map(id, solution.negative))
+    unsure = [pin for pin in solution.unsure if id(pin) not in flipped]
+    unsure.sort(key=lambda pin: known[id(pin)][AFTER])
+    lists = [rows[:MOST_ROWS] for rows in (solution.negative, solution.positive, unsure)]
+    shown = [pin for rows in lists for pin in rows]
+    before = said(old, [*given.learn, *shown], BEFORE)
+    held = {id(pin): _holds(pin, before[id(pin)], given.confidence) for pin in given.learn}
+    fixes = sorted(given.learn, key=lambda pin: held[id(pin)])[:MOST_FIXES]
+    after = {
+        id(pin): Prediction(pin.answer, str(pin.answer), known.get(id(pin), (None, None))[AFTER])
+        for pin in fixes
+    }
+    after |= said(new, [*(pin for pin in fixes if not pin.answer.exact), *shown], AFTER)
+
+    def changes(pins: Sequence[Pin]) -> list[Change]:
+        return [(pin, before[id(pin)], after[id(pin)]) for pin in pins]
+
+    negative, positive, fallen = map(changes, lists)
+    found = replace(found, fixes=changes(fixes), wrong=len(held) - sum(held.values()))
+    found = replace(found, unsure=fallen, unsure_count=len(unsure))
+    return replace(found, negative=negative, positive=positive)
+
+
+def _holds(pin: Pin, said: Prediction, confidence: float | None) -> bool:
+    needed = max(pin.confidence, confidence or 0)
+    return pin.answer.is_met_by(said) and (said.probability or 0) >= needed

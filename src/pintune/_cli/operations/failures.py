@@ -1,0 +1,55 @@
+"""Say why the solver failed, with the rows and flags that the user knows."""
+
+from collections.abc import Sequence
+
+from pintune._cli.figures import held_out, scores
+from pintune._cli.formats.pins import Pin
+from pintune._cli.operations.refusal import RefusedError
+from pintune._solver.outcome import Reason, Status
+from pintune._tune.holdout import Holdout
+from pintune._tune.options import Options
+from pintune._tune.result import Result
+
+
+def no_solution(
+    result: Result, pins: Sequence[Pin], learn: Sequence[Pin], held: int, options: Options
+) -> RefusedError:
+    why = "found no weights that satisfy every pin:"
+    if result.reason is Reason.TWO_ANSWERS:
+        why, advice = "these give one input two answers:", "Correct or delete one row of each pair."
+        new = set(map(id, learn))
+        if not options.replace and len({id(pin) in new for pin in pins}) == 2:
+            advice += " If a fix is meant to overrule a kept or earlier pin, pass --replace."
+    elif result.reason is Reason.ROW_LIMIT:
+        advice = "They need more rows than fit in memory. Raise --memory, or fix fewer at once."
+    else:
+        advice = (
+            "Look for near-identical inputs with different answers among these, and drop or "
+            "unpin them; or let more layers change, with --params '*'."
+        )
+        if options.confidence:
+            advice += " A lower --confidence is easier to meet."
+    return RefusedError(result.status.value, why, pins, advice, held)
+
+
+def over_budget(
+    holdout: Holdout, worse: Sequence[Pin], held: int, options: Options, *, probabilistic: bool
+) -> RefusedError:
+    flips = holdout.excess(options.max_flips, None)
+    flag = f"--max-flips {options.max_flips}" if flips else f"--max-drop {options.max_drop:g}"
+    excess = flips or holdout.excess(None, options.max_drop)
+    figures = scores(holdout, options.confidence, probabilistic=probabilistic)
+    why = f"every pin could hold, but not within {flag}: {excess}.\n{held_out(figures)}. Now wrong:"
+    gentler = ["lower --reach"] if probabilistic and options.reach != 0 else []
+    gentler += ["lower --confidence"] if options.confidence else []
+    steps = ", ".join(["Pin more inputs like these with --keep", *gentler, "fix fewer at once"])
+    advice, status = f"{steps}, or raise the budget.", Status.OVER_BUDGET.value
+    return RefusedError(status, why, (), advice, held, lines=worse, details={"holdout": figures})
+
+
+def in_flags(error: ValueError) -> ValueError:
+    """The library's refusal of a confidence that the head cannot give. Others stay as they are."""
+    start, found, rest = str(error).partition("a confidence of ")
+    if start or not found or " is out of reach: " not in rest:
+        return error
+    return ValueError(f"--confidence {rest}, with --params")

@@ -1,0 +1,60 @@
+"""What a command saw that the ledger does not keep."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+from pintune._cli.formats.pins import Pin, Prediction
+from pintune._solver.outcome import Iteration
+from pintune._tune.holdout import Estimate, Survival
+
+# Longer lists are cut, so that the page opens at once. It says where it has done so.
+MOST_FIXES, MOST_ROWS = 1000, 200
+
+Change = tuple[Pin, Prediction, Prediction]
+"""What the model said before, and after."""
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The probabilities that the model gave some rows' answers."""
+
+    before: Sequence[float]
+    after: Sequence[float]
+
+    @property
+    def medians(self) -> tuple[float, float]:
+        return median(self.before), median(self.after)
+
+    def shares_from(self, threshold: float) -> tuple[float, float]:
+        before, after = (sum(p >= threshold for p in own) for own in (self.before, self.after))
+        return before / len(self.before), after / len(self.after)
+
+
+@dataclass(frozen=True)
+class Findings:
+    fixes: Sequence[Change] = ()
+    negative: Sequence[Change] = ()
+    positive: Sequence[Change] = ()
+    unsure: Sequence[Change] = ()
+    """Held-out rows that are still right, but fell below the threshold."""
+    unsure_count: int = 0
+    skipped: Sequence[Pin] = ()
+    replaced: Sequence[Pin] = ()
+    released: Sequence[Pin] = ()
+    wrong: int = 0
+    """How many of the fixes did not hold at first."""
+    steps: Sequence[Iteration] = ()
+    seconds: float = 0.0
+    notes: Sequence[str] = ()
+    titles: Mapping[str, str] = field(default_factory=dict)
+    """Of the round's measures."""
+    undone: bool = False
+    """Whether the ledger's last round is older than this report."""
+    warning: str | None = None
+    estimate: Estimate | None = None
+    survival: Survival | None = None
+    spreads: Mapping[str, Spread] = field(default_factory=dict)
+    """For ``fixes``, ``pins`` and ``holdout``, where there are any."""
+    promises: str = ""
+    """A clause on the pins that have a confidence."""

@@ -1,0 +1,78 @@
+"""What ``fix`` prints of a round: in words, and as JSON."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pintune._cli import figures
+from pintune._cli.console import holding
+from pintune._cli.formats.cells import counted
+from pintune._cli.report.findings import Findings
+from pintune._cli.store.ledger import Round
+from pintune._cli.store.pin_lines import pin_record
+
+ROLES = {"fixes": "fixes", "pins": "kept pins", "holdout": "held-out rows"}
+
+
+def warning(text: str) -> str:
+    return f"WARNING: {text}."
+
+
+def lines(step: Round, found: Findings) -> Iterator[str]:
+    if found.warning:
+        yield warning(found.warning)
+    learned = counted(step.learned, "fix")
+    yield f"Learned {learned}. {holding(step.pins)} on the saved files{found.promises}."
+    if found.skipped:
+        yield f"Skipped {counted(step.skipped, 'row')} of --keep that the model already got wrong."
+    if found.replaced:
+        yield f"Replaced {counted(len(found.replaced), 'pin')} that a fix contradicts."
+    for name, change in step.measures.items():
+        title, before, after = found.titles[name], change["before"], change["after"]
+        yield f"{title[0].upper()}{title[1:]}: {before:.2f} -> {after:.2f}."
+    if found.spreads:
+        medians = (
+            f"{ROLES[role]} {' -> '.join(map(figures.chance, spread.medians))}"
+            for role, spread in found.spreads.items()
+        )
+        yield f"Median confidence: {', '.join(medians)}."
+    if found.survival:
+        yield f"{found.survival} ({figures.shares(found.survival.interval)})."
+    yield from _unpinned(step, found)
+
+
+def _unpinned(step: Round, found: Findings) -> Iterator[str]:
+    if held := step.holdout:
+        yield f"{figures.held_out(held)}."
+        worse = held["negative_flips"] / held["rows"]
+        line = f"That is {worse:.1%} gone wrong ({figures.shares(held['flip_interval'])})"
+        if "unsure" in held:
+            threshold = figures.level(held["threshold"])
+            line += f"; {counted(held['unsure'], 'row')} fell below a confidence of {threshold}"
+        yield f"{line}. Intervals are of 95%."
+        return
+    if found.estimate:
+        yield f"Estimate: {found.estimate}."
+    yield "Inputs without a pin may have changed; measure that with --holdout."
+
+
+def record(step: Round, found: Findings) -> dict[str, Any]:
+    medians = {
+        role: dict(zip(("before", "after"), spread.medians, strict=True))
+        for role, spread in found.spreads.items()
+    }
+    return {
+        "warning": found.warning,
+        "pins": step.pins,
+        "broken": [],
+        "learned": step.learned,
+        "skipped": step.skipped,
+        "holdout": step.holdout,
+        "replaced": len(found.replaced),
+        "new_labels": step.new_labels,
+        "skipped_rows": [pin_record(pin) for pin in found.skipped],
+        "confidence": step.confidence,
+        "median_confidence": medians or None,
+        "variations": figures.survival_record(found.survival),
+        "estimate": figures.estimate_record(found.estimate),
+        **step.measure_keys,
+    }
