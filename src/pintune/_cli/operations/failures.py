@@ -45,11 +45,3 @@ def over_budget(
     steps = ", ".join(["Pin more inputs like these with --keep", *gentler, "fix fewer at once"])
     advice, status = f"{steps}, or raise the budget.", Status.OVER_BUDGET.value
     return RefusedError(status, why, (), advice, held, lines=worse, details={"holdout": figures})
-
-
-def in_flags(error: ValueError) -> ValueError:
-    """The library's refusal of a confidence that the head cannot give. Others stay as they are."""
-    start, found, rest = str(error).partition("a confidence of ")
-    if start or not found or " is out of reach: " not in rest:
-        return error
-    return ValueError(f"--confidence {rest}, with --params")

@@ -116,8 +116,6 @@ def _attempt(model: Model, given: Given, options: Options) -> Solution:
             raise
         at_fault = _pins_at(failed.conflicts, [*parts["learn"], *parts["keep"]])
         raise failures.no_solution(failed, at_fault, given.learn, held, options) from error
-    except ValueError as error:
-        raise failures.in_flags(error) from error.__cause__
     return _solution(result, parts)
 
 

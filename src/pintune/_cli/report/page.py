@@ -6,12 +6,15 @@ from functools import cache
 from pathlib import Path
 
 from pintune import __version__
+from pintune._cli import figures
 from pintune._cli.formats.cells import counted
 from pintune._cli.formats.pictures import load_picture
 from pintune._cli.report import charts
 from pintune._cli.report.findings import MOST_ROWS, Findings
+from pintune._cli.report.summary import ROLES
 from pintune._cli.store.ledger import Ledger
 from pintune._cli.tasks.base import Task
+from pintune._tune.holdout import SURE
 
 _THUMBNAIL = (144, 144)
 
@@ -31,10 +34,16 @@ def render(name: str, task: Task, ledger: Ledger, margins: list[float], found: F
         counted=counted,
         number="{:,}".format,
         percent="{:.1%}".format,
+        chance=figures.chance,
+        level=figures.level,
+        points=figures.points,
+        shares=figures.shares,
         short="{:.3g}".format,
         thumbnail=cache(_thumbnail),
     )
-    environment.globals["cell"] = task.cell
+    environment.globals.update(
+        cell=task.cell, confidences=charts.confidences, roles=ROLES, sure=SURE
+    )
     weight = next(task.module.parameters())
     pins = sorted(zip(margins, ledger.pins, strict=True), key=lambda row: row[0])
     return environment.get_template("report.html.jinja").render(
