@@ -1,11 +1,13 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from pintune._tune.holdout import wilson
 from tests.cli.kit import (
     LABELS,
     contents,
@@ -49,6 +51,11 @@ def test_held_out_figures_are_those_of_the_saved_model(first):
         "after": pytest.approx(sum(good) / 80),
         "negative_flips": 40 - sum(good[:40]),
         "positive_flips": sum(good[40:]),
+        "flip_interval": pytest.approx(list(wilson(40 - sum(good[:40]), 80))),
+        "change_interval": ANY,
+        "dropped": False,
+        "unsure": ANY,
+        "threshold": 0.9,
     }
 
 

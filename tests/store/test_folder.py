@@ -81,8 +81,8 @@ def test_any_damage_names_the_file(tmp_path, name, damage):
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     path = shutil.copytree(VERSION_1, tmp_path / "m") / "pintune/ledger.json"
-    path.write_text(json.dumps({"format": "pintune-ledger", "version": 2}))
-    with pytest.raises(ValueError, match=r"version 2.*upgrade pintune"):
+    path.write_text(json.dumps({"format": "pintune-ledger", "version": 3}))
+    with pytest.raises(ValueError, match=r"version 3.*upgrade pintune"):
         read_ledger(tmp_path / "m")
 
 
@@ -93,14 +93,14 @@ def test_a_ledger_of_an_unknown_kind_is_refused(tmp_path):
 
 
 @dataclass(frozen=True)
-class Confident(Label):
-    confidence: float
+class Weighted(Label):
+    weight: float
 
 
 @pytest.mark.parametrize(
     ("kind", "unknown", "key"),
     [
-        ("text", pin("b", Confident("yes", 1, 0.9)), "confidence"),
+        ("text", pin("b", Weighted("yes", 1, 0.9)), "weight"),
         ("text", Pin(Sample({"text": "b", "context": "c"}, "a.csv", 3), YES), "context"),
         ("prompt", Pin(Sample({"prompt": "b"}, "a.csv", 3), YES), "label"),
     ],

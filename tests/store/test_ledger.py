@@ -1,0 +1,39 @@
+"""A confidence and the remembered options, through files and back a round."""
+
+import json
+from dataclasses import replace
+
+from pintune._cli.formats.pins import Pin, Sample
+from pintune._cli.heads.label_names import Label
+from pintune._cli.store.folder import read_ledger, write_ledger
+from pintune._cli.store.ledger import Ledger, Round
+
+STEP = Round("fix", "m", {})
+PIN = Pin(Sample({"text": "a"}, "a.csv", 2), Label("yes", 1))
+SURE = replace(PIN, confidence=0.9)
+
+
+def stored(ledger, folder):
+    write_ledger(ledger, folder)
+    return read_ledger(folder), json.loads((folder / "pintune/ledger.json").read_text())["version"]
+
+
+def test_undo_takes_back_a_raised_confidence_and_the_options(tmp_path):
+    first = Ledger("text").after(STEP, [PIN], options={"text_column": "a"})
+    second = first.after(STEP, [SURE], options={"text_column": "b", "confidence": 0.9})
+    read, version = stored(second, tmp_path / "2")
+    assert (version, read.confidence, read.pins) == (2, 0.9, [replace(SURE, round=1)])
+    assert not read.rounds[-1].removed
+    back, version = stored(read.before(), tmp_path / "1")
+    assert (version, back.options, back.pins) == (1, {"text_column": "a"}, first.pins)
+
+
+def test_an_equal_pin_never_lowers_a_confidence():
+    ledger = Ledger("text").after(STEP, [replace(SURE, recorded=True)]).after(STEP, [PIN])
+    assert ledger.pins == [replace(SURE, round=2)]
+
+
+def test_a_confidence_that_undo_would_bring_back_needs_version_2(tmp_path):
+    ledger = Ledger("text").after(STEP, [SURE])
+    read, version = stored(ledger.after(STEP, [], ledger.pins), tmp_path)
+    assert (version, read.pins, read.before().pins) == (2, [], ledger.pins)
