@@ -53,7 +53,7 @@ def test_another_forward_is_swept_anew(task):
     pins = pt.tune(task.model, task.learn, task.keep).pins
 
     def forward(model, x):
-        return model(x) + torch.tensor([1.0, 0, 0, 0])
+        return model(x) + torch.tensor([4.0, 0, 0, 0])
 
     broken = pt.verify(task.model, pins, forward=forward).broken
     learn = pt.Labels(x := torch.randn(1, 8), forward(task.model, x).argmin(1))

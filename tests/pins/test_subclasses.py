@@ -31,6 +31,15 @@ def test_another_promise_is_not_saved_under_its_parents_name(tmp_path):
         pt.save_pins(Scaled(X, [0], -1), tmp_path / "pins")
 
 
+def test_margins_that_lose_their_samples_are_refused():
+    class Best(pt.PinSet):
+        def margins(self, outputs, y):
+            return outputs.amax().view(1)
+
+    with pytest.raises(ValueError, match=r"Best.margins gave shape \(1,\) for 2 samples"):
+        pt.verify(nn.Identity(), Best(torch.tensor([[1.0], [-1.0]]), [0, 0]))
+
+
 def test_a_name_belongs_to_one_kind():
     with pytest.raises(ValueError, match="taken by Labels"):
         type("Mine", (pt.PinSet,), {"kind": "labels"})
@@ -63,6 +72,7 @@ BATCH = {"input_ids": torch.tensor([[5, 6, 0]]), "attention_mask": torch.tensor(
         (BATCH, [[0, 1]], r"shape \(1, 2\), not \(1, 3\)"),
         (BATCH, [[0, -1, -100]], "-1 in row 0 at token 1"),
         (BATCH, [[0, 1, 1]], "token 2, which is on padding"),
+        ({key: v.flip(1) for key, v in BATCH.items()}, [[0, 1, 1]], "token 0, which is on padding"),
         (BATCH, [[-100] * 3], "pins nothing"),
         (BATCH, [[0, 5, -100]], "unknown class"),
         (BATCH["input_ids"], [[0, 1]], "2 tokens, but the model gives 3"),

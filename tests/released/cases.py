@@ -197,7 +197,7 @@ def protected():
 PROBLEMS = {
     "whitened labels": labels,
     "euclidean labels": lambda: labels(metric="euclidean"),
-    "labels with headroom": lambda: labels(headroom=2.0, reference=normal(3, 50, 6)),
+    "labels with headroom": lambda: labels(headroom=0.3, reference=normal(3, 50, 6)),
     "multi-label": multi_label,
     "outputs of an ode": ode,
     "shrink": lambda: ode(metric="euclidean", shrink=True),

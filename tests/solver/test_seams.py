@@ -59,6 +59,19 @@ def test_a_runtime_that_never_agrees_rolls_back(task):
     assert bits(model) == before
 
 
+def test_the_runtime_of_a_kind_never_judges_by_older_weights(task):
+    class Served(pt.Labels):
+        def _runtime(self, call):
+            return runtime
+
+    model, x, y, _ = task
+    runtime, pins = Coarse(0.01), Served(x[:3], y[:3])
+    result = pt.tune(model, pins)
+    assert pt.verify(model, pins).ok
+    result.patch.revert(model)
+    assert len(pt.verify(model, pins).broken) == 3
+
+
 def test_an_objective_moves_the_weights_and_the_pins_still_hold(task, monkeypatch):
     class Doubled:
         metric = Metric()

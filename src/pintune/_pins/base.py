@@ -195,7 +195,13 @@ class PinSet(Readout, ABC):
         return Eager()
 
     def _margins(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        return self.margins(outputs, self._answers(outputs, rows))
+        margins = self.margins(outputs, self._answers(outputs, rows))
+        if margins.shape[:1] != rows.shape:
+            raise ValueError(
+                f"{type(self).__name__}.margins gave shape {tuple(margins.shape)} for "
+                f"{len(rows)} samples; it must have the samples first"
+            )
+        return margins
 
     def _values(self, outputs: Tensor, rows: Tensor) -> Tensor:
         """A promised confidence is one more rival of each answer."""

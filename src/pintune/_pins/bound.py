@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pintune._errors import RowError
 from pintune._inputs.numbering import Numbering
@@ -30,18 +30,15 @@ def named(role: str, sets: list[PinSet]) -> dict[str, PinSet]:
 
 
 class Native(Runtime):
-    """Each set in the runtime of its kind."""
+    """Each set in the runtime of its kind, which is prepared anew for every sweep."""
 
     def __init__(self, runtimes: Mapping[Evaluator, Runtime]) -> None:
         self._runtimes = runtimes
 
-    def prepare(self, model: nn.Module) -> None:
-        for runtime in self._runtimes.values():
-            runtime.prepare(model)
-
     def slack(
         self, evaluator: Evaluator, rows: Tensor, most: int | None
     ) -> Iterator[tuple[Tensor, Tensor]]:
+        self._runtimes[evaluator].prepare(evaluator.call.model)
         return self._runtimes[evaluator].slack(evaluator, rows, most)
 
     def noise(self, evaluator: Evaluator) -> float:

@@ -31,16 +31,14 @@ class TokenLabels(PinSet):
         if not 0 <= margin < math.inf:
             raise ValueError(f"margin must be zero or a positive number, not {margin}")
         self.margin = float(margin)
-        mask, lengths = self._inputs.mask, self._inputs.lengths
+        mask = self._inputs.mask
         if self.y.ndim != 2 or (mask is not None and self.y.shape[1] != mask.shape[1]):
             tokens = "tokens" if mask is None else mask.shape[1]
             raise ValueError(f"y has shape {tuple(self.y.shape)}, not ({len(self)}, {tokens})")
         pinned, whole = self.y != NOT_PINNED, self.y.long()
         self._refuse(pinned & ((whole != self.y) | (whole < 0)), "is not a class index or -100")
         self.y = whole
-        if lengths is not None:
-            padding = torch.arange(whole.shape[1]) >= lengths[:, None]
-            self._refuse(pinned & padding, "is on padding; write -100 there")
+        self._refuse(pinned & _masked(self._inputs, whole), "is on padding; write -100 there")
         if len(idle := (~pinned.any(1)).nonzero()):
             raise ValueError(f"y is -100 for every token of row {int(idle[0])}, which pins nothing")
 
@@ -51,10 +49,7 @@ class TokenLabels(PinSet):
         y = answers(model, inputs, forward, lambda logits: logits.argmax(-1))
         if y.ndim != 2:
             raise ValueError("the model doesn't give logits of shape (samples, tokens, classes)")
-        for rows in torch.arange(len(y)).split(4096) if inputs.mask is not None else ():
-            mask = inputs.assemble(inputs.take(rows))[MASK].cpu()
-            y[rows] = y[rows].where(mask != 0, NOT_PINNED)
-        return cls(inputs, y, recorded=True)
+        return cls(inputs, y.masked_fill(_masked(inputs, y), NOT_PINNED), recorded=True)
 
     def settings(self) -> dict[str, Any]:
         return {"margin": self.margin}
@@ -82,3 +77,10 @@ class TokenLabels(PinSet):
             row, token = bad.nonzero()[0].tolist()
             value = self.y[row, token].item()
             raise ValueError(f"y has {value} in row {row} at token {token}, which {problem}")
+
+
+def _masked(inputs: Inputs, y: Tensor) -> Tensor:
+    masked = torch.zeros_like(y, dtype=torch.bool)
+    for rows in torch.arange(len(y)).split(4096) if inputs.mask is not None else ():
+        masked[rows] = inputs.assemble(inputs.take(rows))[MASK].cpu() == 0
+    return masked
