@@ -4,8 +4,9 @@ import copy
 import csv
 
 import torch
-from pintune._cli.variations import texts as built_in
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
+
+from pintune._cli.variations import texts as built_in
 
 logging.disable_progress_bar()
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -8,8 +8,9 @@ import photos
 import torch
 from common import arguments
 from PIL import Image
-from pintune._cli.variations.images import effects
 from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+from pintune._cli.variations.images import effects
 
 MODEL = "google/vit-base-patch16-224"
 FIXES, PINS = 20, 200
