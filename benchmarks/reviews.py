@@ -129,8 +129,10 @@ def draw(runs, dial, path):
     figure = Figure((6.4, 4), layout="constrained")
     axes = figure.subplots()
     axes.plot(*points(dial, REACHES), "o-", label="pintune, by reach")
-    for reach, *point in zip(REACHES, *points(dial, REACHES), strict=True):
-        axes.annotate(reach, point, xytext=(4, -12), textcoords="offset points")
+    spots = list(zip(*points(dial, REACHES), strict=True))
+    for point in set(spots):
+        reaches = ", ".join(str(r) for r, own in zip(REACHES, spots, strict=True) if own == point)
+        axes.annotate(reaches, point, xytext=(4, -12), textcoords="offset points")
     for rate, marker in zip(RATES, "s^v", strict=True):
         names = [name for name in runs.peers() if f"rate {rate:g}," in name]
         label = f"distilled replay at rate {rate:g}, by weight"

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pintune._pins.token_labels import TokenLabels
     from pintune._protect.protection import Guard, protect
     from pintune._protect.selection import select_pins
+    from pintune._runtimes.serving import as_served
     from pintune._solver.outcome import Reason, Status
     from pintune._tune.patch import Patch
     from pintune._tune.result import ConflictError, Result, TuningError
@@ -36,6 +37,7 @@ __all__ = [
     "Status",
     "TokenLabels",
     "TuningError",
+    "as_served",
     "control",
     "load_pins",
     "protect",
@@ -59,6 +61,7 @@ _HOMES = {
     "Status": "_solver.outcome",
     "TokenLabels": "_pins.token_labels",
     "TuningError": "_tune.result",
+    "as_served": "_runtimes.serving",
     "load_pins": "_pins.storage",
     "protect": "_protect.protection",
     "save_pins": "_pins.storage",

@@ -18,3 +18,7 @@ class RowError(ValueError):
             yield
         except ValueError as error:
             raise cls(row, str(error)) from error
+
+
+class Caution(UserWarning):
+    """The pins hold, but a usual way of serving the model may give other answers."""

@@ -21,6 +21,8 @@ def coarse(model, step):
 
 
 class Coarse(Runtime):
+    name, model = "coarse", None
+
     def __init__(self, step):
         self.step = step
 

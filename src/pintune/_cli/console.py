@@ -1,10 +1,11 @@
 """Print to a terminal or a pipe. Results go to standard output, and remarks to standard error."""
 
+import io
 import json
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TextIO
 
 from pintune._cli.formats.cells import printable
 
@@ -20,6 +21,13 @@ def note(*texts: str) -> None:
 
 def say_json(content: Mapping[str, Any]) -> None:
     print(json.dumps(content, default=str))
+
+
+def data_stream() -> TextIO:
+    """Standard output, for a file's worth of UTF-8."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
+    return sys.stdout
 
 
 def conclude(args: Namespace, status: str, summary: str, **details: object) -> int:

@@ -5,7 +5,10 @@ from typing import Any
 
 from pintune._cli.formats.cells import counted
 from pintune._cli.formats.pins import Pin
+from pintune._runtimes.names import NAMED, not_promised
 from pintune._tune.holdout import SURE, Estimate, Holdout, Survival
+
+_TITLES = {"torch": "PyTorch"} | {name: f"{own.title} ({name})" for name, own in NAMED.items()}
 
 
 def scores(held: Holdout, confidence: float | None, *, probabilistic: bool) -> dict[str, Any]:
@@ -51,6 +54,14 @@ def promises(pins: Sequence[Pin]) -> str:
         return ""
     some = "" if len(levels) == len(pins) else f" {len(levels):,} of them"
     return f",{some} with a confidence of at least {level(min(levels))}"
+
+
+def places(runtimes: Sequence[str]) -> list[str]:
+    """Sentences on where the pins were checked, and on what that leaves open."""
+    titles = [_TITLES.get(name, name) for name in runtimes]
+    checked = f"Checked in {' and '.join(filter(None, [', '.join(titles[:-1]), titles[-1]]))}."
+    others = not_promised(runtimes) or ["another runtime, device or batch size"]
+    return [checked, f"Not promised: {'; '.join(others)}."]
 
 
 def points(interval: tuple[float, float]) -> str:

@@ -2,11 +2,14 @@
 
 import argparse
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
+from pintune._runtimes.names import NAMED, require_installed
 from pintune._tune.holdout import allowed_flips
 
 MODEL = "a folder, or a name on the Hugging Face Hub"
+NO_RUNTIME = "none"
 
 
 def positive(text: str) -> float:
@@ -46,6 +49,26 @@ def read_budget(args: argparse.Namespace) -> None:
     for flag, value in {"--max-flips": flips, "--max-drop": args.max_drop}.items():
         if value is not None and args.holdout is None:
             raise ValueError(f"{flag} is a budget on held-out rows; name them with --holdout")
+
+
+def add_serve(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--serve",
+        action="extend",
+        type=lambda text: text.lower().replace(",", " ").split(),
+        default=[],
+        metavar="RUNTIME",
+        help=f"the pins must hold there too: {', '.join(NAMED)}. Repeat it for more. A folder "
+        f"remembers its runtimes, and {NO_RUNTIME} drops those",
+    )
+
+
+def served(args: argparse.Namespace, remembered: Sequence[str]) -> list[str]:
+    names = [*(() if NO_RUNTIME in args.serve else remembered), *args.serve]
+    names = [name for name in dict.fromkeys(names) if name != NO_RUNTIME]
+    for name in names:
+        require_installed(name)
+    return names
 
 
 def add_out(parser: argparse.ArgumentParser) -> None:
@@ -94,12 +117,14 @@ def add_language(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
     return group
 
 
-def add_dialect(parser: argparse.ArgumentParser) -> None:
+def add_dialect(parser: argparse.ArgumentParser, *, header: bool = True) -> None:
     group = parser.add_argument_group("reading files")
     group.add_argument("--encoding", metavar="NAME", help="of CSV and JSON files (default: utf-8)")
     group.add_argument(
         "--decimal", choices=["point", "comma"], help="the decimal mark, where a file is ambiguous"
     )
+    if not header:
+        return
     group.add_argument(
         "--no-header",
         dest="header",

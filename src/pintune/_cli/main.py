@@ -2,12 +2,14 @@
 
 import argparse
 import importlib
+import logging
 import os
 import pkgutil
 import signal
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -16,6 +18,7 @@ from pintune._cli import commands
 from pintune._cli.console import note, say_json
 from pintune._cli.operations.refusal import RefusedError
 from pintune._cli.store.pin_lines import pin_record
+from pintune._errors import Caution
 from pintune._tune.result import TuningError
 
 BROKEN, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
@@ -46,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     start = time.perf_counter()
     details: dict[str, object] = {}
     try:
-        with _terminable():
+        with _terminable(), _quiet():
             code = args.run(args)
             sys.stdout.flush()
             return code
@@ -76,6 +79,20 @@ def main(argv: Sequence[str] | None = None) -> int:
             details["seconds"] = time.perf_counter() - start
         say_json({"ok": False, "status": status, **promised, **details, "error": message})
     return code
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Commands give cautions as notes. transformers imports torchao, which logs as it loads."""
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(_is_error)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Caution)
+        yield
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
 
 
 @contextmanager

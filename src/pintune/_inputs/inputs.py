@@ -103,6 +103,25 @@ class Inputs:
         padding = (self.mask != 0).flip(1).byte().argmax(1).cpu()
         return (self.mask.shape[1] - padding)[self.index]
 
+    @property
+    def tokens(self) -> Tensor:
+        """Each row's number of unmasked tokens."""
+        assert self.mask is not None
+        return (self.mask != 0).sum(1).cpu()[self.index]
+
+    def right_padded(self) -> tuple["Inputs", Tensor | None]:
+        """With any padding moved from the left to the right, and where each token came from."""
+        if self.mask is None or not len(self) or self.mask[:, 0].all():
+            return self, None
+        leaves, width = self.take(slice(None)), self.mask.shape[1]
+        first = (leaves[self.keys.index(MASK)] != 0).byte().argmax(1, keepdim=True).cpu()
+        origin, rows = (torch.arange(width) + first) % width, torch.arange(len(self))
+        moved = (
+            leaf[rows[:, None], origin] if self.is_sequence(like) else leaf
+            for leaf, like in zip(leaves, self.leaves, strict=True)
+        )
+        return Inputs(tuple(moved), self.structure, self.keys, rows), origin
+
     @cached_property
     def padding(self) -> tuple[Tensor, ...] | None:
         """What each leaf holds at a padded place. Some models find a text's end by that token."""
@@ -188,6 +207,14 @@ class Streamed(Inputs):
     @cached_property
     def lengths(self) -> Tensor | None:
         return None if self.widths is None else self.widths[self.index]
+
+    @property
+    def tokens(self) -> Tensor:
+        assert self.lengths is not None
+        return self.lengths
+
+    def right_padded(self) -> tuple[Inputs, None]:
+        return self, None
 
     def checksums(self, *, thorough: bool = True) -> Tensor:
         assert thorough, "the scan made only this kind"

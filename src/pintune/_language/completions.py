@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from pintune._errors import RowError
 from pintune._inputs.inputs import Inputs
-from pintune._language import decoding, forcing
+from pintune._language import decoding, forcing, settings
 from pintune._language.defaults import LanguageDefaults
-from pintune._language.prompts import Encoded, Prompt
+from pintune._language.prompts import Encoded, Prompt, warn_of_date
 from pintune._model.calling import Caller
 from pintune._model.probe import Traits
 from pintune._model.rows import Rows
@@ -43,6 +43,7 @@ class Completions(forcing.TeacherForcing, PinSet):
     headroom = 1.0
     _padding = NO_TOKEN
     _joinable = True
+    _endings: frozenset[int] = frozenset()  # Tokens at which answers are meant to stop.
 
     def __init__(
         self,
@@ -64,6 +65,7 @@ class Completions(forcing.TeacherForcing, PinSet):
                 if completions[row] in ("", []):
                     raise ValueError("the completion is empty")
                 ending = prompt.end(tokenizer) if end else []
+                self._endings |= set(ending)
                 answers.append(prompt.continued(tokenizer, completions[row]) + ending)
                 if not answers[-1]:
                     raise ValueError("the completion has no tokens")
@@ -86,12 +88,15 @@ class Completions(forcing.TeacherForcing, PinSet):
             raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
         ids = [prompt.ids for prompt in _encoded(tokenizer, prompts, chat)]
         _require_fit(model, [len(prompt) + max_new_tokens for prompt in ids])
+        settings.require_checkable(model)
+        settings.require_room(model, list(map(len, ids)), [1] * len(ids))
         answers: list[list[int]] = [[] for _ in ids]
-        ends = decoding.end_tokens(model)
+        ends = settings.end_tokens(model)
         with borrowed(model):
             for rows in decoding.alike(ids):
                 batch = torch.tensor([ids[row] for row in rows])
-                said = decoding.generate(model, batch, max_new_tokens).tolist()
+                count = int(min(max_new_tokens, settings.most_tokens(model, batch.shape[1])[1]))
+                said = decoding.generate(model, batch, count).tolist()
                 for row, tokens in zip(rows, said, strict=True):
                     last = next((i for i, token in enumerate(tokens) if token in ends), len(tokens))
                     answers[row] = tokens[: last + 1]
@@ -101,9 +106,9 @@ class Completions(forcing.TeacherForcing, PinSet):
         return pins
 
     @classmethod
-    def _restore(cls, inputs: Inputs, y: Tensor, **settings: Any) -> "Completions":
+    def _restore(cls, inputs: Inputs, y: Tensor, **given: Any) -> "Completions":
         pins = cls.__new__(cls)
-        PinSet.__init__(pins, inputs, y, **settings)
+        PinSet.__init__(pins, inputs, y, **given)
         pins._tokenizer = None
         return pins
 
@@ -132,6 +137,11 @@ class Completions(forcing.TeacherForcing, PinSet):
     def _require_runnable(self, model: nn.Module) -> None:
         assert self._inputs.lengths is not None
         _require_fit(model, (self._inputs.lengths + 1).tolist())
+        settings.require_checkable(model)
+        said = (self.y != NO_TOKEN).sum(1)
+        settings.require_room(model, (self._inputs.lengths + 1 - said).tolist(), said.tolist())
+        for token in self._endings:
+            settings.require_stop(model, token)
         size = getattr(getattr(model, "config", None), "vocab_size", math.inf)
         if len(bad := (self.y >= size).nonzero()):
             raise RowError(int(bad[0, 0]), "the completion has a token that the model lacks")
@@ -193,6 +203,7 @@ def _encoded(tokenizer: Any, prompts: Sequence[Prompt], chat: bool) -> list[Enco
     for row, prompt in enumerate(prompts):
         with RowError.at(row):
             encoded.append(Encoded.of(tokenizer, prompt, chat))
+    warn_of_date(encoded)
     return encoded
 
 

@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from pintune._inputs.arrays import MASK
 from pintune._language import decoding
+from pintune._model.fresh import Freshness
 from pintune._model.state import borrowed, device_of
 
 WINDOW = 32
@@ -59,11 +60,13 @@ def sampled(model: Any, openings: Sequence[int], tokens: int, seed: int = 0) -> 
 
 def perplexity(model: Any, texts: Sequence[list[int]]) -> float:
     """Of each window's tokens after its first."""
-    total, count = torch.zeros((), dtype=torch.float64), 0
+    total, count, fresh = torch.zeros((), dtype=torch.float64), 0, Freshness(model)
     with borrowed(model):
         for rows in decoding.alike(texts, 8):
             ids = torch.tensor([texts[row] for row in rows], device=device_of(model))
-            logits = model(input_ids=ids, use_cache=False).logits[:, :-1].flatten(0, 1).float()
+            with fresh.kept():
+                logits = model(input_ids=ids, use_cache=False).logits
+            logits = logits[:, -ids.shape[1] : -1].flatten(0, 1).float()
             total += cross_entropy(logits, ids[:, 1:].flatten(), reduction="sum").cpu()
             count += len(logits)
     return float((total / max(count, 1)).exp())

@@ -1,7 +1,6 @@
 """Decoding with ``generate()``: the runtime that has the last word on a completion."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -10,19 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from pintune._language.forcing import Continued, Tokens, padded, texts
+from pintune._language.settings import decodes_plainly, end_tokens
 from pintune._model.calling import Caller
 from pintune._model.evaluator import Evaluator
+from pintune._model.fresh import Freshness
 from pintune._model.state import device_of
 from pintune._runtimes.base import Runtime
 
 BARELY = 1e-9  # The slack of a token that wins a tie, as is common in half precision.
 DECODING_ROWS, DECODING_TOKENS = 128, 4096
-
-# Entries of a generation config that leave greedy decoding as teacher forcing sees it.
-HARMLESS = re.compile(
-    r"_.*|.*_token_id|output_.*|transformers_version|use_cache|max_length|max_new_tokens"
-    r"|do_sample|temperature|top_[kp]"
-)
 
 
 class Generate(Runtime):
@@ -49,33 +44,24 @@ def context_length(model: Any) -> int | None:
     return getattr(getattr(model, "config", None), "max_position_embeddings", None)
 
 
-def end_tokens(model: Any) -> list[int]:
-    ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
-
-
 def decodes(call: Caller) -> bool:
     return call.forward is None and hasattr(call.model, "generate")
-
-
-def decodes_plainly(model: Any) -> bool:
-    """Whether greedy ``generate()`` takes the top logit, with no penalty or ban in between."""
-    config = getattr(model, "generation_config", None)
-    return config is not None and all(map(HARMLESS.fullmatch, config.to_diff_dict()))
 
 
 def generate(model: Any, prompts: Tensor, count: int, **options: Any) -> Tensor:
     """Up to ``count`` new tokens for prompts of one length: greedy, with the model's settings."""
     prompts = prompts.to(device_of(model))
-    settings = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1} | options
-    tokens = model.generate(
-        input_ids=prompts,
-        attention_mask=torch.ones_like(prompts),
-        max_new_tokens=count,
-        pad_token_id=next(iter(end_tokens(model)), 0),
-        return_dict_in_generate=False,
-        **settings,
-    )
+    with Freshness(model).kept():
+        tokens = model.generate(
+            input_ids=prompts,
+            attention_mask=torch.ones_like(prompts),
+            max_new_tokens=count,
+            forced_eos_token_id=None,  # It would come at our limit, where the server's is later.
+            pad_token_id=next(iter(end_tokens(model)), 0),
+            num_return_sequences=1,
+            return_dict_in_generate=False,
+            **{"do_sample": False} | options,
+        )
     return tokens[:, prompts.shape[1] :].cpu()
 
 

@@ -68,6 +68,7 @@ def margins(
     counts, first = wanted.sum(1, keepdim=True), wanted.byte().argmax(1, keepdim=True)
     at = first + torch.arange(int(counts.max()), device=first.device).minimum(counts - 1)
     sample, picked = torch.arange(len(at), device=at.device)[:, None], []
+    at = at - wanted.shape[1]  # From the end: prompt tuning puts tokens of its own in front.
 
     def pick(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         picked.append(True)

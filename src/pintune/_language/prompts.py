@@ -1,8 +1,12 @@
 """From the texts of prompts and completions to token ids."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
+
+from pintune._errors import Caution
 
 Prompt = str | Sequence[Mapping[str, str]]
 
@@ -14,21 +18,42 @@ class Encoded:
     text: str
     ids: list[int]
     chat: bool
+    date: tuple[str, str] | None = None  # The format and the text, if the template wrote one.
 
     @classmethod
     def of(cls, tokenizer: Any, prompt: Prompt, chat: bool) -> "Encoded":
+        dates: dict[str, str] = {}
+
+        def now(form: str) -> str:
+            return dates.setdefault(form, datetime.now().strftime(form))
+
         if chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, str):
             text, chat = prompt, False
         elif isinstance(prompt, list | tuple) and all(isinstance(m, Mapping) for m in prompt):
-            text, chat = _rendered(tokenizer, prompt, add_generation_prompt=True), True
+            # As in a pipeline, a last message of the assistant's is the start of its answer.
+            begun = bool(prompt) and prompt[-1].get("role") == "assistant"
+            ending = {"add_generation_prompt": not begun, "continue_final_message": begun}
+            text, chat = _rendered(tokenizer, prompt, strftime_now=now, **ending), True
         else:
             raise ValueError("the prompt must be a text, or a list of chat messages")
         ids = _ids(tokenizer, text, special=not chat)
         if not ids:
             raise ValueError("the prompt is empty")
-        return cls(text, ids, chat)
+        return cls(text, ids, chat, next((d for d in dates.items() if d[1] in text), None))
+
+    @property
+    def caution(self) -> str | None:
+        if self.date is None:
+            return None
+        form, date = self.date
+        return (
+            f'the chat template writes the date, "{date}", into each prompt, so these pins say '
+            "nothing of another day. To fix the date in place, replace "
+            f'strftime_now("{form}") with "{date}" in tokenizer.chat_template or '
+            "chat_template.jinja, and serve with that"
+        )
 
     def continued(self, tokenizer: Any, completion: str | Sequence[int]) -> list[int]:
         """Tokens that spell ``completion`` after this prompt's own tokens.
@@ -73,6 +98,11 @@ class Encoded:
         if tokenizer.eos_token_id is None:
             raise ValueError("end=True needs a tokenizer with an end-of-sequence token")
         return [tokenizer.eos_token_id]
+
+
+def warn_of_date(prompts: Sequence[Encoded]) -> None:
+    if caution := next(filter(None, (prompt.caution for prompt in prompts)), None):
+        warnings.warn(caution, Caution, stacklevel=4)
 
 
 def _rendered(tokenizer: Any, messages: Sequence[Mapping[str, str]], **options: Any) -> str:

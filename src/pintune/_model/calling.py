@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from pintune._inputs.inputs import Inputs
+from pintune._model.fresh import Freshness
 from pintune._model.precision import HALVES
 from pintune._model.readout import PLAIN, Readout
 from pintune._model.state import device_of
 
 Forward = Callable[[Any, Any], Any]
+_ADVICE = "pass forward=lambda model, batch: ... to return a tensor with samples first"
 
 
 class Caller:
@@ -27,6 +29,9 @@ class Caller:
         self.device = device_of(model)
         self._weight = next((p for p in model.parameters() if p.is_floating_point()), None)
         self._given = self.dtype
+        self.fresh = Freshness(model)
+        # A transformers model is served texts without padding, whether or not it ignores that.
+        self.unpadded = forward is None and hasattr(model, "main_input_name")
         self._recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
 
     @property
@@ -47,20 +52,22 @@ class Caller:
         cast: bool = False,
     ) -> Tensor:
         """Outputs ``(rows, ...)``. With ``cast``, floating inputs get the model's dtype."""
-        batch = inputs.assemble([self._place(leaf, cast) for leaf in inputs.take(rows, width)])
+        batch = inputs.assemble([self.placed(leaf, cast) for leaf in inputs.take(rows, width)])
         return readout._outputs(self.model, partial(self._run, len(rows)), batch)
 
     def _run(self, count: int, batch: Any, **options: Any) -> Tensor:
-        with _unfused() if self._recurrent and torch.is_grad_enabled() else nullcontext():
-            if self.forward is not None:
-                output = self.forward(self.model, batch)
-            elif isinstance(batch, dict):
-                output = self.model(**batch, **options)
-            else:
-                output = self.model(*batch) if isinstance(batch, tuple) else self.model(batch)
-        return _as_outputs(output, count)
+        unfused = self._recurrent and torch.is_grad_enabled()
+        with self.fresh.kept(), _unfused() if unfused else nullcontext():
+            return _samples_first(self.plainly(batch, **options), count)
 
-    def _place(self, leaf: Tensor, cast: bool) -> Tensor:
+    def plainly(self, batch: Any, **options: Any) -> Tensor:
+        if self.forward is not None:
+            return _as_outputs(self.forward(self.model, batch))
+        if isinstance(batch, dict):
+            return _as_outputs(self.model(**batch, **options))
+        return _as_outputs(self.model(*batch) if isinstance(batch, tuple) else self.model(batch))
+
+    def placed(self, leaf: Tensor, cast: bool) -> Tensor:
         if (cast and leaf.is_floating_point()) or (self.widened and leaf.dtype in HALVES):
             leaf = leaf.to(self._given).to(self.dtype)
         elif self.widened and leaf.is_floating_point():
@@ -82,20 +89,23 @@ def _unfused() -> Iterator[None]:
             backend.enabled = enabled
 
 
-def _as_outputs(output: Any, count: int) -> Tensor:
-    advice = "pass forward=lambda model, batch: ... to return a tensor with samples first"
+def _as_outputs(output: Any) -> Tensor:
     if not isinstance(output, Tensor):
         logits = output.get("logits") if isinstance(output, Mapping) else None
         logits = getattr(output, "logits", logits)
         if not isinstance(logits, Tensor):
-            raise ValueError(f"the model returned a {type(output).__name__}; {advice}")
+            raise ValueError(f"the model returned a {type(output).__name__}; {_ADVICE}")
         output = logits
     if not output.is_floating_point():
         raise ValueError(f"the model returned {output.dtype}, not logits or other real numbers")
+    return output
+
+
+def _samples_first(output: Tensor, count: int) -> Tensor:
     if count == 1 and output.shape[:1] != (1,):
         output = output[None]  # The model squeezed the batch axis away.
     if output.shape[:1] != (count,):
         raise ValueError(
-            f"the model returned shape {tuple(output.shape)} for {count} samples; {advice}"
+            f"the model returned shape {tuple(output.shape)} for {count} samples; {_ADVICE}"
         )
     return output

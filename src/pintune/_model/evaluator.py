@@ -3,7 +3,8 @@
 import math
 from collections import deque
 from collections.abc import Iterator
-from functools import partial
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ class Evaluator:
         self.call, self.budget = runner.call, runner.budget
         self.inputs, self.readout, self.traits = inputs, readout, traits
         self.cache: PrefixCache | None = None
+        self.hasty = False  # Even a first run, which fills the cache, needn't be the whole model's.
         lengths = inputs.lengths if traits.trim else None
         self.lengths = torch.ones(len(inputs), dtype=torch.long) if lengths is None else lengths
         self.odds = torch.full((len(inputs),), math.nan, dtype=torch.float64)  # As last scored.
@@ -43,6 +45,17 @@ class Evaluator:
         least = ENOUGH_TOKENS * self.budget.share if self.traits.trim else 1
         return int(max(self.budget.batch(self.call.device) / self.traits.peak, least))
 
+    @cached_property
+    def pads(self) -> bool:
+        """Whether the solver may pad a sequence to the length of another. A verdict never does."""
+        rows = torch.stack([self.lengths.argmin(), self.lengths.argmax()])
+        if not self.call.unpadded or self.lengths[rows[0]] == self.lengths[rows[1]]:
+            return True
+        with torch.no_grad():
+            alone = self.uncached(rows[:1])
+            padded = self.uncached(rows[:1], int(self.lengths.max()))[:, : alone.shape[1:2].numel()]
+        return not (padded - alone).abs().nan_to_num(0).max() > 4 * self.traits.noise
+
     def batches(
         self,
         rows: Tensor,
@@ -51,6 +64,7 @@ class Evaluator:
         enough: int = ENOUGH_TOKENS,
         *,
         cached: bool = True,
+        padded: bool = True,
     ) -> Iterator[Tensor]:
         """Positions in ``rows``, longest first, in batches of up to ``tokens`` and ``most`` rows.
 
@@ -63,19 +77,18 @@ class Evaluator:
             known, rest = held.nonzero()[:, 0], (~held).nonzero()[:, 0]
             size = tokens if self.traits.trim else max(1, tokens) * CACHED_SAMPLES
             yield from known.split(max(1, min(size, most))) if len(known) else ()
-            parts = (
-                self.batches(rows[rest], tokens, most, enough, cached=False) if len(rest) else ()
-            )
-            yield from (rest[at] for at in parts)
+            parts = self.batches(rows[rest], tokens, most, enough, cached=False, padded=padded)
+            yield from (rest[at] for at in parts) if len(rest) else ()
             return
         if not self.traits.trim:
             yield from torch.arange(len(rows)).split(max(1, min(tokens, most)))
             return
         negated, order = (-self.lengths[rows]).sort(stable=True)
         start = 0
+        even, enough = (EVEN_LENGTHS, enough) if padded and self.pads else (1, 0)
         while start < len(rows):
             longest = -int(negated[start])
-            alike = int(torch.searchsorted(negated, -int(longest * EVEN_LENGTHS), right=True))
+            alike = int(torch.searchsorted(negated, -int(longest * even), right=True))
             count = max(alike - start, enough // longest)
             count = max(1, min(count, tokens // longest, most))
             yield order[start : start + count]
@@ -88,8 +101,9 @@ class Evaluator:
             with cache.prefix.replaying(cache.get(rows)):
                 return self.uncached(rows, cache.prefix.width)
         if cache is not None and store and cache.fits(rows) and len(rows.unique()) == len(rows):
-            with cache.prefix.recording(partial(cache.put, rows), self.ends(rows)):
+            with cache.prefix.recording(partial(cache.put, rows), self.ends(rows), self.hasty):
                 return self.uncached(rows)
+            return self.run(rows)
         return self.uncached(rows)
 
     def ends(self, rows: Tensor) -> Tensor:
@@ -104,12 +118,13 @@ class Evaluator:
         return outputs.reshape(len(rows), *self.traits.shape)
 
     def sweep(
-        self, rows: Tensor, *, cached: bool = True, most: int | None = None
+        self, rows: Tensor, *, cached: bool = True, most: int | None = None, padded: bool = False
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Positions in ``rows`` and their outputs on the CPU, batch by batch."""
+        batches = partial(self.batches, most=most, cached=cached, padded=padded)
         # A cache too small for a whole sweep is saved for the few rows that run at every step.
         store = self.cache is not None and self.cache.fits(rows)
-        pending = deque(self.batches(rows, self.tokens, most, cached=cached))
+        pending = deque(batches(rows, self.tokens))
         while pending:
             at = pending.popleft()
             try:
@@ -123,8 +138,7 @@ class Evaluator:
                 if self.cache is not None and self.cache.store.nbytes > 4 * self.budget.cache:
                     self.cache = None
                 rest = torch.cat([at, *pending])
-                parts = self.batches(rows[rest], self.tokens, most, cached=cached)
-                pending = deque(rest[own] for own in parts)
+                pending = deque(rest[own] for own in batches(rows[rest], self.tokens))
                 continue
             yield at, outputs
 
@@ -169,7 +183,14 @@ class Runner:
         self._cached_bytes = 0
 
     def evaluator(self, inputs: Inputs, readout: Readout = PLAIN) -> Evaluator:
+        inputs, _ = self.aligned(inputs, readout)
         return Evaluator(self, inputs, readout, self.traits(inputs, readout))
+
+    def aligned(self, inputs: Inputs, readout: Readout) -> tuple[Inputs, Tensor | None]:
+        """As ``Inputs.right_padded``, if the padding can then be cut off."""
+        moved, origin = inputs.right_padded() if self.call.unpadded else (inputs, None)
+        cut = origin is not None and self.traits(moved, readout).trim
+        return (moved, origin) if cut else (inputs, None)
 
     def traits(self, inputs: Inputs, readout: Readout) -> Traits:
         """Once a model is known to ignore some padding, that holds for sequences of any width."""
@@ -232,14 +253,26 @@ class Evaluators:
         for evaluator, at, rows in self.split(samples):
             evaluator.odds[rows] = odds[at]
 
+    @contextmanager
+    def keeping_odds(self) -> Iterator[None]:
+        """For a sweep in another runtime, whose odds aren't the model's."""
+        odds = self.odds
+        yield
+        self.note_odds(torch.arange(len(odds)), odds)
+
+    def hasten(self) -> None:
+        for evaluator in self.each:
+            evaluator.hasty = True
+
     def add_caches(self) -> None:
         for evaluator in self.each:
             self.runner.add_cache(evaluator)
         self.cached = any(evaluator.cache is not None for evaluator in self.each)
 
-    def drop_caches(self) -> None:
+    def drop_shortcuts(self) -> None:
+        """No more caches, and no more padding."""
         for evaluator in self.each:
-            evaluator.cache = None
+            evaluator.cache, evaluator.pads = None, False
         self.cached = False
 
     def split(self, samples: Tensor) -> Iterator[tuple[Evaluator, Tensor, Tensor]]:

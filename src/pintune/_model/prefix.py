@@ -32,8 +32,10 @@ class Prefix:
     width = None  # The rest of the model runs on all tokens.
 
     @contextmanager
-    def recording(self, keep: Callable[[Tensor], None], ends: Tensor) -> Iterator[None]:
-        """Run the model as it is, and show ``keep`` the prefix's output."""
+    def recording(
+        self, keep: Callable[[Tensor], None], ends: Tensor, stop: bool = False
+    ) -> Iterator[None]:
+        """Run the model as it is, and show ``keep`` the prefix's output. No stop would save work."""
         with replaced({self.blocks[-1]: watched(self.blocks[-1], lambda y: keep(first_of(y)))}):
             yield
 

@@ -1,5 +1,6 @@
 """Try a model on a few samples before trusting it with all of them."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,21 +72,19 @@ def probe(call: Caller, inputs: Inputs, readout: Readout) -> Traits:
         difference = again.reshape(before.shape).double() - before
         return float(difference.nan_to_num(0).abs().max())
 
-    trim, effect = False, 0.0
+    felt, effect = torch.inf, 0.0  # How far padding moves the outputs, and the batch.
     if lengths is not None and inputs.mask is not None:
         shortest = int(lengths[rows[0]])
-        try:
-            trim = (readout._causal or shortest < inputs.mask.shape[1]) and gap(
-                1, shortest
-            ) <= noise
-        except Exception:  # Whatever it raises, the model needs the width that it was given.
-            trim = False
-    if not trim and isinstance(inputs, Streamed) and inputs.filled:
+        if readout._causal or shortest < inputs.mask.shape[1]:
+            with suppress(Exception):  # Whatever it raises, the model needs the width it was given.
+                felt = gap(1, shortest)
+    trim = felt <= noise or (call.unpadded and felt < torch.inf)
+    if felt > noise and isinstance(inputs, Streamed) and inputs.filled:
         raise ValueError(
             "the dataset's rows differ in length, and the model doesn't ignore a padding of zeros; "
             "pad them to one length with the tokenizer"
         )
-    if not trim and gap(1) > noise:
+    if felt > noise and gap(1) > noise:
         # The meter turns some fused kernels off, so compare plain calls from here on.
         together = call(inputs, rows, readout, cast=cast)
         effect = gap(1)

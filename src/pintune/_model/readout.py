@@ -61,3 +61,10 @@ class Readout:
 
 
 PLAIN = Readout()
+
+
+class _ByToken(Readout):
+    per_token = True
+
+
+BY_TOKEN = _ByToken()

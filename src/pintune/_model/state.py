@@ -48,6 +48,7 @@ def borrowed(model: nn.Module, tuned: Sequence[nn.Parameter] = ()) -> Iterator[N
         if torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
         _full_float32(stack, device)
+        _unwrap(stack, model)
         if "torch._dynamo" in sys.modules:
             # A compiled model would be compiled again for every batch size, and hides its graph.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -58,6 +59,14 @@ def borrowed(model: nn.Module, tuned: Sequence[nn.Parameter] = ()) -> Iterator[N
             if parameter.requires_grad != (parameter in chosen):
                 parameter.requires_grad_(parameter in chosen)
         yield
+
+
+def _unwrap(stack: ExitStack, model: nn.Module) -> None:
+    """accelerate leaves autocast around ``forward`` after training. No saved model has it."""
+    for own in map(vars, model.modules()):
+        if "_original_forward" in own and "forward" in own:
+            stack.callback(own.__setitem__, "forward", own["forward"])
+            own["forward"] = own["_original_forward"]
 
 
 def _full_float32(stack: ExitStack, device: torch.device) -> None:

@@ -5,7 +5,7 @@ token. A pin then costs as much as one token of the tuned layers.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from pintune._model.prefix import Call, first_of, frozen_calls, replaced, stand_in, watched
+
+
+class _Seen(Exception):
+    pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,14 +29,22 @@ class TokenPrefix:
     width = 1
 
     @contextmanager
-    def recording(self, keep: Callable[[Tensor], None], ends: Tensor) -> Iterator[None]:
-        """``ends`` has the position of each sample's last token."""
+    def recording(
+        self, keep: Callable[[Tensor], None], ends: Tensor, stop: bool = False
+    ) -> Iterator[None]:
+        """``ends`` has the position of each sample's last token.
+
+        With ``stop``, the block ends as soon as all is seen: the other tokens need go no further.
+        """
         seen: dict[nn.Module, Tensor] = {}
 
         def see(block: nn.Module, output: Any) -> None:
             seen[block] = _token(first_of(output).detach(), ends * self.last)
+            if stop and len(seen) == len(self.blocks):
+                raise _Seen
 
-        with replaced({block: watched(block, partial(see, block)) for block in self.blocks}):
+        watchers = {block: watched(block, partial(see, block)) for block in self.blocks}
+        with suppress(_Seen), replaced(watchers):
             yield
         keep(torch.cat([seen[block] for block in self.blocks], 1))
 

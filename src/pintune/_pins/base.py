@@ -159,6 +159,16 @@ class PinSet(Readout, ABC):
         fields = {name: getattr(self, name) for name in self._fields}
         return digest({"x": self._inputs.checksums(), **fields})
 
+    def _on(self: Set, inputs: Inputs, origin: Tensor | None) -> Set:
+        """These pins on the same inputs with their tokens moved, as ``Runner.aligned`` gives."""
+        if origin is None:
+            return self
+        moved = copy.copy(self)
+        moved._inputs = inputs
+        if self.per_token:
+            moved.y = self.y[torch.arange(len(self))[:, None], origin]
+        return moved
+
     def _form(self) -> Any:
         """Equal for sets that ``_joined`` can make one."""
         if not self._joinable:
@@ -228,6 +238,10 @@ class PinSet(Readout, ABC):
         noise = 2 * traits.noise  # A margin is mostly the difference of two outputs.
         aim = self.headroom if headroom is None else headroom
         return Room(max(aim, 2 * noise), max(min(aim, self.headroom), 2 * noise), noise)
+
+    def _obstacle(self, traits: Traits) -> str:
+        """A sentence on what may keep these pins from holding, whatever the weights."""
+        return ""
 
     def _anchor(self, values: Tensor | None, slack: Tensor, held: Sequence["PinSet"]) -> Anchor:
         """For rehearsal, from before training. ``held`` are all the pins that are protected."""

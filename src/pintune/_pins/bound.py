@@ -55,30 +55,33 @@ class BoundPins:
         self.sizes = [len(pins) for pins in sets.values()]
         self.sets: list[PinSet] = []
         self.traits: list[Traits] = []
+        aligned: list[PinSet] = []
         for name, pins in sets.items():
             if len(pins):
                 try:
                     pins._require_runnable(runner.call.model)
-                    self.traits.append(runner.traits(pins._inputs, pins))
+                    inputs, origin = runner.aligned(pins._inputs, pins)
+                    self.traits.append(runner.traits(inputs, pins))
                     self.sets.append(pins._bind(self.traits[-1]))
+                    aligned.append(self.sets[-1]._on(inputs, origin))
                 except ValueError as error:
                     raise ValueError(f"{name}: {error}") from error
         self.numbering = Numbering([len(pins) for pins in self.sets])
         runtimes = {
             Evaluator(runner, pins._inputs, pins, traits): pins._runtime(runner.call)
-            for pins, traits in self._joined()
+            for pins, traits in self._joined(aligned)
         }
         self.evaluators, self.native = Evaluators(runner, list(runtimes)), Native(runtimes)
-        self.runtimes: list[Runtime] = [self.native]  # All that the pins must hold in.
+        self.served: Sequence[Runtime] = ()  # Where else the pins must hold.
 
-    def _joined(self) -> Iterator[tuple[PinSet, Traits]]:
+    def _joined(self, sets: Sequence[PinSet]) -> Iterator[tuple[PinSet, Traits]]:
         """After many rounds there are many small sets. Neighbours of one form share batches."""
 
         def form(entry: tuple[PinSet, Traits]) -> object:
             pins, traits = entry
             return (pins._form(), traits) if pins._inputs.nbytes < JOIN_BELOW_BYTES else object()
 
-        for _, alike in groupby(zip(self.sets, self.traits, strict=True), form):
+        for _, alike in groupby(zip(sets, self.traits, strict=True), form):
             (first, traits), *others = alike
             yield first._joined([pins for pins, _ in others], traits.fill), traits
 
@@ -90,6 +93,10 @@ class BoundPins:
         which, rows = self.numbering.locate(pins)
         pairs = zip(which.tolist(), rows.tolist(), strict=True)
         return [PinRef(self.positions[number] - first_set, row) for number, row in pairs]
+
+    def obstacles(self, pins: Tensor) -> list[str]:
+        numbers = self.numbering.locate(pins)[0].unique().tolist()
+        return list(dict.fromkeys(self.sets[n]._obstacle(self.traits[n]) for n in numbers))
 
     def subsets(self, pins: Tensor) -> tuple[PinSet, ...]:
         """What each set has of ``pins``. Sets that have none are left out."""
@@ -152,10 +159,10 @@ class BoundPins:
         parts = [replace(part, at=old[part.at]) for part in known.batches]
         return Reading(pins, parts + [replace(p, at=new[p.at]) for p in self.sweep(pins[new])])
 
-    def sweep(self, pins: Tensor) -> Iterator[Batch]:
+    def sweep(self, pins: Tensor, padded: bool = True) -> Iterator[Batch]:
         for _, positions, rows in self.evaluators.split(pins):
             with self._naming(pins[positions], rows):
-                for batch in sweep(self.evaluators, pins[positions]):
+                for batch in sweep(self.evaluators, pins[positions], padded):
                     yield replace(batch, at=positions[batch.at])
 
     @torch.enable_grad()

@@ -17,6 +17,7 @@ from pintune._pins.anchors import Anchor, TargetAnchor
 from pintune._pins.base import PinSet, Room
 
 DEFAULT_ATOL = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 0.15}
+ROUNDING = 4  # Units in the last place by which an output moves with the size of its batch.
 
 
 class Outputs(PinSet):
@@ -92,7 +93,18 @@ class Outputs(PinSet):
 
     def _room(self, traits: Traits, headroom: float | None) -> Room:
         noise = min(max(traits.noise, self._atol / 50), self._atol / 8)
-        return Room(self._atol / 2, self._atol / 2, noise, self._atol)
+        # A recorded pin that rounding alone breaks must not be left out as one that was wrong.
+        forgiven = traits.noise if self.recorded and self._obstacle(traits) else 0
+        return Room(self._atol / 2, self._atol / 2, noise, self._atol, forgiven)
+
+    def _obstacle(self, traits: Traits) -> str:
+        size = float(torch.stack(self.y.aminmax()).double().abs().max())
+        if self._atol >= (rounding := ROUNDING * torch.finfo(traits.dtype).eps * size):
+            return ""
+        return (
+            f"atol={self._atol:g} is below the rounding of {traits.dtype} outputs as large as "
+            f"{size:.3g}; give an atol of {2 * rounding:.1g} or more."
+        )
 
     def _anchor(self, values: Tensor | None, slack: Tensor, held: Sequence[PinSet]) -> Anchor:
         return TargetAnchor(self.y, self._atol)

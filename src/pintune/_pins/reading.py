@@ -44,9 +44,9 @@ class Reading:
         return flat[starts[rows.sample] + rows.index]
 
 
-def sweep(evaluators: Evaluators, pins: Tensor) -> Iterator[Batch]:
+def sweep(evaluators: Evaluators, pins: Tensor, padded: bool = True) -> Iterator[Batch]:
     for evaluator, positions, rows in evaluators.split(pins):
-        for at, outputs in evaluator.sweep(rows):
+        for at, outputs in evaluator.sweep(rows, padded=padded):
             yield Batch(
                 evaluator.readout, positions[at], rows[at], *evaluator.score(outputs, rows[at])
             )

@@ -10,6 +10,7 @@ from pintune._inputs.arrays import MASK
 from pintune._inputs.inputs import Inputs
 from pintune._model.answers import answers
 from pintune._model.calling import Forward
+from pintune._model.readout import BY_TOKEN
 from pintune._pins.base import NOT_PINNED, PinSet
 from pintune._pins.confidence import class_odds
 
@@ -46,17 +47,19 @@ class TokenLabels(PinSet):
     def record(cls, model: nn.Module, x: Any, *, forward: Forward | None = None) -> "TokenLabels":
         """Pin the label that ``model`` gives each token today, but for masked ones."""
         inputs = Inputs.of(x)
-        y = answers(model, inputs, forward, lambda logits: logits.argmax(-1))
-        if y.ndim != 2:
-            raise ValueError("the model doesn't give logits of shape (samples, tokens, classes)")
+
+        def decide(logits: Tensor) -> Tensor:
+            _require_tokens(logits.shape[1:])
+            return logits.argmax(-1)
+
+        y = answers(model, inputs, forward, decide, BY_TOKEN)
         return cls(inputs, y.masked_fill(_masked(inputs, y), NOT_PINNED), recorded=True)
 
     def settings(self) -> dict[str, Any]:
         return {"margin": self.margin}
 
     def check(self, shape: tuple[int, ...]) -> None:
-        if len(shape) != 2 or shape[1] < 2:
-            raise ValueError("the model doesn't give logits of shape (samples, tokens, classes)")
+        _require_tokens(shape)
         self._refuse(self.y >= shape[1], f"is an unknown class: the model has 0 to {shape[1] - 1}")
 
     def margins(self, outputs: Tensor, y: Tensor) -> Tensor:
@@ -77,6 +80,11 @@ class TokenLabels(PinSet):
             row, token = bad.nonzero()[0].tolist()
             value = self.y[row, token].item()
             raise ValueError(f"y has {value} in row {row} at token {token}, which {problem}")
+
+
+def _require_tokens(shape: tuple[int, ...]) -> None:
+    if len(shape) != 2 or shape[1] < 2:
+        raise ValueError("the model doesn't give logits of shape (samples, tokens, classes)")
 
 
 def _masked(inputs: Inputs, y: Tensor) -> Tensor:

@@ -9,13 +9,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pintune._model.state import finish
+from pintune._model.state import borrowed, finish
 from pintune._pins.bound import BoundPins
 from pintune._progress import Progress
 from pintune._protect import checkpoint
 from pintune._protect.keeper import Keeper
 from pintune._protect.repair import repair
-from pintune._protect.watch import Diverged, Watch, as_served
+from pintune._protect.watch import Diverged, Watch
 from pintune._solver.outcome import Reason, Stuck
 from pintune._tune.problem import Problem
 from pintune._tune.result import Result
@@ -53,7 +53,7 @@ class GuardedTraining:
         problem.snapshot.require_same_layout()
         try:
             self.keeper.require_finite({name for name, _ in model.named_parameters()})
-            with as_served(model):
+            with borrowed(model):
                 count = int(TIGHTEST * len(watch.held))
                 if count and watch.work[watch.held].sum() >= COSTLY_SWEEP:
                     with suppress(Stuck):  # The repair of all pins will explain it.
@@ -93,7 +93,7 @@ class GuardedTraining:
 
     def _first_look(self) -> Keeper:
         problem = self.problem
-        with as_served(problem.model), Progress(problem.options.progress) as bar:
+        with borrowed(problem.model), Progress(problem.options.progress) as bar:
             problem.bind(bar)
             bound = problem.bound
             slack, values = _sweep(bound)
@@ -125,7 +125,7 @@ def _sweep(bound: BoundPins) -> tuple[Tensor, dict[int, Tensor]]:
     """Every pin's slack and, by set, its flat values where they have one shape and fit."""
     slack, values = torch.empty(len(bound), dtype=torch.float64), {}
     bound.progress.stage("reading the pins", len(bound))
-    for batch in bound.sweep(torch.arange(len(bound))):
+    for batch in bound.sweep(torch.arange(len(bound)), padded=False):
         slack[batch.at] = batch.slack
         for number, at, rows in bound.numbering.split(batch.at):
             shape = len(bound.sets[number]), batch.values[0].numel()

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, SGD, Optimizer
 
 from pintune._model.precision import is_half
-from pintune._model.state import read
+from pintune._model.state import borrowed, read
 from pintune._pins.anchors import Anchor
 from pintune._protect.lbfgs import told
 from pintune._protect.projection import Account, Projection
 from pintune._protect.rates import Rates
 from pintune._protect.rehearsal import Pace, Pull, Rehearsal, norm
-from pintune._protect.watch import Diverged, Watch, as_served
+from pintune._protect.watch import Diverged, Watch
 from pintune._tune.problem import Problem
 
 # Projecting a step that isn't along the gradient, such as Adam's, may lead uphill. If rehearsal is
@@ -98,7 +98,7 @@ class Keeper:
             tuned = list(self._tuned().values())
             waits = self._patient and self.steps % PATIENCE
             if self._projects and tuned and not waits and len(pins := self._projection.due()):
-                with as_served(self._model, tuned):
+                with borrowed(self._model, tuned):
                     self._projection.project(pins, tuned)
         if not self._heard:
             self.remember_weights()
@@ -143,7 +143,7 @@ class Keeper:
         pins, by_turn = self._rehearsal.draw()
         if not len(pins):
             return None
-        with as_served(self._model, list(parameters.values())):
+        with borrowed(self._model, list(parameters.values())):
             return self._rehearsal.pull(pins, by_turn, list(parameters.values()))
 
     @torch.no_grad()
@@ -157,7 +157,7 @@ class Keeper:
                     grad.add_(extra, alpha=weight)
         tuned = self._tuned() if binding else {}
         if tuned and tuned.keys() <= own.keys() and not any(grad.is_sparse for grad in grads):
-            with as_served(self._model, list(tuned.values())):
+            with borrowed(self._model, list(tuned.values())):
                 self._projection.deflect(list(tuned.values()), _grads(tuned))
         self._rates.before(name, list(own.values()), grads)
 

@@ -3,7 +3,7 @@
 import glob
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -51,6 +51,7 @@ def train(model: nn.Module, learn: Pins, keep: Pins, options: Options) -> Result
             repair(problem, problem.wanted, [list(problem.tuned)])
         except Stuck as stuck:
             result = problem.failed(stuck.reason, str(stuck), stuck.pins)
+            result = replace(result, diagnosis=str(stuck))
             raise TuningError(result.message, result) from None
         with borrowed(model), Progress(options.progress) as problem.unseen.progress:
             problem.score_holdout()

@@ -1,13 +1,10 @@
 """The pins under guard, and what was last seen of each."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pintune._model.state import borrowed
 from pintune._pins.bound import BoundPins
 from pintune._solver.goals import Goals
 
@@ -45,18 +42,3 @@ class Watch:
         if len(pins) <= count:
             return pins
         return pins[(self.slack[pins] / self.goals.usual[pins]).topk(count, largest=False).indices]
-
-
-@contextmanager
-def as_served(model: nn.Module, tuned: Sequence[nn.Parameter] = ()) -> Iterator[None]:
-    """``borrowed``, and without the autocast that accelerate wraps around ``forward``."""
-    with borrowed(model, tuned):
-        own = vars(model)
-        if "_original_forward" not in own or "forward" not in own:
-            yield
-            return
-        wrapped, own["forward"] = own["forward"], own["_original_forward"]
-        try:
-            yield
-        finally:
-            own["forward"] = wrapped

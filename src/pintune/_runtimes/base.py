@@ -12,6 +12,9 @@ from pintune._model.evaluator import Evaluator
 class Runtime(ABC):
     """A way to run a model. The solver works on a faster one, and a runtime has the last word."""
 
+    name = "torch"
+    batches = True  # It runs several samples at once, so that one alone may come out otherwise.
+
     def prepare(self, model: nn.Module) -> None:
         """Called before ``slack`` whenever the weights have changed, to export or convert them."""
         return

@@ -7,14 +7,16 @@ from torch import Tensor, nn
 
 from pintune._model.precision import is_half, rounded, widened
 from pintune._model.state import read, write
+from pintune._pins.bound import BoundPins
+from pintune._pins.verdict import alone, verdict
 from pintune._runtimes.base import Runtime
+from pintune._solver.allowance import Allowance
 from pintune._solver.objective import LeastChange, Objective
 from pintune._solver.outcome import Reason, Stuck
 from pintune._solver.solve import Solver
 from pintune._solver.working import WorkingSet
 
 ROUNDS = 12
-ALONE = 4  # The tightest pins are also run one at a time, as a server would.
 
 
 def solve_and_confirm(
@@ -27,9 +29,9 @@ def solve_and_confirm(
     """
     working, parameters, bound = solver.working, solver.parameters, solver.bound
     pins, point = working.wanted, read(parameters)
-    least = working.goals.least[pins]
-    inexact = [is_half(model) or bool(bound.noise(runtime).any()) for runtime in bound.runtimes]
-    for _ in range(ROUNDS):
+    least, allowances = working.goals.least[pins], [Allowance(working) for _ in bound.served]
+    served: dict[Runtime, Tensor] = {}
+    for number in range(ROUNDS):
         try:
             with widened(model):
                 write(parameters, point)
@@ -39,41 +41,61 @@ def solve_and_confirm(
                         objective.minimise(solver)
                 finally:
                     point = read(parameters)
+        except Stuck:
+            if not any((slack <= 0).any() for slack in served.values()):
+                raise
+            break
         finally:
             write(parameters, rounded(point, parameters))
-        objectives, seen, verdicts = [LeastChange(objectives[-1].metric)], working.slack[pins], []
-        for runtime, differs in zip(bound.runtimes, inexact, strict=True):
-            runtime.prepare(model)
-            bound.progress.stage("verifying", len(pins))
-            sweep = differs or (bound.evaluators.cached and confirm)
-            slack = _also_alone(working, runtime, bound.slack(pins, runtime) if sweep else seen)
-            if not differs and ((seen - slack)[slack <= least / 4] > 10 * least.max()).any():
-                bound.evaluators.drop_caches()  # They don't tell the whole story of this model.
-            verdicts.append(slack)
-        real = torch.stack(verdicts).amin(0)
-        short = real <= least / 4
-        if not short.any():
+        objectives, seen = [LeastChange(objectives[-1].metric)], working.slack[pins]
+        real = _native_slack(working, model, least, confirm)
+        if (short := real <= least / 4).any():
+            working.goals.raise_by(pins[short], (seen - real)[short].nan_to_num(posinf=0))
+            working.admit(pins[short], len(pins))
+            if number < ROUNDS - 1 and not served:
+                continue  # The other runtimes cost more, and would have to run again.
+        served = {runtime: _served_slack(bound, pins, runtime, model) for runtime in bound.served}
+        if not short.any() and all((slack > least / 4).all() for slack in served.values()):
             break
-        working.goals.raise_by(pins[short], (seen - real)[short].nan_to_num(posinf=0))
-        working.admit(pins[short], len(pins))
+        for allowance, slack in zip(allowances, served.values(), strict=True):
+            allowance.make(seen, slack)
+    for runtime, slack in served.items():
+        if (slack <= 0).any():
+            raise Stuck(
+                Reason.NOT_CONFIRMED,
+                pins[slack.argsort()][: int((slack <= 0).sum())],
+                f"they can hold in PyTorch, but no weights were found that hold them in "
+                f"{runtime.name} too, which is too coarse for them. Tune more parameters, ask for "
+                "less confidence or a wider tolerance, or serve with more bits.",
+            )
     if (real <= 0).any():
         raise Stuck(
             Reason.NOT_CONFIRMED,
             pins[real <= 0],
-            f"they hold in the solver's precision, but not once rounded to {parameters[0].dtype} "
-            "or run in other batches. Widen atol, raise headroom, or tune in float32.",
+            f"they hold in the solver's precision, but not once rounded to {parameters[0].dtype}, "
+            "decoded or run alone. Widen atol, raise headroom, or tune in float32.",
         )
     working.slack[pins] = real
 
 
-def _also_alone(working: WorkingSet, runtime: Runtime, slack: Tensor) -> Tensor:
-    """``slack`` of the wanted pins, lowered to what the tightest of them have when run alone."""
-    pins = working.wanted
-    slack, todo = slack.clone(), (slack / working.goals.usual[pins]).argsort()[:ALONE]
-    done = torch.zeros(len(pins), dtype=torch.bool)
-    while len(todo):
-        alone = working.bound.slack(pins[todo], runtime, alone=True)
-        effect = (alone - slack[todo]).abs().max()
-        slack[todo], done[todo] = slack[todo].minimum(alone), True
-        todo = (~done & (slack < 2 * effect)).nonzero()[:, 0]
+def _native_slack(working: WorkingSet, model: nn.Module, least: Tensor, confirm: bool) -> Tensor:
+    """The lesser of each pin's slack in a batch and alone."""
+    bound, pins, seen = working.bound, working.wanted, working.slack[working.wanted]
+    differs = is_half(model) or bool(bound.noise(bound.native).any())
+    bound.progress.stage("verifying", len(pins))
+    slack = seen.clone()
+    if differs or (bound.evaluators.cached and confirm):
+        slack = bound.slack(pins, bound.native)
+    elif any(evaluator.traits.trim for evaluator in bound.evaluators.each):
+        slack[torch.isin(pins, working.pins)] = bound.slack(working.pins)  # They ran padded.
+    slack = slack.minimum(alone(bound, pins, bound.native, slack))
+    if not differs and ((seen - slack)[slack <= least / 4] > 10 * least.max()).any():
+        bound.evaluators.drop_shortcuts()  # They don't tell the whole story of this model.
     return slack
+
+
+def _served_slack(bound: BoundPins, pins: Tensor, runtime: Runtime, model: nn.Module) -> Tensor:
+    runtime.prepare(model)
+    bound.progress.stage(f"verifying in {runtime.name}", len(pins))
+    with bound.evaluators.keeping_odds():
+        return verdict(bound, pins, runtime)

@@ -52,6 +52,15 @@ class Goals:
         self.aim, self.floor, self.relaxed = aim, self.least.clone(), True
         return changed
 
+    def require(self, pins: Tensor, least: Tensor, spare: Tensor) -> None:
+        """Never settle for less than ``least``, and aim ``spare`` beyond it."""
+        limit = self.limit[pins]
+        least = least.minimum(0.9 * limit)
+        self.least[pins] = self.least[pins].maximum(least)
+        self.floor[pins] = self.floor[pins].maximum(least)
+        aim = (least + spare.maximum(0.1 * least)).minimum(limit)
+        self.aim[pins] = self.aim[pins].maximum(aim)
+
     def raise_by(self, pins: Tensor, deficit: Tensor) -> None:
         """The real model gave ``pins`` this much less slack than the solver saw."""
         limit, least = self.limit[pins], self.least[pins]

@@ -128,11 +128,15 @@ class ShardedPins(BoundPins):
         self._link, self._call = link, runner.call
         self._tuned: Sequence[Tensor] | None = None
 
+    @property
+    def _views(self) -> list[Runtime | None]:
+        return [None, self.native, *self.served]
+
     def slack(self, pins: Tensor, runtime: Runtime | None = None, alone: bool = False) -> Tensor:
-        if alone or not len(pins):
+        if (alone and self._tuned is not None) or not len(pins):
             return super().slack(pins, runtime, alone)
         if self._tuned is not None:
-            order = {"do": "sweep", "count": len(pins), "in": [None, *self.runtimes].index(runtime)}
+            order = {"do": "sweep", "count": len(pins), "in": self._views.index(runtime)}
             self._link.spread_json(
                 order | {"wide": self._call.widened, "cached": self.evaluators.cached}
             )
@@ -140,7 +144,7 @@ class ShardedPins(BoundPins):
             self._link.spread_weights(self._tuned)
         own = pins // SHARD_RUN % self._link.size == self._link.rank
         found = torch.zeros(2, len(pins), dtype=torch.float64)
-        found[0, own] = super().slack(pins[own], runtime)
+        found[0, own] = super().slack(pins[own], runtime, alone)
         found[1, own] = self.evaluators.odds[pins[own]]
         self.progress.advance(int((~own).sum()))
         slack, odds = self._link.add(found)
@@ -165,9 +169,9 @@ class ShardedPins(BoundPins):
             if order["do"] == "sweep":
                 pins = self._link.spread(torch.empty(order["count"], dtype=torch.long))
                 if not order["cached"]:
-                    self.evaluators.drop_caches()
+                    self.evaluators.drop_shortcuts()
                 with widened(self._call.model) if order["wide"] else nullcontext():
                     self._link.spread_weights(parameters)
-                    if runtime := [None, *self.runtimes][order["in"]]:
+                    if runtime := self._views[order["in"]]:
                         runtime.prepare(self._call.model)
                     self.slack(pins, runtime)

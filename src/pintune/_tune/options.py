@@ -11,7 +11,7 @@ from pintune._model.budget import DEFAULT_BYTES, Budget
 from pintune._model.calling import Forward
 from pintune._pins.base import Pins, as_sets
 from pintune._pins.confidence import require_probability
-from pintune._runtimes.base import Runtime
+from pintune._runtimes.served import Served
 from pintune._tune.holdout import allowed_flips
 from pintune._tune.variations import Variations
 
@@ -30,7 +30,7 @@ class Options:
     progress: bool | None = None
     memory: int = DEFAULT_BYTES
     distributed: bool = False
-    runtimes: Sequence[Runtime] = ()  # Where the pins must hold, beside each set's own.
+    runtimes: Sequence[Served] = ()  # Where the pins must hold, beside each set's own.
     # The solver's:
     metric: str = "whitened"
     reference: Any = None

@@ -18,8 +18,10 @@ from pintune._pins.base import PinRef, Pins, PinSet, as_sets, defaults_for
 from pintune._pins.bound import named
 from pintune._pins.clashes import find_clashes
 from pintune._pins.confidence import logit
+from pintune._pins.verdict import alone
 from pintune._progress import Progress
 from pintune._solver.outcome import Iteration, Reason, Status
+from pintune._tune.cautions import cautions
 from pintune._tune.distributed import OneProcess, Processes
 from pintune._tune.holdout import SURE, Estimate, Holdout, Survival
 from pintune._tune.options import Options
@@ -27,6 +29,7 @@ from pintune._tune.patch import Patch
 from pintune._tune.result import Confidence, ConflictError, Result, TuningError
 
 BARELY = 1e-9
+Scores = tuple[Tensor, Tensor]  # Slack, and log-odds.
 
 
 def tuned_for(
@@ -68,18 +71,23 @@ class Problem:
         self._holdout: Holdout | None = None
         self.survival: Survival | None = None
         self.remark = ""
+        self.cautions: list[str] = []
+        self._served_holdout: dict[str, Holdout] = {}
         self.estimate: Estimate | None = None
 
     def bind(self, progress: Progress, processes: Processes | None = None) -> None:
         """Check the pins against the model, and against each other."""
         options, processes = self.options, processes or OneProcess()
         holdout = as_sets(options.holdout, "holdout")
-        call = list(self.tuned), options.replace, len(self.learn), len(self.keep)
+        names = [runtime.name for runtime in options.runtimes]
+        call = list(self.tuned), options.replace, len(self.learn), len(self.keep), names
         processes.require_same(self.model, self.learn + self.keep + holdout, call)
         runner = Runner(Caller(self.model, options.forward), self.budget)
         sets = named("learn", self.learn) | named("keep", self.keep)
         self.bound = processes.bind(runner, sets, progress)
-        self.bound.runtimes += options.runtimes
+        self.bound.served = options.runtimes
+        for runtime in options.runtimes:
+            runtime.prepare(self.model)
         self.unseen = processes.bind(runner, named("holdout", holdout), progress)
         replaced, pairs = find_clashes(self.bound, self.learned, replace=options.replace)
         self._replaced = torch.tensor(replaced, dtype=torch.long)
@@ -101,14 +109,18 @@ class Problem:
         bound, pins = self.bound, torch.arange(len(slack))
         kept, noise = pins >= self.learned, bound.noise(bound.native)
         bound.require_sound(pins, slack)
-        doubtful = kept & (slack <= noise) if (slack[~kept] <= 0).any() else torch.ones_like(kept)
-        doubtful = pins[doubtful & (noise > 0)]
-        slack[doubtful] = bound.slack(doubtful, bound.native)
+        fixing = bool((slack[~kept] <= 0).any())
+        doubtful = kept & (slack <= noise) if fixing else torch.ones_like(kept)
+        inexact = pins[doubtful & ((noise > 0) | (fixing and bound.evaluators.cached))]
+        slack[inexact] = bound.slack(inexact, bound.native)
+        slack[doubtful] = alone(bound, pins[doubtful], bound.native, slack[doubtful])
         forgiven = bound.numbering.spread([room.forgiven for room in bound.rooms(None)])
         slack = slack.masked_fill((slack <= 0) & (slack > -forgiven), BARELY)
         staying = ~torch.isin(pins, self._replaced)
         self._skipped = bound.refs(pins[staying & kept & (slack <= 0)], len(self.learn))
         self.wanted = pins[staying & (~kept | (slack > 0))]
+        self.cautions = cautions(bound)
+        self._served_before = self._unseen_served()
         self.unseen_before = self._unseen_slack()
         self._odds = {"pins": bound.evaluators.odds, "holdout": self.unseen.evaluators.odds}
         confidence = self.options.confidence
@@ -125,16 +137,32 @@ class Problem:
         """Raises if the held-out set is over its budget."""
         if not len(self.unseen):
             return
+        for name, after in self._unseen_served().items():
+            self._served_holdout[name] = self._compared(self._served_before[name], after)
+        after = self._unseen_slack(), self.unseen.evaluators.odds
+        self._holdout = self._compared((self.unseen_before, self._odds["holdout"]), after)
+        places = {"": self._holdout} | {f" in {k}": v for k, v in self._served_holdout.items()}
+        for place, holdout in places.items():
+            if excess := holdout.excess(self.options.max_flips, self.options.max_drop):
+                message = f"every pin could hold, but{place} {excess}. The model is unchanged."
+                raise TuningError(message, self.failed(Reason.OVER_BUDGET, message))
+
+    def _compared(self, before: Scores, after: Scores) -> Holdout:
         sure = logit(self.options.confidence or SURE)
-        before, after = self.unseen_before > 0, self._unseen_slack() > 0
-        fell = (self._odds["holdout"] >= sure) & (self.unseen.evaluators.odds < sure)
-        changes = before & ~after, after & ~before, fell
+        was, now = before[0] > 0, after[0] > 0
+        changes = was & ~now, now & ~was, (before[1] >= sure) & (after[1] < sure)
         worse, better, unsure = (self.unseen.refs(change.nonzero()[:, 0]) for change in changes)
-        shares = float(before.double().mean()), float(after.double().mean())
-        self._holdout = Holdout(len(before), *shares, worse, better, unsure)
-        if excess := self._holdout.excess(self.options.max_flips, self.options.max_drop):
-            message = f"every pin could hold, but {excess}. The model is unchanged."
-            raise TuningError(message, self.failed(Reason.OVER_BUDGET, message))
+        shares = float(was.double().mean()), float(now.double().mean())
+        return Holdout(len(was), *shares, worse, better, unsure)
+
+    def _unseen_served(self) -> dict[str, Scores]:
+        """In the runtimes as they were last prepared."""
+        unseen, found = self.unseen, {}
+        for runtime in self.options.runtimes if len(unseen) else ():
+            unseen.progress.stage(f"scoring the held-out set in {runtime.name}", len(unseen))
+            slack = unseen.slack(torch.arange(len(unseen)), runtime)
+            found[runtime.name] = slack, unseen.evaluators.odds
+        return found
 
     def _confidence(self) -> dict[str, Confidence]:
         before, after = self._odds["pins"], torch.full((len(self.bound),), torch.nan).double()
@@ -165,6 +193,8 @@ class Problem:
             confidence=self._confidence(),
             estimate=self.estimate,
             variations=self.survival,
+            served={runtime.name: runtime.model for runtime in self.options.runtimes},
+            cautions=self.cautions,
             learned=self.learned,
             kept=kept,
             replaced=self.bound.refs(self._replaced, len(self.learn)),
@@ -203,6 +233,7 @@ class Problem:
             pins,
             history=history,
             holdout=self._holdout,
+            served_holdout=self._served_holdout,
             skipped=self._skipped,
             seconds=seconds,
             **more,

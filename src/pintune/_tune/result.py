@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from pintune._runtimes.names import not_promised
 from pintune._solver.outcome import Iteration, Reason, Status
 from pintune._tune.holdout import Estimate, Holdout, Survival
 
@@ -50,6 +51,10 @@ class Result:
     confidence: Mapping[str, Confidence] = field(default_factory=dict)  # By the argument's name.
     estimate: Estimate | None = None
     variations: Survival | None = None
+    served: Mapping[str, Any] = field(default_factory=dict)  # By runtime, what was checked there.
+    served_holdout: Mapping[str, Holdout] = field(default_factory=dict)
+    cautions: Sequence[str] = ()  # Usual ways of serving under which the pins may not hold.
+    diagnosis: str = ""  # After the solver gave up: the message, less the pins at fault.
 
     @property
     def ok(self) -> bool:
@@ -61,11 +66,17 @@ class Result:
     @property
     def warning(self) -> str | None:
         """Says so if the pins hold, but the model got worse on other inputs."""
-        if self.ok and self.holdout and self.holdout.dropped:
-            return f"the pins hold, but the model got worse on the held-out set: {self.holdout}"
+        for place, held in self._holdouts.items() if self.ok else ():
+            if held.dropped:
+                return f"the pins hold, but the model got worse on the held-out set{place}: {held}"
         if self.estimate and not self.holdout and self.estimate.interval[0] > WORRYING_ESTIMATE:
             return f"the pins hold, but {self.estimate}"
         return None
+
+    @property
+    def _holdouts(self) -> dict[str, Holdout]:
+        served = {f" in {name}": held for name, held in self.served_holdout.items()}
+        return ({"": self.holdout} if self.holdout else {}) | served
 
     def summary(self) -> str:
         lines = [f"WARNING: {self.warning}"] if self.warning else []
@@ -84,10 +95,13 @@ class Result:
             lines.append(f"median confidence: {', '.join(medians)}")
         if self.variations:
             lines.append(str(self.variations))
-        if self.holdout:
-            lines.append(f"held out: {self.holdout}")
-        elif self.estimate:
+        lines += [f"held out{place}: {held}" for place, held in self._holdouts.items()]
+        if self.estimate and not self.holdout:
             lines.append(f"estimate: {self.estimate}")
+        if self.served:
+            lines.append(f"also checked in: {', '.join(self.served)}")
+            lines += [f"not promised: {text}" for text in not_promised(list(self.served))]
+        lines += [f"caution: {text}" for text in self.cautions]
         if self.ok:
             advice = "" if self.holdout else "; measure them with holdout="
             lines.append(f"Nothing is promised about inputs that aren't pinned{advice}.")

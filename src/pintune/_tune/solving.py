@@ -1,5 +1,6 @@
 """Solve a problem by Gauss-Newton steps, from the first look at the pins to commit or rollback."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -80,15 +81,18 @@ def _tune(problem: Problem, processes: Processes) -> Tensor:
         bound.evaluators.add_caches()
         if not half:
             unseen.evaluators.add_caches()
+            unseen.evaluators.hasten()
     slack = problem.look(_first_slack(problem, half))
     unseen.require_sound(torch.arange(len(unseen)), problem.unseen_before)
     work = partial(_minimise, problem, slack, reference)
     try:
         processes.lead(work, list(problem.tuned.values()), problem.history)
     except Stuck as stuck:
-        message = f"no solution for {bound.describe(stuck.pins)}: {stuck}"
-        message += f"{equal_targets(bound, stuck.pins)} {UNCHANGED}"
-        raise TuningError(message, problem.failed(stuck.reason, message, stuck.pins)) from None
+        sentences = [*bound.obstacles(stuck.pins), str(stuck) + equal_targets(bound, stuck.pins)]
+        diagnosis = " ".join(filter(None, sentences))
+        message = f"no solution for {bound.describe(stuck.pins)}: {diagnosis} {UNCHANGED}"
+        result = replace(problem.failed(stuck.reason, message, stuck.pins), diagnosis=diagnosis)
+        raise TuningError(message, result) from None
     problem.score_holdout()
     return slack
 
@@ -97,11 +101,13 @@ def _first_slack(problem: Problem, half: bool) -> Tensor:
     """The caches hold float32, so a half-precision model runs without them."""
     bound, learned, runtime = problem.bound, problem.learned, problem.bound.native if half else None
     pins, slack = torch.arange(len(bound)), torch.full((len(bound),), torch.nan).double()
-    if not problem.options.distributed and any(own._memo for own in problem.keep):
-        fixes = bound.slack(pins[:learned], runtime)
-        if (fixes <= 0).any():  # With nothing to fix, this look is also the last, and must be real.
+    bound.progress.stage("reading the fixes", learned)
+    fixes = bound.slack(pins[:learned], runtime)
+    if (fixes <= 0).any():  # With nothing to fix, this look is also the last, and must be real.
+        bound.evaluators.hasten()
+        if not problem.options.distributed:
             slack = recall(problem.model, bound, problem.keep)
-        slack[:learned] = fixes
+    slack[:learned] = fixes
     unknown = pins[slack.isnan()]
     bound.progress.stage("reading the pins", len(unknown))
     slack[unknown] = bound.slack(unknown, runtime)
@@ -114,7 +120,8 @@ def _minimise(problem: Problem, slack: Tensor, reference: Any) -> None:
     try:
         _attempt(problem, slack, reference, reach)
     except Stuck as stuck:
-        if reach is None or stuck.reason is Reason.ROW_LIMIT:
+        too_coarse = stuck.reason is Reason.NOT_CONFIRMED and problem.options.runtimes
+        if reach is None or stuck.reason is Reason.ROW_LIMIT or too_coarse:
             raise
         stuck.__traceback__ = None  # It holds the last Jacobian.
         problem.roll_back()
@@ -142,6 +149,7 @@ def _attempt(problem: Problem, slack: Tensor, reference: Any, reach: float | Non
             given = parameters, bound.evaluators, pins, holds[pins], reference, bound.progress
             metric = problem.budget.fitting(partial(measure, *given, reach is not None))
         seen.evaluators.add_caches()
+        seen.evaluators.hasten()
     harm = None
     if reach is not None:
         harm = LeastHarm(metric, reach, options.headroom or 0, seen.evaluators.each)

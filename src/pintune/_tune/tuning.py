@@ -6,9 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from pintune._errors import Caution
 from pintune._model.budget import DEFAULT_BYTES
 from pintune._model.calling import Forward
 from pintune._pins.base import Pins, as_sets
+from pintune._runtimes.serving import Serve, runtimes
 from pintune._tune.options import Options
 from pintune._tune.result import Result
 from pintune._tune.solving import solve
@@ -37,6 +39,7 @@ def tune(
     vary: Callable[[Any], Any] | None = None,
     max_flips: int | str | None = None,
     max_drop: float | None = None,
+    serve: Serve = None,
 ) -> Result:
     """Change ``model`` in place so that ``learn`` holds, and ``keep`` goes on holding.
 
@@ -72,6 +75,8 @@ def tune(
             fixes should carry over to these. They are goals, and not pins.
         max_flips: How many of ``holdout`` may go from right to wrong, or a share such as ``"1%"``.
         max_drop: By how many points its score may fall. Past either, the call fails.
+        serve: Runtimes in which the pins must hold too: ``"onnx"``, ``"onnx-int8"``, ``"int8"``,
+            ``"int4"``, ``"bf16"``, or a function from a copy of the model to a callable on batches.
 
     Raises:
         TuningError: No solution was found, or none within the budget.
@@ -95,11 +100,15 @@ def tune(
         variations=None if vary is None else from_function(vary, as_sets(learn, "learn")),
         max_flips=max_flips,
         max_drop=max_drop,
+        runtimes=runtimes(serve),
     )
     result = solve(model, learn, keep, options, check=check)
-    if result.patch and result.holdout and result.warning:
+    if result.patch:
         try:
-            warnings.warn(result.warning, stacklevel=2)
+            if result.holdout and result.warning:
+                warnings.warn(result.warning, stacklevel=2)
+            for caution in result.cautions:
+                warnings.warn(caution, Caution, stacklevel=2)
         except Warning:  # The caller takes warnings for errors, and an error changes nothing.
             result.patch.revert(model)
             raise

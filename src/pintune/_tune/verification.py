@@ -1,5 +1,6 @@
 """Check pins by running the model."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,8 +12,13 @@ from pintune._model.evaluator import Runner
 from pintune._model.state import borrowed
 from pintune._pins.base import PinRef, Pins, as_sets
 from pintune._pins.bound import named
+from pintune._pins.verdict import verdict
 from pintune._progress import Progress
+from pintune._runtimes.base import Runtime
+from pintune._runtimes.serving import Serve, runtimes
+from pintune._tune.cautions import cautions
 from pintune._tune.distributed import assembled
+from pintune._tune.options import Options
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +28,8 @@ class Verification:
     pins: int
     broken: list[PinRef]
     slack: tuple[Tensor, ...] = field(repr=False)  # Per set; positive where a pin holds.
+    broken_in: Mapping[str, list[PinRef]] = field(repr=False, default_factory=dict)  # By runtime.
+    cautions: Sequence[str] = field(repr=False, default=())
 
     @property
     def ok(self) -> bool:
@@ -38,23 +46,38 @@ def verify(
     forward: Forward | None = None,
     progress: bool | None = None,
     distributed: bool = False,
+    serve: Serve = None,
 ) -> Verification:
     """Run ``model`` forward on every pin, in eval mode, and list those that don't hold.
 
-    The answer is for the device and dtype that the model has now. The model is not changed.
+    The answer is for the device and dtype that the model has now, and for the runtimes in
+    ``serve``: those of ``tune``, or paths of ONNX files. The model is not changed.
     With ``distributed``, each rank of ``torch.distributed`` makes this call and runs a share.
     """
     if pins is None:
         raise ValueError("there are no pins to verify")
-    sets = named("pins", as_sets(pins, "pins"))
+    options = Options(forward=forward, progress=progress, distributed=distributed)
+    return check(model, pins, [None, *runtimes(serve, files=True)], options)
+
+
+def check(
+    model: nn.Module, pins: Pins, places: Sequence[Runtime | None], options: Options
+) -> Verification:
+    """``None`` stands for each set's own runtime. The others are taken as last prepared."""
+    sets, found = named("pins", as_sets(pins, "pins")), {}
     with (
-        assembled(distributed) as processes,
+        assembled(options.distributed) as processes,
         borrowed(model),
-        Progress(progress if processes.leads else False) as bar,
+        Progress(options.progress if processes.leads else False) as bar,
     ):
-        processes.require_same(model, list(sets.values()), None)
-        bound = processes.bind(Runner(Caller(model, forward), Budget()), sets, bar)
+        processes.require_same(model, list(sets.values()), [p and p.name for p in places])
+        bound = processes.bind(Runner(Caller(model, options.forward), Budget()), sets, bar)
         everyone = torch.arange(len(bound))
-        bar.stage("verifying", len(bound))
-        slack = bound.slack(everyone, bound.native)
-    return Verification(len(bound), bound.refs(everyone[slack <= 0]), slack.split(bound.sizes))
+        for runtime in (place or bound.native for place in places):
+            bar.stage(f"verifying in {runtime.name}", len(bound))
+            found[runtime.name] = verdict(bound, everyone, runtime)
+        remarks = cautions(bound) if None in places else []
+    slack = torch.stack(list(found.values())).amin(0)
+    broken_in = {name: bound.refs(everyone[own <= 0]) for name, own in found.items()}
+    broken = bound.refs(everyone[slack <= 0])
+    return Verification(len(bound), broken, slack.split(bound.sizes), broken_in, remarks)

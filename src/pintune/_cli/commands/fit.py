@@ -4,7 +4,7 @@ import argparse
 
 from pintune._cli import flags
 from pintune._cli.console import conclude
-from pintune._cli.figures import held_out
+from pintune._cli.figures import held_out, places
 from pintune._cli.formats.cells import counted, quoted
 
 
@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("table", metavar="TABLE", help="CSV, TSV, JSON Lines, Parquet or xlsx")
     parser.add_argument("--target", required=True, metavar="COLUMN", help="the column to predict")
     flags.add_out(parser)
+    flags.add_serve(parser)
     parser.add_argument("--task", choices=["classify", "regress"], help="inferred when clear")
     parser.add_argument(
         "--model", choices=["ode", "mlp"], default="ode", help="default: ode, a controlled ODE"
@@ -44,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
     lines = [
         f"Trained an {args.model.upper()} for {target} on {counted(len(names), 'column')}.",
         f"It gets {step.learned:,} of {counted(rows, 'row')} right, and those are pinned{shared}.",
+        *([" ".join(places(["torch", *step.serve]))] if step.serve else []),
         *([f"{held_out(step.holdout)}."] if step.holdout else []),
         f"Wrote {args.out}; see {args.out / 'report.html'}",
     ]

@@ -72,6 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="write the checkpoint alone, without the pins and the report, which hold your data",
     )
+    flags.add_serve(parser)
     flags.add_budget(parser)
     training = parser.add_argument_group("training, for a new domain or many new rows")
     training.add_argument(
@@ -121,6 +122,7 @@ def run(args: argparse.Namespace) -> int:
     if args.reach and not 0 < args.reach <= 1:
         raise ValueError(f"--reach is from 0 to 1; got {args.reach:g}")
     flags.read_budget(args)
+    flags.served(args, ())
     args.distributed = "TORCHELASTIC_RUN_ID" in os.environ  # By torchrun.
     if args.distributed and args.train:
         raise ValueError("--train works in one process; run it without torchrun")

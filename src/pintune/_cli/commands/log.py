@@ -23,6 +23,7 @@ def run(args: argparse.Namespace) -> int:
             for number, step in enumerate(ledger.rounds, 1)
         ]
         state = {"kind": ledger.kind, "pins": len(ledger.pins), "confidence": ledger.confidence}
+        state["serve"] = ledger.serve
         say_json({"ok": True, **state, "rounds": rounds})
         return 0
     for number, step in enumerate(ledger.rounds, 1):
@@ -33,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
         say("  " + ", ".join([*changes, counted(step.pins, "pin")]))
         if step.confidence:
             say(f"  confidence: at least {level(step.confidence)}")
+        if step.serve:
+            say(f"  also checked in: {listed(step.serve)}")
         if step.new_labels:
             say(f"  new labels: {listed(step.new_labels)}")
         if step.holdout:

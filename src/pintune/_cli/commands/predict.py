@@ -1,15 +1,17 @@
 """Print a file as CSV, with the model's answers in a column "prediction"."""
 
 import argparse
-import io
-import sys
 
 from pintune._cli import flags
+from pintune._cli.console import data_stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL)
     parser.add_argument("file", metavar="FILE", help="a table of inputs, or a folder of images")
+    parser.add_argument(
+        "--scores", action="store_true", help='add a column "score": the probability of each answer'
+    )
     flags.add_device(parser)
     flags.add_columns(parser)
     flags.add_dialect(parser)
@@ -22,9 +24,10 @@ def run(args: argparse.Namespace) -> int:
     from pintune._cli.operations.running import predictions
 
     model = Model.open(args.model, args)
+    if args.scores and not model.task.probabilistic:
+        raise ValueError(f"--scores is for models that choose labels, and {model.name} does not")
     table = model.table(args.file)
     given = predictions(model.task, model.task.samples(table))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
-    write_predictions(table, [prediction.text for prediction in given], sys.stdout)
+    scores = [prediction.probability for prediction in given] if args.scores else None
+    write_predictions(table, [prediction.text for prediction in given], data_stream(), scores)
     return 0

@@ -1,7 +1,7 @@
 """CSV in which a spreadsheet finds no formula."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TextIO
 
@@ -9,25 +9,37 @@ from pintune._cli.formats.cells import Cell, loose, text_of
 from pintune._cli.formats.numbers import readings
 from pintune._cli.formats.table import Table
 
-PREDICTION = "prediction"
+PIN_ID, PREDICTION, SCORE = "pin_id", "prediction", "score"
 
 
-def write_predictions(table: Table, predictions: Sequence[str], stream: TextIO) -> None:
-    """``table`` with a last column of predictions, which replaces any that it had."""
-    kept = [i for i, column in enumerate(table.columns) if loose(column) != PREDICTION]
+def write_csv(rows: Iterable[Sequence[Cell]], stream: TextIO) -> int:
+    """Returns how many cells got an apostrophe."""
     plain = csv.writer(stream, lineterminator="\n")
-    all_quoted = csv.writer(stream, lineterminator="\n", quoting=csv.QUOTE_ALL)
-    rows = [table.columns, *(cells for _, cells in table.rows)]
-    for cells, last in zip(rows, [PREDICTION, *predictions], strict=True):
-        texts = [_guarded(text_of(cell)) for cell in (*(cells[i] for i in kept), last)]
+    all_quoted, guarded = csv.writer(stream, lineterminator="\n", quoting=csv.QUOTE_ALL), 0
+    for cells in rows:
+        texts = [_guarded(text_of(cell)) for cell in cells]
+        guarded += sum(text != text_of(cell) for text, cell in zip(texts, cells, strict=True))
         # Some spreadsheets also split at these, which would start a new cell inside a text.
         splits = any(mark in text for text in texts for mark in ";\t\r")
         (all_quoted if splits else plain).writerow(texts)
+    return guarded
+
+
+def write_predictions(
+    table: Table, predictions: Sequence[str], stream: TextIO, scores: Sequence[Cell] | None = None
+) -> None:
+    """``table`` with a column of predictions and one of ``scores``, in place of any that it had."""
+    added: dict[str, Sequence[Cell]] = {PREDICTION: predictions}
+    added |= {} if scores is None else {SCORE: scores}
+    kept = [i for i, column in enumerate(table.columns) if loose(column) not in added]
+    rows = [table.columns, *(cells for _, cells in table.rows)]
+    ends = zip(rows, [added, *zip(*added.values(), strict=True)], strict=True)
+    write_csv(([*(cells[i] for i in kept), *end] for cells, end in ends), stream)
 
 
 def unguarded(table: Table) -> Table:
-    """Take the apostrophes off again, if ``table`` came from ``write_predictions``."""
-    if PREDICTION not in table.columns:
+    """Take the apostrophes off again, if ``table`` came from ``predict`` or ``pins``."""
+    if not {PREDICTION, PIN_ID} & set(table.columns):
         return table
 
     def original(cell: Cell) -> Cell:

@@ -3,6 +3,8 @@
 That is what lets a model with another tokenizer, scaling or order of labels be held to them.
 """
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +32,21 @@ class Sample:
     @property
     def key(self) -> frozenset[tuple[str, object]]:
         return frozenset(self.inputs.items())
+
+    @property
+    def id(self) -> str:
+        """The same for an input in every folder. The letter keeps spreadsheets from rounding it."""
+        return "p" + hashlib.sha256(json.dumps(sorted(self.key)).encode()).hexdigest()[:16]
+
+    @property
+    def cells(self) -> Inputs:
+        """The input for another program to read."""
+        path = (
+            {self.picture_key: str(self.picture.resolve())}
+            if self.picture_key and self.picture
+            else {}
+        )
+        return {**self.inputs, **path}
 
     @property
     def where(self) -> str:
@@ -68,6 +85,8 @@ class Prediction:
     answer: Answer
     text: str
     probability: float | None = None
+    whole: bool = True
+    """False if the model was stopped before it had ended."""
 
 
 @dataclass(frozen=True)

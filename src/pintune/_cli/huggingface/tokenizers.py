@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from transformers import AutoTokenizer
 
 from pintune._cli.formats.table import MOST_CHARACTERS
@@ -32,21 +31,6 @@ def tokenize(tokenizer: Any, *texts: object, **options: object) -> Any:
     if padding:
         backend.enable_padding(**padding)
     return tokens
-
-
-@torch.no_grad()
-def ignores_padding(model: Any, tokenizer: Any) -> bool:
-    """Some models, such as MobileBERT and FNet, answer differently once a text is padded.
-
-    A pin is on the text alone, so these get batches of one length.
-    """
-    options = {"return_attention_mask": True, "return_tensors": "pt", "padding_side": "right"}
-    alone = tokenize(tokenizer, ["a text"], **options)
-    width = alone["input_ids"].shape[1] + 8
-    padded = tokenize(tokenizer, ["a text"], padding="max_length", max_length=width, **options)
-    first, second = model(**alone).logits, model(**padded).logits
-    noise = max(1e-4, 4 * torch.finfo(first.dtype).eps)
-    return torch.allclose(first, second, rtol=noise, atol=noise)
 
 
 def token_limit(model: Any, tokenizer: Any) -> int:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pintune._cli.formats.pins import Pin, Prediction
 from pintune._cli.operations.model import Model
-from pintune._cli.operations.running import predictions
+from pintune._cli.operations.running import attempts
 from pintune._cli.operations.solving import Given, Solution
 from pintune._cli.report.findings import MOST_FIXES, MOST_ROWS, Change, Findings, Spread
 from pintune._cli.tasks.base import Task
@@ -33,7 +33,7 @@ def compared(found: Findings, given: Given, solution: Solution, old: Task, new: 
         usable = [pin for pin in pins if id(pin) in known and (when or not given.new_labels)]
         implied = {id(pin): task.implied(pin.answer, known[id(pin)][when]) for pin in usable}
         others = [pin for pin in pins if not implied.get(id(pin))]
-        run = zip(map(id, others), predictions(task, [pin.sample for pin in others]), strict=True)
+        run = zip(map(id, others), attempts(task, others), strict=True)
         return {key: own for key, own in implied.items() if own} | dict(run)
 
     flipped = set(map(id, solution.negative))

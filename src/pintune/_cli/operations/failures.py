@@ -22,6 +22,8 @@ def no_solution(
             advice += " If a fix is meant to overrule a kept or earlier pin, pass --replace."
     elif result.reason is Reason.ROW_LIMIT:
         advice = "They need more rows than fit in memory. Raise --memory, or fix fewer at once."
+    elif result.reason is Reason.NOT_CONFIRMED and result.diagnosis:
+        advice = f"{result.diagnosis[0].upper()}{result.diagnosis[1:]}"
     else:
         advice = (
             "Look for near-identical inputs with different answers among these, and drop or "
@@ -33,13 +35,19 @@ def no_solution(
 
 
 def over_budget(
-    holdout: Holdout, worse: Sequence[Pin], held: int, options: Options, *, probabilistic: bool
+    holdout: Holdout,
+    place: str,
+    worse: Sequence[Pin],
+    held: int,
+    options: Options,
+    *,
+    probabilistic: bool,
 ) -> RefusedError:
     flips = holdout.excess(options.max_flips, None)
     flag = f"--max-flips {options.max_flips}" if flips else f"--max-drop {options.max_drop:g}"
     excess = flips or holdout.excess(None, options.max_drop)
     figures = scores(holdout, options.confidence, probabilistic=probabilistic)
-    why = f"every pin could hold, but not within {flag}: {excess}.\n{held_out(figures)}. Now wrong:"
+    why = f"every pin could hold, but not within {flag}{place}: {excess}.\n{held_out(figures)}. Now wrong:"
     gentler = ["lower --reach"] if probabilistic and options.reach != 0 else []
     gentler += ["lower --confidence"] if options.confidence else []
     steps = ", ".join(["Pin more inputs like these with --keep", *gentler, "fix fewer at once"])

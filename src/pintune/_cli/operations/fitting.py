@@ -7,13 +7,15 @@ from pathlib import Path
 import torch
 
 from pintune._cli.console import note
+from pintune._cli.flags import served
 from pintune._cli.formats.cells import counted, is_missing, quoted
 from pintune._cli.formats.export import unguarded
 from pintune._cli.formats.reading import read_table
 from pintune._cli.formats.table import Reading, Table, Wanted
+from pintune._cli.operations.checking import Checked
 from pintune._cli.operations.model import Model
 from pintune._cli.operations.publishing import Saved
-from pintune._cli.operations.running import groups, margins, predictions
+from pintune._cli.operations.running import groups, predictions
 from pintune._cli.report.findings import Findings
 from pintune._cli.store.ledger import Round
 from pintune._cli.store.staging import staged
@@ -25,6 +27,7 @@ from pintune._cli.tasks.table import TableTask
 
 
 def fit(args: Namespace) -> tuple[TableTask, Round]:
+    serve = served(args, ())
     given = {"table": args.table, "holdout": args.holdout}
     files = {role: name for role, name in given.items() if name is not None}
     with staged(args.out, list(files.values())) as draft, torch.random.fork_rng([]):
@@ -35,6 +38,7 @@ def fit(args: Namespace) -> tuple[TableTask, Round]:
         note(*notes, *left_out)
         task = TableTask(encoder, head, NETWORKS[args.model]())
         model = Model(args.model, "table", task, args)
+        model.serve = serve
         rows, holdout = model.stated_pins(table), []
         if args.holdout is not None:
             holdout = model.stated_pins(model.table(args.holdout, labelled=True))
@@ -44,7 +48,9 @@ def fit(args: Namespace) -> tuple[TableTask, Round]:
             task.module, group.pin_set.x, group.pin_set.y, task.network.learning_rate, args.epochs
         )
 
-        found = zip(rows, margins(task, rows), strict=True)
+        found = zip(
+            rows, Checked(task, rows, [None, *model.runtimes(model.serve)]).margins, strict=True
+        )
         right = [pin for pin, margin in found if margin > head.safe_margin]
         said = predictions(task, [pin.sample for pin in holdout])
         step = Round(
@@ -54,6 +60,7 @@ def fit(args: Namespace) -> tuple[TableTask, Round]:
             learned=len(right),
             skipped=len(rows) - len(right),
             holdout=head.score([pin.answer for pin in holdout], said) if holdout else None,
+            serve=serve,
         )
         ledger = model.ledger_after(step, right)
         Saved(model, ledger, draft).report(Findings(notes=[*notes, *left_out]))

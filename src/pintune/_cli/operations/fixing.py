@@ -9,7 +9,8 @@ from pathlib import Path
 
 from pintune._cli.console import note
 from pintune._cli.figures import promises, scores
-from pintune._cli.formats.cells import counted
+from pintune._cli.flags import served
+from pintune._cli.formats.cells import counted, listed
 from pintune._cli.formats.pins import Pin
 from pintune._cli.operations.comparing import compared, spreads
 from pintune._cli.operations.model import Model
@@ -73,6 +74,10 @@ def fix(args: Namespace) -> tuple[Round, Findings]:
             survival=solution.result.variations,
             spreads=spreads(model, given, solution),
             promises=promises(ledger.pins),
+            served_holdout={
+                name: scores(held, given.confidence, probabilistic=task.probabilistic)
+                for name, held in solution.result.served_holdout.items()
+            },
         )
         if not args.no_pins:
             saved.report(compared(findings, given, solution, task, saved.task))
@@ -92,6 +97,7 @@ def _files(args: Namespace) -> dict[str, str]:
 
 
 def _read(model: Model, args: Namespace) -> Given:
+    model.serve = served(args, model.ledger.serve)
     if args.train and model.task.why_no_training:
         raise ValueError(model.task.why_no_training)
     for flag, value in {"--confidence": args.confidence, "--reach": args.reach}.items():
@@ -99,6 +105,9 @@ def _read(model: Model, args: Namespace) -> Given:
             raise ValueError(f"{flag} is for models that choose labels, and {model.name} does not")
     shapes = {key: p.shape for key, p in model.task.module.named_parameters()}
     learn, new_labels = read_fixes(model, args.learn, args.new_label)
+    if unfit := [name for name in model.serve if name not in model.task.runtimes]:
+        others = listed(model.task.runtimes)
+        raise ValueError(f"--serve {unfit[0]} is not for this kind of model, which has {others}")
     named, holdout = model.task.module.named_parameters(), []
     grown = [key for key, p in named if p.requires_grad and p.shape != shapes[key]]
     if args.holdout is not None:
@@ -126,4 +135,5 @@ def _round(model: Model, given: Given, solution: Solution) -> Round:
         new_labels=given.new_labels,
         holdout=scores(held, given.confidence, probabilistic=sure) if held else None,
         confidence=given.confidence,
+        serve=model.serve,
     )

@@ -16,6 +16,8 @@ from pintune._cli.store.folder import has_ledger, read_ledger
 from pintune._cli.store.ledger import Ledger, Round
 from pintune._cli.tasks import TASKS, task_type
 from pintune._cli.tasks.base import Task
+from pintune._runtimes.names import runtime_named
+from pintune._runtimes.served import Served
 
 
 class Model:
@@ -24,6 +26,9 @@ class Model:
         self.flags = task.reading = Reading.of(vars(args))
         self.inherited_confidence: float | None = None
         """That of a folder whose pins it learns, for later rounds to default to."""
+        self.serve: Sequence[str] = ()
+        """The runtimes in which the next round's pins must hold too."""
+        self._runtimes: dict[str, Served] = {}
 
     @classmethod
     def open(cls, name: str, args: Namespace, ledger: Ledger | None = None) -> "Model":
@@ -41,6 +46,10 @@ class Model:
             model.ledger = ledger
         return model
 
+    def runtimes(self, names: Sequence[str]) -> list[Served]:
+        """The same ones each time, so that the file that the solver checked is the one written."""
+        return [self._runtimes.setdefault(name, runtime_named(name)) for name in names]
+
     def require_kind(self, ledger: Ledger) -> None:
         if ledger.kind != (kind := self.ledger.kind):
             raise ValueError(f"{self.name} takes {kind} inputs, but the pins are on {ledger.kind}s")
@@ -57,6 +66,8 @@ class Model:
         options = self.task.remembered(learn)
         if confidence := step.confidence or self.inherited_confidence:
             options["confidence"] = confidence
+        if self.serve:
+            options["serve"] = list(self.serve)
         return self.ledger.after(step, [*learn, *keep], gone, options)
 
     def table(self, name: str, *, labelled: bool = False, main: bool = True) -> Table:

@@ -1,17 +1,14 @@
 """Run a model on samples and pins: the bridge from the user's terms to the library's."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from pintune._cli.figures import chance, level
-from pintune._cli.formats.cells import printable
 from pintune._cli.formats.pins import Pin, Prediction, Sample
 from pintune._cli.tasks.base import Task
 from pintune._pins.base import PinSet
-from pintune._tune.verification import verify
 
 
 @dataclass(frozen=True)
@@ -26,38 +23,27 @@ def groups(task: Task, pins: Sequence[Pin]) -> list[Group]:
     return [_group(task, [pins[i] for i in part]) for part in _alike(task, pins, len(pins))]
 
 
-def margins(task: Task, pins: Sequence[Pin]) -> list[float]:
-    """How far inside its bounds each pin is; it holds where that is positive.
-
-    A promised confidence is such a bound. A pin whose answer the model cannot give, such as a
-    class that it lacks, has minus infinity.
-    """
-    found = [-math.inf] * len(pins)
-    own = [(i, task.translate(pin.answer)) for i, pin in enumerate(pins)]
-    rows = [i for i, answer in own if answer is not None]
-    possible = [replace(pins[i], answer=a, recorded=False) for i, a in own if a is not None]
-    for part in _alike(task, possible, task.chunk):
-        group = _group(task, [possible[i] for i in part])
-        (slack,) = verify(task.module, group.pin_set).slack
-        for i, value in zip(part, slack.tolist(), strict=True):
-            found[rows[i]] = value * task.scale
-    return found
+def chunks(task: Task, pins: Sequence[Pin]) -> Iterator[tuple[list[int], Group]]:
+    """Like ``groups``, a few at a time, each with its positions in ``pins``."""
+    for part in _alike(task, pins, task.chunk):
+        yield part, _group(task, [pins[i] for i in part])
 
 
 def predictions(task: Task, samples: Sequence[Sample]) -> list[Prediction]:
+    return _in_parts(task.predict, samples, task.shapes(samples), task.chunk)
+
+
+def attempts(task: Task, pins: Sequence[Pin]) -> list[Prediction]:
+    return _in_parts(task.attempt, pins, task.shapes([pin.sample for pin in pins]), task.chunk)
+
+
+def _in_parts(
+    run: Callable[[list[Any]], list[Prediction]], rows: Sequence[Any], keys: Any, most: int
+) -> list[Prediction]:
     found: dict[int, Prediction] = {}
-    for part in _parts(task.shapes(samples), task.chunk):
-        found.update(zip(part, task.predict([samples[i] for i in part]), strict=True))
-    return [found[i] for i in range(len(samples))]
-
-
-def shortfall(task: Task, pin: Pin, said: Prediction) -> str:
-    """In words, how a broken pin fails."""
-    answer = task.translate(pin.answer)
-    if pin.confidence and answer and answer.is_met_by(said) and said.probability is not None:
-        now = chance(said.probability, pin.confidence)
-        return f"{pin}, but the model gives that {now}, and {level(pin.confidence)} was promised"
-    return f"{pin}, but the model says {printable(said.text)}"
+    for part in _parts(keys, most):
+        found.update(zip(part, run([rows[i] for i in part]), strict=True))
+    return [found[i] for i in range(len(rows))]
 
 
 def _group(task: Task, pins: Sequence[Pin]) -> Group:

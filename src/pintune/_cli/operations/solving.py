@@ -75,6 +75,7 @@ def solve(model: Model, given: Given, reference: object = None) -> Solution:
         learning_rate=args.learning_rate,
         memory=int(args.memory * 2**30),
         distributed=args.distributed,
+        runtimes=model.runtimes(model.serve),
         confirm=False,  # Every pin is run from the saved files.
     )
     # The library refuses two kept pins that disagree. Where one is the ledger's, that one stands.
@@ -107,10 +108,12 @@ def _attempt(model: Model, given: Given, options: Options) -> Solution:
     try:
         result = (train if model.args.train else tune)(task.module, learn, keep, options)
     except TuningError as error:
-        if (failed := error.result) and failed.holdout and failed.reason is Reason.OVER_BUDGET:
-            worse = _pins_at(failed.holdout.negative, parts["holdout"])
+        if (failed := error.result) and failed.reason is Reason.OVER_BUDGET:
+            budget = options.max_flips, options.max_drop
+            place, over = next(own for own in failed._holdouts.items() if own[1].excess(*budget))
+            worse = _pins_at(over.negative, parts["holdout"])
             raise failures.over_budget(
-                failed.holdout, worse, held, options, probabilistic=task.probabilistic
+                over, place, worse, held, options, probabilistic=task.probabilistic
             ) from error
         if failed is None or not failed.conflicts:
             raise
@@ -137,7 +140,9 @@ def _solution(result: Result, parts: Mapping[str, Sequence[Group]]) -> Solution:
     held = result.holdout
     changes = (held.negative, held.positive, held.unsure) if held else ((), (), ())
     worse, better, unsure = (_pins_at(places, parts["holdout"]) for places in changes)
-    result = replace(result, pins=())  # They hold the encoded inputs, and the solver's caches.
+    result = replace(
+        result, pins=(), served={}
+    )  # They hold the encoded inputs, and the solver's caches.
     return Solution(result, skipped, replaced, worse, better, unsure, promised, probabilities)
 
 

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pintune._cli.console import note
+from pintune._cli.flags import served
 from pintune._cli.formats.cells import counted, listed, quoted
 from pintune._cli.formats.pins import Pin
+from pintune._cli.operations.checking import Checked
 from pintune._cli.operations.model import Model
-from pintune._cli.operations.running import margins, predictions
+from pintune._cli.operations.running import predictions
 from pintune._cli.store.folder import has_ledger, read_ledger
 
 
@@ -17,6 +19,7 @@ def read_fixes(model: Model, name: str, declared: Sequence[str]) -> tuple[list[P
     if has_ledger(name):
         ledger = read_ledger(name)
         model.read_as(ledger)
+        model.serve = served(model.args, [*model.serve, *ledger.serve])
         if model.args.confidence is None:
             model.inherited_confidence = ledger.confidence
         if not (pins := list(ledger.pins)):
@@ -52,7 +55,7 @@ def read_keep(model: Model, name: str) -> list[Pin]:
 def _as_confident(model: Model, name: str, pins: Sequence[Pin]) -> list[Pin]:
     """A pin to keep that lacks its confidence on this model may still keep its label."""
     promised = [pin for pin in pins if pin.confidence]
-    found = zip(promised, margins(model.task, promised), strict=True)
+    found = zip(promised, Checked(model.task, promised).margins, strict=True)
     if lacking := {id(pin) for pin, margin in found if margin <= 0}:
         note(
             f"{model.name} lacks the promised confidence for {counted(len(lacking), 'pin')} of "

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
+from typing import Any
 
 from pintune._cli.formats.pins import Pin, Prediction
 from pintune._solver.outcome import Iteration
@@ -58,3 +59,5 @@ class Findings:
     """For ``fixes``, ``pins`` and ``holdout``, where there are any."""
     promises: str = ""
     """A clause on the pins that have a confidence."""
+    served_holdout: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """By runtime, the scores of the old model and the new one there."""

@@ -14,6 +14,7 @@ from pintune._cli.report.findings import MOST_ROWS, Findings
 from pintune._cli.report.summary import ROLES
 from pintune._cli.store.ledger import Ledger
 from pintune._cli.tasks.base import Task
+from pintune._runtimes.names import NAMED, not_promised
 from pintune._tune.holdout import SURE
 
 _THUMBNAIL = (144, 144)
@@ -50,6 +51,8 @@ def render(name: str, task: Task, ledger: Ledger, margins: list[float], found: F
         name=name,
         task=task,
         rounds=ledger.rounds,
+        served={name: NAMED[name].title for name in ledger.serve},
+        not_promised=not_promised(ledger.serve),
         found=found,
         platform=f"{weight.device.type}, {str(weight.dtype).removeprefix('torch.')}",
         step=ledger.rounds[-1] if ledger.rounds and not found.undone else None,

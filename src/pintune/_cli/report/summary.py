@@ -22,6 +22,7 @@ def lines(step: Round, found: Findings) -> Iterator[str]:
         yield warning(found.warning)
     learned = counted(step.learned, "fix")
     yield f"Learned {learned}. {holding(step.pins)} on the saved files{found.promises}."
+    yield " ".join(figures.places(["torch", *step.serve]))
     if found.skipped:
         yield f"Skipped {counted(step.skipped, 'row')} of --keep that the model already got wrong."
     if found.replaced:
@@ -49,6 +50,8 @@ def _unpinned(step: Round, found: Findings) -> Iterator[str]:
             threshold = figures.level(held["threshold"])
             line += f"; {counted(held['unsure'], 'row')} fell below a confidence of {threshold}"
         yield f"{line}. Intervals are of 95%."
+        for name, own in found.served_holdout.items():
+            yield f"In {name}: {figures.held_out(own)}."
         return
     if found.estimate:
         yield f"Estimate: {found.estimate}."
@@ -71,6 +74,8 @@ def record(step: Round, found: Findings) -> dict[str, Any]:
         "new_labels": step.new_labels,
         "skipped_rows": [pin_record(pin) for pin in found.skipped],
         "confidence": step.confidence,
+        "runtimes": ["torch", *step.serve],
+        "served_holdout": found.served_holdout or None,
         "median_confidence": medians or None,
         "variations": figures.survival_record(found.survival),
         "estimate": figures.estimate_record(found.estimate),

@@ -20,7 +20,7 @@ from pintune._cli.store.pin_lines import dump_pins, read_pins
 from pintune._cli.tasks import TASKS
 
 FORMAT, VERSION = "pintune-ledger", 2
-_WITHOUT_CONFIDENCE = 1  # The version of a folder that promises none, for older readers.
+_PLAIN = 1  # The version of a folder that promises no confidence and no runtime, for older readers.
 _HOME, _LEDGER, _PINS = "pintune", "ledger.json", "pins.jsonl"
 _PIN_LISTS = ("removed", "raised")
 _APART = (*_PIN_LISTS, "patch", "measures")
@@ -64,8 +64,8 @@ def write_ledger(ledger: Ledger, folder: Path) -> None:
         "rounds": [round_record(step) for step in ledger.rounds],
         "files": {name: _file_checksum(home / name) for name in contents},
     }
-    promises = ledger.confidence or any(pin.confidence for pin in stored)
-    version = VERSION if promises else _WITHOUT_CONFIDENCE
+    promises = ledger.confidence or ledger.serve or any(pin.confidence for pin in stored)
+    version = VERSION if promises else _PLAIN
     write_document(home / _LEDGER, FORMAT, version, {**index, "checksum": _checksum(index)})
 
 

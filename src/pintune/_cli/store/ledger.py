@@ -30,6 +30,8 @@ class Round:
     holdout: Mapping[str, Any] | None = None
     confidence: float | None = None
     """What it promised of its fixes, and of the kept pins that had as much."""
+    serve: Sequence[str] = field(default_factory=list)
+    """The runtimes in which it checked the pins, beside PyTorch."""
     time: str = field(default_factory=_now)
     pintune: str = __version__
     removed: Sequence[Pin] = ()
@@ -52,7 +54,7 @@ class Ledger:
     kind: str
     """Its task's key in ``tasks.TASKS``."""
     options: Mapping[str, Any] = field(default_factory=dict)
-    """What later commands default to: column names, other reading options, and a confidence."""
+    """What later commands default to: column names, reading options, a confidence, runtimes."""
     pins: Sequence[Pin] = ()
     rounds: Sequence[Round] = ()
 
@@ -60,6 +62,11 @@ class Ledger:
     def confidence(self) -> float | None:
         """What a further round promises, unless it is told otherwise."""
         return self.options.get("confidence")
+
+    @property
+    def serve(self) -> Sequence[str]:
+        """The runtimes in which the pins hold too."""
+        return self.options.get("serve", [])
 
     def after(
         self,

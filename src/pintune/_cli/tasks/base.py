@@ -1,5 +1,6 @@
 """All that the commands know of a model: its files, its columns, its answers and its pins."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pintune._cli.formats.pins import Answer, Pin, Prediction, Sample
 from pintune._cli.formats.table import Names, Reading, Table, preferring
 from pintune._cli.huggingface.checkpoint import Checkpoint
 from pintune._pins.base import PinSet
+from pintune._runtimes.names import NAMED
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,13 @@ class Task(ABC):
     """How many samples to encode at once where they need not all be in memory."""
     most_varied: ClassVar[int] = 0
     """How many fixes of a round get ``variations``."""
+    runtimes: ClassVar[Sequence[str]] = tuple(NAMED)
+    """What ``--serve`` may name."""
+    exported: ClassVar[Sequence[str]] = ()
+    """What the user of an exported file must know."""
 
     module: Any
+    _served: Any = None
     reading = Reading()
     """The flags, and where there are none, what the folder remembers."""
     label_column = "label"
@@ -86,6 +93,33 @@ class Task(ABC):
     @property
     def label_names(self) -> Names:
         return preferring(self.reading.label_column, self.label_column)
+
+    @property
+    def answering(self) -> Any:
+        """The module for ``predict`` to run."""
+        return self.module if self._served is None else self._served
+
+    def through(self, served: Any) -> "Task":
+        """This task, with its predictions from an exported or quantised model."""
+        task = copy.copy(self)
+        task._served = served
+        return task
+
+    def attempt(self, pins: Sequence[Pin]) -> list[Prediction]:
+        """Like ``predict``, with as much of each answer as it takes to judge the pin."""
+        return self.predict([pin.sample for pin in pins])
+
+    def stated(self, table: Table, position: int) -> list[Prediction | None]:
+        """Another server's predictions, from a column; ``None`` where a row gives none."""
+        return [own and Prediction(own, str(own)) for own in self.answers(table, position)]
+
+    def outwardly(self, answer: Answer) -> Answer:
+        """What can be seen of ``answer`` in a server's predictions."""
+        return answer
+
+    def cautions(self, pins: Sequence[Pin]) -> list[str]:
+        """Usual ways of serving the model under which these may not hold."""
+        return []
 
     @property
     def probabilistic(self) -> bool:

@@ -47,7 +47,7 @@ class Classifier(Task):
         return self.head.pin_set(self.encode(samples), answers, recorded)
 
     def predict(self, samples: Sequence[Sample]) -> list[Prediction]:
-        return self.head.predict(outputs(self.module, self.encode(samples)), self.reading)
+        return self.head.predict(outputs(self.answering, self.encode(samples)), self.reading)
 
     def add_labels(
         self, name: str, declared: Sequence[str], pins: Sequence[Pin], cells: list[tuple[Cell, str]]

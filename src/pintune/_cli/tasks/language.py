@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from transformers.models.auto import modeling_auto as models
@@ -19,7 +19,7 @@ from pintune._cli.huggingface.checkpoint import Checkpoint
 from pintune._cli.tasks.base import Measurement
 from pintune._cli.tasks.pretrained import Pretrained
 from pintune._errors import RowError
-from pintune._language import corpus
+from pintune._language import corpus, settings
 from pintune._language.completions import Completions
 from pintune._language.prompts import Encoded
 
@@ -39,10 +39,9 @@ class Completion(Answer):
     exact = False
 
     def is_met_by(self, prediction: Prediction) -> bool:
-        # A prediction has a fixed number of tokens, so it may stop short of what is wanted.
-        said = str(prediction.answer)[: len(self.completion)]
-        stopped = prediction.text == self.completion or len(said) < len(self.completion)
-        return self.completion.startswith(said) and (stopped or not self.end)
+        if self.end:
+            return prediction.whole and prediction.text == self.completion
+        return str(prediction.answer).startswith(self.completion)
 
     def __str__(self) -> str:
         return self.completion
@@ -56,6 +55,7 @@ class LanguageTask(Pretrained):
     label_column = "completion"
     advice = "Name the columns with --text-column and --label-column."
     why_no_training = "--train is not for language models; use pintune.protect for those"
+    runtimes = ("int8", "int4", "bf16")
     caveats = (
         "Only greedy decoding of the pinned prompts is checked. Sampling, beam search and any "
         "other wording may give other answers.",
@@ -69,7 +69,7 @@ class LanguageTask(Pretrained):
         return checkpoint.declares(own, "ForCausalLM", "LMHeadModel")
 
     def columns(self) -> tuple[list[Names], list[Names]]:
-        return [preferring(self.reading.text_column, "prompt")], [("subject",)]
+        return [preferring(self.reading.text_column, PLAIN, CHAT)], [("subject",)]
 
     def samples(self, table: Table) -> list[Sample]:
         position = table.position(self.columns()[0][0])
@@ -99,16 +99,29 @@ class LanguageTask(Pretrained):
         return pins
 
     def predict(self, samples: Sequence[Sample]) -> list[Prediction]:
-        (prompts, chat), count = _prompts(samples), self.reading.tokens or RECORDED_TOKENS
-        with _located(samples):
-            pins = Completions.record(self.module, self.processor, prompts, count, chat=chat)
-        return [
-            Prediction(
-                Completion(self._text(prompt, said), tokens=tuple(said)),
-                self._text(prompt, said, skip_special_tokens=True),
-            )
-            for prompt, said in zip(*pins._tokens(torch.arange(len(pins))), strict=True)
-        ]
+        return self._said(samples, self.reading.tokens or RECORDED_TOKENS)
+
+    def attempt(self, pins: Sequence[Pin]) -> list[Prediction]:
+        samples, answers = [pin.sample for pin in pins], cast(Any, [pin.answer for pin in pins])
+        wanted = self.pin_set(samples, answers, False)._tokens(torch.arange(len(pins)))[1]
+        counts = [max(len(own), self.reading.tokens or RECORDED_TOKENS) for own in wanted]
+        found: dict[int, Prediction] = {}
+        for count in set(counts):
+            rows = [row for row, own in enumerate(counts) if own == count]
+            found.update(zip(rows, self._said([samples[i] for i in rows], count), strict=True))
+        return [found[row] for row in range(len(pins))]
+
+    def outwardly(self, answer: Answer) -> Answer:
+        """A recorded completion may have its end token, which a server leaves out."""
+        for token in settings.end_tokens(self.module):
+            if (text := str(answer)).endswith(end := self.processor.decode([token])) and end:
+                return Completion(text.removesuffix(end), end=True)
+        return answer
+
+    def cautions(self, pins: Sequence[Pin]) -> list[str]:
+        chats = [pin.sample.texts[0] for pin in pins if CHAT in pin.sample.inputs]
+        caution = Encoded.of(self.processor, chats[0], True).caution if chats else None
+        return [caution] if caution else []
 
     def review(self, learn: Sequence[Pin]) -> list[str]:
         """A spreadsheet makes it easy to lose the space at the start of a completion."""
@@ -148,7 +161,23 @@ class LanguageTask(Pretrained):
         known = tokens and max(tokens) < self.module.get_input_embeddings().num_embeddings
         if not known or self._text(prompt.ids, tokens) != answer.completion:
             tokens = prompt.continued(self.processor, answer.completion)
-        return tokens + (prompt.end(self.processor) if answer.end else [])
+        ending = prompt.end(self.processor) if answer.end else []
+        for token in ending:
+            settings.require_stop(self.module, token)
+        return tokens + ending
+
+    def _said(self, samples: Sequence[Sample], count: int) -> list[Prediction]:
+        (prompts, chat), ends = _prompts(samples), settings.end_tokens(self.module)
+        with _located(samples):
+            pins = Completions.record(self.answering, self.processor, prompts, count, chat=chat)
+        return [
+            Prediction(
+                Completion(self._text(prompt, said), tokens=tuple(said)),
+                self._text(prompt, said, skip_special_tokens=True),
+                whole=said[-1] in ends,
+            )
+            for prompt, said in zip(*pins._tokens(torch.arange(len(pins))), strict=True)
+        ]
 
     def _text(self, prompt: list[int], tokens: list[int], **options: bool) -> str:
         """Decoded after the prompt, since some tokenizers drop a text's first space."""

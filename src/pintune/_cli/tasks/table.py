@@ -27,6 +27,11 @@ class TableTask(Classifier):
     sample_type = TableRow
     input_names = None
     advice = "If it has no header row, pass --no-header."
+    exported = (
+        "the ONNX file takes a float32 vector for each row, in the order of the columns in "
+        f"{DESCRIPTION}. A number is (value − mean) / scale, or 0 if it is missing, and with "
+        '"gaps" a 1 follows if it is missing, else a 0. A category is one-hot, in lower case',
+    )
     chunk = 16384
 
     def __init__(

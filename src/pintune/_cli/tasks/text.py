@@ -11,7 +11,7 @@ from transformers.models.auto import modeling_auto as models
 from pintune._cli.formats.pins import Pin, Sample
 from pintune._cli.formats.table import Names, Table, preferring
 from pintune._cli.huggingface.checkpoint import Checkpoint
-from pintune._cli.huggingface.tokenizers import ignores_padding, token_limit, tokenize
+from pintune._cli.huggingface.tokenizers import token_limit, tokenize
 from pintune._cli.tasks.pretrained import PretrainedClassifier
 from pintune._cli.variations.texts import variations
 
@@ -46,7 +46,6 @@ class TextTask(PretrainedClassifier):
                 raise ValueError("it has no padding token; set pad_token_id in its config.json")
             tokenizer.pad_token = tokenizer.convert_ids_to_tokens(module.config.pad_token_id)
         self.most_tokens = token_limit(module, tokenizer)
-        self.may_pad = ignores_padding(module, tokenizer)
 
     def columns(self) -> tuple[list[Names], list[Names]]:
         text = preferring(self.reading.text_column, _TEXT)
@@ -63,13 +62,8 @@ class TextTask(PretrainedClassifier):
             for row in table.rows
         ]
 
-    def shapes(self, samples: Sequence[Sample]) -> Sequence[object]:
-        if self.may_pad:
-            return super().shapes(samples)
-        return [(_PAIR in s.inputs, self.encode([s])["input_ids"].shape) for s in samples]
-
     def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
-        """A right-padded batch. The samples are all single texts, or all pairs."""
+        """The tokenizer's own batch. The samples are all single texts, or all pairs."""
         pairs = _PAIR in samples[0].inputs
         tokens = tokenize(
             self.processor,
@@ -79,7 +73,6 @@ class TextTask(PretrainedClassifier):
             # One token too many shows that a text is too long, without holding all of it.
             max_length=self.most_tokens + (0 if self.reading.truncate else 1),
             padding=len(samples) > 1,
-            padding_side="right",
             return_attention_mask=True,
             return_tensors="pt",
         )

@@ -1,0 +1,33 @@
+"""Print the inputs of a folder's pins, to send to any server.
+
+Give its answers, in a column "prediction", to verify --predictions.
+"""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", help="a folder that pintune wrote")
+    parser.add_argument("--jsonl", action="store_true", help="print JSON Lines, and not CSV")
+
+
+def run(args: argparse.Namespace) -> int:
+    from pintune._cli.console import data_stream, note, say_json
+    from pintune._cli.formats.cells import counted
+    from pintune._cli.formats.export import PIN_ID, write_csv
+    from pintune._cli.store.folder import read_ledger
+
+    samples = {pin.sample.id: pin.sample for pin in read_ledger(args.folder).pins}
+    records = [{PIN_ID: key, **sample.cells} for key, sample in samples.items()]
+    if args.jsonl:
+        for record in records:
+            say_json(record)
+        return 0
+    columns = list(dict.fromkeys([PIN_ID, *(key for record in records for key in record)]))
+    rows = ([record.get(key) for key in columns] for record in records)
+    if guarded := write_csv([columns, *rows], data_stream()):
+        note(
+            f"{counted(guarded, 'text')} got an apostrophe in front, so that no spreadsheet takes "
+            "it for a formula. Take that off before you send it to a server, or use --jsonl"
+        )
+    return 0

@@ -1,0 +1,38 @@
+"""A pin holds if it does alone. A batch decides only where it is shown to make no difference."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pintune._pins.bound import BoundPins
+from pintune._runtimes.base import Runtime
+
+TIGHTEST, SPREAD = 4, 4  # The first pins to be run alone.
+DOUBT = 3  # So is every pin within this many times the largest effect that a batch has had,
+LEAST_EFFECT = 1 / 32  # or this share of the noise: a few units in the last place.
+MOST_EFFECT = 16  # Past this many times the noise, it isn't rounding, and all are run alone.
+
+
+def verdict(bound: BoundPins, pins: Tensor, runtime: Runtime) -> Tensor:
+    return alone(bound, pins, runtime, bound.slack(pins, runtime))
+
+
+def alone(bound: BoundPins, pins: Tensor, runtime: Runtime, batched: Tensor) -> Tensor:
+    """The ``batched`` slack of ``pins``, corrected wherever its sign could be the batch's doing."""
+    if not len(pins) or not runtime.batches:
+        return batched
+    spread, slack = bound.numbering.spread, batched.clone()
+    noise = spread([traits.noise for traits in bound.traits])[pins]
+    usual = spread([room.usual for room in bound.rooms(None)])[pins]
+    tightest = (slack.abs() / usual).topk(min(TIGHTEST, len(pins)), largest=False).indices
+    others = torch.arange(SPREAD) * len(pins) // SPREAD
+    todo, doubt = torch.cat([tightest, others]).unique(), LEAST_EFFECT * noise
+    waiting = torch.ones(len(pins), dtype=torch.bool)
+    while len(todo):
+        slack[todo], waiting[todo] = bound.slack(pins[todo], runtime, alone=True), False
+        effect = (slack - batched)[todo].abs().nan_to_num(0, math.inf)
+        rounding = bool((effect <= MOST_EFFECT * noise[todo]).all())
+        doubt = doubt.clamp(min=DOUBT * float(effect.max()) if rounding else math.inf)
+        todo = (waiting & (slack.abs() < doubt)).nonzero()[:, 0]
+    return slack

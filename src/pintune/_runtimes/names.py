@@ -1,0 +1,57 @@
+"""The runtimes that have names. The command line imports this before it has need of torch."""
+
+import importlib.util
+import pkgutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pintune._runtimes.served import Served
+
+
+@dataclass(frozen=True)
+class Named:
+    home: str
+    title: str
+    caveat: str
+    extra: str = ""
+    packages: Sequence[str] = ()
+
+
+_ONNX = {"extra": "onnx", "packages": ("onnxruntime", "onnx", "onnxscript")}
+_TORCHAO = {"extra": "torchao", "packages": ("torchao",)}
+_OTHER_QUANTISERS = "another quantiser, group size or kernel, such as bitsandbytes, GPTQ or GGUF"
+NAMED = {
+    "onnx": Named("onnx:Onnx", "ONNX Runtime", "another export or execution provider", **_ONNX),
+    "onnx-int8": Named(
+        "onnx:Onnx",
+        "ONNX Runtime in int8",
+        "another CPU's int8 kernels, or batch sizes above 1, as dynamic quantisation takes its "
+        "scales from the whole batch",
+        **_ONNX,
+    ),
+    "int8": Named("quantised:Narrowed", "torchao's int8", _OTHER_QUANTISERS, **_TORCHAO),
+    "int4": Named("quantised:Narrowed", "torchao's int4", _OTHER_QUANTISERS, **_TORCHAO),
+    "bf16": Named("quantised:Narrowed", "bfloat16", "another device's bfloat16 kernels"),
+}
+
+
+def require_installed(name: str) -> Named:
+    if name not in NAMED:
+        raise ValueError(f"{name!r} is no runtime; they are {', '.join(NAMED)}")
+    for package in NAMED[name].packages:
+        if importlib.util.find_spec(package) is None:
+            raise ValueError(
+                f"{name} needs {package}: install the extra, with "
+                f'pip install ".[{NAMED[name].extra}]" in a checkout of pintune'
+            )
+    return NAMED[name]
+
+
+def runtime_named(name: str) -> "Served":
+    return pkgutil.resolve_name(f"pintune._runtimes.{require_installed(name).home}")(name)
+
+
+def not_promised(names: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(NAMED[name].caveat for name in names if name in NAMED))

@@ -1,0 +1,175 @@
+"""ONNX Runtime on the CPU, with torch's exporter and dynamic quantisation to int8."""
+
+import logging
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pintune._files import FilePath
+from pintune._model.calling import Caller
+from pintune._model.evaluator import Evaluator
+from pintune._model.precision import widened
+from pintune._runtimes.served import Served
+
+OUTPUT = "logits"
+
+
+class OnnxModel(nn.Module):
+    """An ONNX file, called as its PyTorch model is. Each sample is run alone."""
+
+    main_input_name = "input_ids"  # So a text is run without its padding, as in transformers.
+
+    def __init__(self, path: Path, home: object = None) -> None:
+        import onnxruntime
+
+        super().__init__()
+        self._path, self._home = path, home  # A temporary folder lasts as long as this does.
+        self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        self._names = [given.name for given in self._session.get_inputs()]
+        outputs = [given.name for given in self._session.get_outputs()]
+        self._output = OUTPUT if OUTPUT in outputs else outputs[0]
+
+    def forward(self, *args: Tensor, **named: Tensor) -> Tensor:
+        named |= dict(zip(self._names, args, strict=False))
+        if lacking := [name for name in self._names if name not in named]:
+            raise ValueError(f"it takes {', '.join(lacking)}, which these inputs lack")
+        arrays = {name: _widened(named[name]).numpy() for name in self._names}
+        rows = zip(*(array[:, None] for array in arrays.values()), strict=True)
+        feeds = (dict(zip(arrays, row, strict=True)) for row in rows)
+        return torch.cat([torch.from_numpy(self._session.run([self._output], f)[0]) for f in feeds])
+
+    def save(self, path: FilePath) -> None:
+        """Write the very file that was checked."""
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(self._path, path)
+
+
+class OnnxFile(Served):
+    """A file as it is. The PyTorch model only shows how to call it."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        super().__init__(name)
+        self.path = path
+
+    def convert(self, evaluator: Evaluator) -> OnnxModel:
+        if not self.path.is_file():
+            raise ValueError(f"{self.path}: no such file")
+        with self.explaining(f"can't be loaded from {self.path}"):
+            return OnnxModel(self.path)
+
+    def caller(self, call: Caller) -> Caller:
+        return Caller(self.model)
+
+
+class Onnx(Served):
+    """The graph is exported once, and gets new weights whenever they have changed."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._quantised = name == "onnx-int8"
+        self.file = Path("onnx", "model_quantized.onnx" if self._quantised else "model.onnx")
+        self._graph: Any = None
+
+    def convert(self, evaluator: Evaluator) -> OnnxModel:
+        if evaluator.readout._causal:
+            raise ValueError(f"{self.name} is not for language models; they have int8, int4, bf16")
+        home = tempfile.TemporaryDirectory(prefix="pintune-")
+        path, module = Path(home.name, "model.onnx"), _Positional(evaluator)
+        with _quietly(), widened(module), evaluator.call.fresh.kept():
+            with self.explaining("can't export the model"):
+                self._graph = self._graph or _exported(module, evaluator)
+                proto = _with_weights(self._graph, module.state_dict())
+            with self.explaining("can't write the model"):
+                (_write_int8 if self._quantised else _write)(proto, path)
+        with self.explaining("can't load the exported model"):
+            return OnnxModel(path, home)
+
+    def caller(self, call: Caller) -> Caller:
+        return Caller(self.model)
+
+
+class _Positional(nn.Module):
+    """The model as a function from its input tensors to its outputs."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        super().__init__()
+        self.model, self._call, self._inputs = (
+            evaluator.call.model,
+            evaluator.call,
+            evaluator.inputs,
+        )
+        self.training = False
+
+    def forward(self, *leaves: Tensor) -> Tensor:
+        return self._call.plainly(self._inputs.assemble(leaves))
+
+
+def _exported(module: nn.Module, evaluator: Evaluator) -> Any:
+    """On two samples of different lengths if there are such, so that neither size is fixed."""
+    inputs, call = evaluator.inputs, evaluator.call
+    rows = torch.stack([evaluator.lengths.argmin(), evaluator.lengths.argmax()])
+    leaves = [call.placed(leaf, evaluator.traits.cast) for leaf in inputs.take(rows)]
+    axes = [
+        {0: "batch", 1: "tokens"} if inputs.is_sequence(v) else {0: "batch"} for v in inputs.leaves
+    ]
+    numbered = [f"input_{i}" for i in range(len(leaves))] if len(leaves) > 1 else ["input"]
+    program = torch.onnx.export(
+        module,
+        tuple(leaves),
+        input_names=list(inputs.keys or numbered),
+        output_names=[OUTPUT],
+        dynamic_shapes=(tuple(axes),),
+        optimize=False,  # It would fold the weights, and lose their names.
+        verbose=False,
+    )
+    assert program is not None
+    return program.model
+
+
+def _with_weights(graph: Any, weights: Mapping[str, Tensor]) -> Any:
+    from onnxscript import ir, optimizer
+
+    graph = graph.clone()
+    for name, value in graph.graph.initializers.items():
+        if name in weights:
+            value.const_value = ir.tensor(weights[name].cpu().numpy(), name=name)
+    optimizer.optimize(graph)
+    for node in graph.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with the paths of this machine.
+    return ir.to_proto(graph)
+
+
+def _write(proto: Any, path: Path) -> None:
+    path.write_bytes(proto.SerializeToString())
+
+
+def _write_int8(proto: Any, path: Path) -> None:
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    del proto.graph.value_info[:]  # The quantiser transposes some weights, and not their shapes.
+    quantize_dynamic(proto, path, weight_type=QuantType.QInt8)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    narrow = tensor.is_floating_point() and tensor.itemsize < 4
+    return (tensor.float() if narrow else tensor).cpu()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter and the quantiser log pages of advice that a user can't act on."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,35 @@
+"""How much slack the solver must leave for a runtime that computes with other numbers."""
+
+import torch
+from torch import Tensor
+
+from pintune._solver.working import WorkingSet
+
+TIGHT = 0.25  # The share of the pins that shows how much gaps vary. Sure pins vary less.
+JITTERS = 1.0  # Of room beyond a pin's gap. It grows by as much with each round that falls short.
+
+
+class Allowance:
+    """A pin's *gap* is the slack that the solver sees less that in the runtime.
+
+    Part of it comes from the frozen layers, and stays. The rest is drawn anew whenever the tuned
+    weights round otherwise. Every pin gets room for both, or mending some would break others.
+    """
+
+    def __init__(self, working: WorkingSet) -> None:
+        self._working = working
+        self._gap: Tensor | None = None
+        self._rounds = 0
+
+    def make(self, seen: Tensor, real: Tensor) -> None:
+        working, pins = self._working, self._working.wanted
+        gap = (seen - real).nan_to_num(0, 0, 0)
+        change = gap if self._gap is None else gap - self._gap
+        self._gap, self._rounds = gap, self._rounds + 1
+        tight = seen.minimum(real).argsort()[: max(8, int(TIGHT * len(pins)))]
+        jitter = float(change[tight].abs().quantile(0.5))
+        least = gap + JITTERS * self._rounds * jitter
+        # A tie in the runtime is a gap that no jitter covers.
+        least = least + working.goals.usual[pins] * (real <= 0)
+        working.goals.require(pins, least, torch.full_like(least, jitter))
+        working.admit(pins[working.short(pins)], len(pins))
