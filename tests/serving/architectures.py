@@ -14,13 +14,14 @@ from pathlib import Path
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from pintune._cli.main import main
 from tests.cli.kit import WORDS, write
 
 WINDOW = 8
 LENGTHS = (2, 3, 5, 6, 7, 9, 12, 17, 26, 37)  # In words, on both sides of every window.
+VOCABULARY = 120
 SPECIAL = {"bos": 0, "pad": 1, "eos": 2, "unk": 3}
 SIZES = {
     32: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size word_embed_proj_dim "
@@ -75,11 +76,13 @@ CASES += [("text-generation", kind) for kind in GENERATORS]
 
 
 def tokenizer(ends=True, **options):
+    """Byte-level, since some model types insist on their own class of tokenizer."""
     names = {f"{role}_token": f"<{role}>" for role in SPECIAL}
-    backend = Tokenizer(
-        models.WordLevel({word: i for i, word in enumerate([*names.values(), *WORDS])}, "<unk>")
-    )
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    merges = [*map(tuple, WORDS), *(("Ġ", word) for word in WORDS)]
+    pieces = [*names.values(), *sorted(set("Ġ".join(WORDS))), *map("".join, merges)]
+    backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     backend.post_processor = processors.TemplateProcessing(
         "<bos> $A" + " <eos>" * ends, special_tokens=[("<bos>", 0), ("<eos>", 2)]
     )
@@ -93,7 +96,7 @@ def tiny(task, kind, seed=0, **settings):
     tokens = {f"{role}_token_id": i for role, i in SPECIAL.items() if role != "unk"}
     if task == "text-classification":
         sizes |= {"num_labels": 3, "decoder_start_token_id": 1}
-    given = {"vocab_size": 4 + len(WORDS)} | sizes | wide | tokens | OWN.get(kind, {}) | settings
+    given = {"vocab_size": VOCABULARY} | sizes | wide | tokens | OWN.get(kind, {}) | settings
     torch.manual_seed(seed)
     return AUTO[task].from_config(transformers.AutoConfig.for_model(kind, **given)).eval()
 
@@ -113,7 +116,7 @@ def served(task, folder, inputs):
             answers.append(pipe(text)[0]["label"])
         else:
             said = pipe(text, do_sample=False, max_new_tokens=4, return_full_text=False)
-            answers.append(said[0]["generated_text"])
+            answers.append(said[0]["generated_text"].strip())
     return answers
 
 
@@ -142,7 +145,7 @@ def trial(task, kind, home, seed=0):
         return remarks.getvalue().rpartition("pintune: ")[2].strip()
     assert f"All {len(new + old)} pins hold" in said.getvalue(), said.getvalue()
     after = served(task, out, new + old)
-    assert all(map(str.startswith, after, wanted)), (after, wanted)
+    assert all(map(str.startswith, after, map(str.strip, wanted))), (after, wanted)
     assert after[len(new) :] == before[len(new) :], (after, before)
     return None
 

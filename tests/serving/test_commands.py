@@ -186,9 +186,9 @@ def test_a_language_model():
         part.save_pretrained("m")
     learn = write("l.csv", "prompt,completion", [(tiny.PROMPTS[0], " Oslo")])
     given = "fix", "m", "--learn", learn, "--end", "--out", "v"
-    assert "which has int8, int4" in run(*given, "--serve", "onnx", code=2).err
+    assert 'which has "int8", "int4"' in run(*given, "--serve", "onnx", code=2).err
     assert run(*given, "--serve", "int4", "--json").json["runtimes"] == ["torch", "int4"]
     (row,) = run("pins", "v").rows
-    for said, code in ((" Oslo", 0), (" Os", 1), (" Oslo and", 1)):
+    for said, code in ((" Oslo", 0), ("Oslo", 0), (" Os", 1), (" Oslo and", 1)):
         write("a.csv", "pin_id,prediction", [(row["pin_id"], said)])
         run("verify", "--predictions", "a.csv", "--pins", "v", code=code)

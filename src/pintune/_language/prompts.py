@@ -1,5 +1,6 @@
 """From the texts of prompts and completions to token ids."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,11 +23,6 @@ class Encoded:
 
     @classmethod
     def of(cls, tokenizer: Any, prompt: Prompt, chat: bool) -> "Encoded":
-        dates: dict[str, str] = {}
-
-        def now(form: str) -> str:
-            return dates.setdefault(form, datetime.now().strftime(form))
-
         if chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, str):
@@ -35,13 +31,13 @@ class Encoded:
             # As in a pipeline, a last message of the assistant's is the start of its answer.
             begun = bool(prompt) and prompt[-1].get("role") == "assistant"
             ending = {"add_generation_prompt": not begun, "continue_final_message": begun}
-            text, chat = _rendered(tokenizer, prompt, strftime_now=now, **ending), True
+            text, chat = _rendered(tokenizer, prompt, **ending), True
         else:
             raise ValueError("the prompt must be a text, or a list of chat messages")
         ids = _ids(tokenizer, text, special=not chat)
         if not ids:
             raise ValueError("the prompt is empty")
-        return cls(text, ids, chat, next((d for d in dates.items() if d[1] in text), None))
+        return cls(text, ids, chat, _date(tokenizer, text) if chat else None)
 
     @property
     def caution(self) -> str | None:
@@ -103,6 +99,12 @@ class Encoded:
 def warn_of_date(prompts: Sequence[Encoded]) -> None:
     if caution := next(filter(None, (prompt.caution for prompt in prompts)), None):
         warnings.warn(caution, Caution, stacklevel=4)
+
+
+def _date(tokenizer: Any, text: str) -> tuple[str, str] | None:
+    forms = re.findall(r"""strftime_now\(\s*["'](.+?)["']""", tokenizer.get_chat_template())
+    dates = ((form, datetime.now().strftime(form)) for form in forms)
+    return next(((form, date) for form, date in dates if date in text), None)
 
 
 def _rendered(tokenizer: Any, messages: Sequence[Mapping[str, str]], **options: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pintune._errors import RowError
 
-# These leave greedy decoding as teacher forcing sees it. Most are for sampling, beams or assistants.
+# These leave greedy decoding as teacher forcing sees it. Most are for sampling or beams.
 HARMLESS = re.compile(
     r"_.*|(pad|bos|eos|decoder_start)_token_id|output_.*|return_dict_in_generate|use_cache"
     r"|transformers_version|max_length|max_new_tokens|forced_eos_token_id|num_return_sequences"

@@ -1,5 +1,6 @@
 """Which parameters to tune."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
@@ -8,6 +9,7 @@ from torch import nn
 
 # Up to this many trainable numbers, the default is all of them.
 SMALL_MODEL = 4_000_000
+_ELSEWHERE = re.compile(r"attn|attention|router|\bgate\.weight")  # The last two choose experts.
 
 
 Default = Callable[[nn.Module, set[nn.Parameter]], set[nn.Parameter]]
@@ -84,7 +86,7 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
 
 def feed_forward(block: nn.Module) -> list[nn.Parameter]:
     matrices = {name: p for name, p in block.named_parameters() if p.ndim > 1}
-    outside = [p for name, p in matrices.items() if "attn" not in name and "attention" not in name]
+    outside = [p for name, p in matrices.items() if not _ELSEWHERE.search(name)]
     return outside or list(matrices.values())
 
 

@@ -35,7 +35,7 @@ class Prefix:
     def recording(
         self, keep: Callable[[Tensor], None], ends: Tensor, stop: bool = False
     ) -> Iterator[None]:
-        """Run the model as it is, and show ``keep`` the prefix's output. No stop would save work."""
+        """Run the model as it is, and show ``keep`` the prefix's output. It never stops early."""
         with replaced({self.blocks[-1]: watched(self.blocks[-1], lambda y: keep(first_of(y)))}):
             yield
 

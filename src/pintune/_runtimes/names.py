@@ -16,23 +16,21 @@ class Named:
     title: str
     caveat: str
     extra: str = ""
-    packages: Sequence[str] = ()
 
 
-_ONNX = {"extra": "onnx", "packages": ("onnxruntime", "onnx", "onnxscript")}
-_TORCHAO = {"extra": "torchao", "packages": ("torchao",)}
+EXTRAS = {"onnx": ("onnxruntime", "onnx", "onnxscript"), "torchao": ("torchao",)}
 _OTHER_QUANTISERS = "another quantiser, group size or kernel, such as bitsandbytes, GPTQ or GGUF"
 NAMED = {
-    "onnx": Named("onnx:Onnx", "ONNX Runtime", "another export or execution provider", **_ONNX),
+    "onnx": Named("onnx:Onnx", "ONNX Runtime", "another export or execution provider", "onnx"),
     "onnx-int8": Named(
         "onnx:Onnx",
         "ONNX Runtime in int8",
         "another CPU's int8 kernels, or batch sizes above 1, as dynamic quantisation takes its "
         "scales from the whole batch",
-        **_ONNX,
+        "onnx",
     ),
-    "int8": Named("quantised:Narrowed", "torchao's int8", _OTHER_QUANTISERS, **_TORCHAO),
-    "int4": Named("quantised:Narrowed", "torchao's int4", _OTHER_QUANTISERS, **_TORCHAO),
+    "int8": Named("quantised:Narrowed", "torchao's int8", _OTHER_QUANTISERS, "torchao"),
+    "int4": Named("quantised:Narrowed", "torchao's int4", _OTHER_QUANTISERS, "torchao"),
     "bf16": Named("quantised:Narrowed", "bfloat16", "another device's bfloat16 kernels"),
 }
 
@@ -40,7 +38,7 @@ NAMED = {
 def require_installed(name: str) -> Named:
     if name not in NAMED:
         raise ValueError(f"{name!r} is no runtime; they are {', '.join(NAMED)}")
-    for package in NAMED[name].packages:
+    for package in EXTRAS.get(NAMED[name].extra, ()):
         if importlib.util.find_spec(package) is None:
             raise ValueError(
                 f"{name} needs {package}: install the extra, with "

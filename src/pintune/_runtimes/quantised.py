@@ -56,7 +56,7 @@ def _quantise(model: nn.Module, name: str) -> None:
         raise ValueError("it has no linear layer to quantise")
     config: Any = ao.Int8WeightOnlyConfig()
     if name == "int4":
-        config = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(GROUP))
+        config = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(GROUP))  # type: ignore[attr-defined]
         layers = {key: layer for key, layer in layers.items() if layer.in_features % GROUP == 0}
         if not layers:
             raise ValueError(f"no linear layer has a multiple of {GROUP} inputs")
@@ -68,7 +68,7 @@ def _linearise(model: nn.Module) -> None:
     for key, layer in list(model.named_modules()):
         if type(layer).__name__ == "Conv1D":
             old: Any = layer
-            linear = nn.Linear(*old.weight.shape, device="meta")
+            linear = nn.Linear(old.nx, old.nf, device="meta")
             linear.weight = nn.Parameter(old.weight.T.contiguous(), requires_grad=False)
             linear.bias = old.bias
             model.set_submodule(key, linear)

@@ -56,7 +56,7 @@ class Checkpoint:
 
         declared = set(self.config.architectures or ())
         known = {n for v in mapping.values() for n in ([v] if isinstance(v, str) else v)}
-        foreign = declared - set(transformers.__all__)
+        foreign = declared - set(vars(transformers)["__all__"])
         return bool(declared & known) or any(hint in name for name in foreign for hint in hints)
 
     def holder_of(self, file: str) -> str:

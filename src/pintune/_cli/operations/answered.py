@@ -9,7 +9,7 @@ from pintune._cli.formats.export import PIN_ID, PREDICTION, SCORE, unguarded
 from pintune._cli.formats.numbers import Numbers
 from pintune._cli.formats.pins import Pin, Prediction
 from pintune._cli.formats.reading import read_table
-from pintune._cli.formats.table import Table, Wanted
+from pintune._cli.formats.table import Row, Table, Wanted
 from pintune._cli.operations.checking import Broken
 from pintune._cli.operations.model import Model
 
@@ -48,7 +48,8 @@ def _ids(model: Model, table: Table) -> list[str]:
 
 
 def _on_pins(model: Model, table: Table, ids: Sequence[str]) -> Table:
-    pinned, rows = {pin.sample.id: pin.sample for pin in model.ledger.pins}, {}
+    pinned = {pin.sample.id: pin.sample for pin in model.ledger.pins}
+    rows: dict[str, Row] = {}
     for key, row in zip(ids, table.rows, strict=True):
         if key in pinned and (first := rows.setdefault(key, row)) is not row:
             raise ValueError(

@@ -67,7 +67,8 @@ class Checked:
             rows = [i for i, m in enumerate(self.margins) if m <= 0 and self._first[i] == number]
             task = self._task.through(place.model) if place and place.model else self._task
             for i, said in zip(rows, attempts(task, [self._pins[i] for i in rows]), strict=True):
-                found[i] = Broken(self._pins[i], said, self.margins[i], place and place.name)
+                name = place.name if place else None
+                found[i] = Broken(self._pins[i], said, self.margins[i], name)
         return [found[i] for i in sorted(found)]
 
 

@@ -47,7 +47,8 @@ def over_budget(
     flag = f"--max-flips {options.max_flips}" if flips else f"--max-drop {options.max_drop:g}"
     excess = flips or holdout.excess(None, options.max_drop)
     figures = scores(holdout, options.confidence, probabilistic=probabilistic)
-    why = f"every pin could hold, but not within {flag}{place}: {excess}.\n{held_out(figures)}. Now wrong:"
+    why = f"every pin could hold, but not within {flag}{place}: {excess}."
+    why += f"\n{held_out(figures)}. Now wrong:"
     gentler = ["lower --reach"] if probabilistic and options.reach != 0 else []
     gentler += ["lower --confidence"] if options.confidence else []
     steps = ", ".join(["Pin more inputs like these with --keep", *gentler, "fix fewer at once"])

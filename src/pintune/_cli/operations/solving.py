@@ -140,9 +140,7 @@ def _solution(result: Result, parts: Mapping[str, Sequence[Group]]) -> Solution:
     held = result.holdout
     changes = (held.negative, held.positive, held.unsure) if held else ((), (), ())
     worse, better, unsure = (_pins_at(places, parts["holdout"]) for places in changes)
-    result = replace(
-        result, pins=(), served={}
-    )  # They hold the encoded inputs, and the solver's caches.
+    result = replace(result, pins=(), served={})  # They hold the inputs, caches and models.
     return Solution(result, skipped, replaced, worse, better, unsure, promised, probabilities)
 
 

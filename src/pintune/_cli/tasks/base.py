@@ -111,7 +111,7 @@ class Task(ABC):
 
     def stated(self, table: Table, position: int) -> list[Prediction | None]:
         """Another server's predictions, from a column; ``None`` where a row gives none."""
-        return [own and Prediction(own, str(own)) for own in self.answers(table, position)]
+        return [Prediction(a, str(a)) if a else None for a in self.answers(table, position)]
 
     def outwardly(self, answer: Answer) -> Answer:
         """What can be seen of ``answer`` in a server's predictions."""

@@ -113,10 +113,15 @@ class LanguageTask(Pretrained):
 
     def outwardly(self, answer: Answer) -> Answer:
         """A recorded completion may have its end token, which a server leaves out."""
+        text = self._bare(str(answer))
         for token in settings.end_tokens(self.module):
-            if (text := str(answer)).endswith(end := self.processor.decode([token])) and end:
+            if text.endswith(end := self.processor.decode([token])) and end:
                 return Completion(text.removesuffix(end), end=True)
-        return answer
+        return Completion(text, cast(Completion, answer).end)
+
+    def stated(self, table: Table, position: int) -> list[Prediction | None]:
+        texts = (self._bare(text_of(cells[position])) for _, cells in table.rows)
+        return [Prediction(Completion(text), text) if text else None for text in texts]
 
     def cautions(self, pins: Sequence[Pin]) -> list[str]:
         chats = [pin.sample.texts[0] for pin in pins if CHAT in pin.sample.inputs]
@@ -178,6 +183,11 @@ class LanguageTask(Pretrained):
             )
             for prompt, said in zip(*pins._tokens(torch.arange(len(pins))), strict=True)
         ]
+
+    def _bare(self, text: str) -> str:
+        """Without its first space, if a server that decodes the new tokens alone would lose it."""
+        spaced = self.processor("a a", add_special_tokens=False)["input_ids"][1:]
+        return text if self.processor.decode(spaced).startswith(" ") else text.removeprefix(" ")
 
     def _text(self, prompt: list[int], tokens: list[int], **options: bool) -> str:
         """Decoded after the prompt, since some tokenizers drop a text's first space."""
