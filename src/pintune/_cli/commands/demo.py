@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         shares = f"{row.accuracy:.1%}", f"{row.similar:.1%}"
         print(COLUMNS.format(row.method, *counts, *shares, seconds).rstrip())
     print(
-        "\nEvery pin was checked by running the model. Nothing is promised about other inputs:\n"
-        "the smallest change disturbs them least, and also teaches least about them."
+        "\nEvery pin was checked by running the model. Nothing is promised about other inputs,\n"
+        "so watch a held-out set. In pintune.tune, reach= sets how far a fix carries."
     )
     return 0
