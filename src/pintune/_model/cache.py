@@ -1,5 +1,7 @@
 """The output of a frozen prefix, stored by sample."""
 
+import copy
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,13 @@ class PrefixCache:
         self.store = unit.new_empty((capacity, *unit.shape))
         self._start = torch.full_like(lengths, -1)
         self._used = 0
+
+    def emptied(self) -> "PrefixCache":
+        """Another with as much room."""
+        cache = copy.copy(self)
+        cache.store, cache._used = torch.empty_like(self.store), 0
+        cache._start = torch.full_like(self._start, -1)
+        return cache
 
     def holds(self, rows: Tensor) -> bool:
         return bool(self.held(rows).all())

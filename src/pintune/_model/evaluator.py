@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pintune._errors import RowError
 from pintune._inputs.inputs import Inputs
@@ -16,6 +16,7 @@ from pintune._inputs.numbering import Numbering
 from pintune._model.budget import Budget
 from pintune._model.cache import PrefixCache
 from pintune._model.calling import Caller
+from pintune._model.parameters import repeated_blocks
 from pintune._model.prefix import Prefix, find_prefix
 from pintune._model.probe import Traits, probe
 from pintune._model.readout import PLAIN, Readout
@@ -44,6 +45,13 @@ class Evaluator:
         """Of a batch that runs forward only."""
         least = ENOUGH_TOKENS * self.budget.share if self.traits.trim else 1
         return int(max(self.budget.batch(self.call.device) / self.traits.peak, least))
+
+    @property
+    def taps(self) -> tuple[nn.Module, ...]:
+        """Where the cached prefix ends, if that is most of the model."""
+        blocks = repeated_blocks(self.call.model)
+        tuned = any(p.requires_grad for b in blocks[: len(blocks) // 2] for p in b.parameters())
+        return () if self.cache is None or tuned else self.cache.prefix.taps
 
     @cached_property
     def pads(self) -> bool:

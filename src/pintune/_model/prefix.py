@@ -1,7 +1,7 @@
 """The frozen prefix: blocks that run before any tuned parameter need to run only once per pin."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +30,14 @@ class Prefix:
     tails: tuple[int | None, ...]
     example: Tensor  # The last block's output on the probe's batch.
     width = None  # The rest of the model runs on all tokens.
+
+    @property
+    def taps(self) -> tuple[nn.Module, ...]:
+        """The modules whose outputs make the ``features`` that are cached."""
+        return self.blocks[-1:]
+
+    def features(self, outputs: Sequence[Tensor], ends: Tensor) -> Tensor:
+        return outputs[0]
 
     @contextmanager
     def recording(
@@ -88,6 +96,13 @@ def frozen_calls(modules: list[nn.Module], run: Callable[[], Tensor]) -> tuple[l
     with replaced({m: watched(m, partial(note, m)) for m in modules}), torch.enable_grad():
         outputs = run().detach()
     return [call for call in calls if counts[call.module] == 1], outputs
+
+
+def outputs_of(modules: Sequence[nn.Module], run: Callable[[], Tensor]) -> list[Tensor]:
+    """What ``run`` returns, and then what each of ``modules`` gave on the way."""
+    seen: dict[nn.Module, Any] = {}
+    with replaced({m: watched(m, partial(seen.__setitem__, m)) for m in modules}):
+        return [run(), *(first_of(seen[module]) for module in modules)]
 
 
 def stand_in(output: Tensor, tail: int | None, /, *args: Any, **kwargs: Any) -> Any:

@@ -28,6 +28,13 @@ class TokenPrefix:
     example: Tensor  # Those outputs at that token, side by side.
     width = 1
 
+    @property
+    def taps(self) -> tuple[nn.Module, ...]:
+        return self.blocks
+
+    def features(self, outputs: Sequence[Tensor], ends: Tensor) -> Tensor:
+        return torch.cat([_token(output, ends * self.last) for output in outputs], 1)
+
     @contextmanager
     def recording(
         self, keep: Callable[[Tensor], None], ends: Tensor, stop: bool = False

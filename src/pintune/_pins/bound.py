@@ -73,6 +73,9 @@ class BoundPins:
         }
         self.evaluators, self.native = Evaluators(runner, list(runtimes)), Native(runtimes)
         self.served: Sequence[Runtime] = ()  # Where else the pins must hold.
+        # With twins: the pins without them, and where those of each runtime start.
+        self.original: BoundPins | None = None
+        self.first_twin: Mapping[Runtime, int] = {}
 
     def _joined(self, sets: Sequence[PinSet]) -> Iterator[tuple[PinSet, Traits]]:
         """After many rounds there are many small sets. Neighbours of one form share batches."""

@@ -2,11 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor, nn
 
 from pintune._model.evaluator import Evaluator
+
+Tapped = Callable[[Tensor], Sequence[Tensor]]
 
 
 class Runtime(ABC):
@@ -24,6 +26,10 @@ class Runtime(ABC):
         self, evaluator: Evaluator, rows: Tensor, most: int | None
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Positions in ``rows`` and the slack of those pins, run up to ``most`` at a time."""
+
+    def tapped(self, evaluator: Evaluator) -> Tapped | None:
+        """From one row to the outputs of ``evaluator.taps`` here, if these can be seen."""
+        return None
 
     def noise(self, evaluator: Evaluator) -> float:
         """How far that slack may lie from a plain forward pass's. Zero if it is that pass."""

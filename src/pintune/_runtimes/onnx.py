@@ -4,8 +4,9 @@ import logging
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from pintune._files import FilePath
 from pintune._model.calling import Caller
 from pintune._model.evaluator import Evaluator
 from pintune._model.precision import widened
+from pintune._model.prefix import outputs_of
+from pintune._runtimes.base import Tapped
 from pintune._runtimes.served import Served
 
 OUTPUT = "logits"
@@ -37,13 +40,17 @@ class OnnxModel(nn.Module):
         self._output = OUTPUT if OUTPUT in outputs else outputs[0]
 
     def forward(self, *args: Tensor, **named: Tensor) -> Tensor:
+        return self.outputs([self._output], *args, **named)[0]
+
+    def outputs(self, wanted: Sequence[str], /, *args: Tensor, **named: Tensor) -> list[Tensor]:
         named |= dict(zip(self._names, args, strict=False))
         if lacking := [name for name in self._names if name not in named]:
             raise ValueError(f"it takes {', '.join(lacking)}, which these inputs lack")
         arrays = {name: _widened(named[name]).numpy() for name in self._names}
         rows = zip(*(array[:, None] for array in arrays.values()), strict=True)
         feeds = (dict(zip(arrays, row, strict=True)) for row in rows)
-        return torch.cat([torch.from_numpy(self._session.run([self._output], f)[0]) for f in feeds])
+        found = zip(*(self._session.run(wanted, feed) for feed in feeds), strict=True)
+        return [torch.cat([*map(torch.from_numpy, parts)]) for parts in found]
 
     def save(self, path: FilePath) -> None:
         """Write the very file that was checked."""
@@ -75,17 +82,44 @@ class Onnx(Served):
         super().__init__(name)
         self._quantised = name == "onnx-int8"
         self.file = Path("onnx", "model_quantized.onnx" if self._quantised else "model.onnx")
-        self._graph: Any = None
+        self._graph: Any = None  # Its further outputs are those of these:
+        self._taps: tuple[nn.Module, ...] = ()
+        self._tapped: OnnxModel | None = None
+
+    def prepare(self, model: nn.Module) -> None:
+        self.model = self._tapped = None
 
     def convert(self, evaluator: Evaluator) -> OnnxModel:
+        self._tapped = None
+        return self._written(evaluator, tapped=False)
+
+    def tapped(self, evaluator: Evaluator) -> Tapped | None:
+        if not (self._quantised and evaluator.taps):
+            return None
+        if self._graph is not None and self._taps != evaluator.taps:
+            self._graph = self._tapped = None
+        model = self._tapped = self._tapped or self._written(evaluator, tapped=True)
+        inputs, call, names = evaluator.inputs, evaluator.call, _output_names(self._taps)[1:]
+
+        def run(row: Tensor) -> list[Tensor]:
+            width = int(evaluator.lengths[row]) if evaluator.traits.trim else None
+            leaves = (call.placed(leaf, evaluator.traits.cast) for leaf in inputs.take(row, width))
+            with self.explaining("can't run the model"):
+                return model.outputs(names, *leaves)
+
+        return run
+
+    def _written(self, evaluator: Evaluator, *, tapped: bool) -> OnnxModel:
         if evaluator.readout._causal:
             raise ValueError(f"{self.name} is not for language models; they have int8, int4, bf16")
         home = tempfile.TemporaryDirectory(prefix="pintune-")
-        path, module = Path(home.name, "model.onnx"), _Positional(evaluator)
+        if self._graph is None:
+            self._taps = evaluator.taps
+        path, module = Path(home.name, "model.onnx"), _Positional(evaluator, self._taps)
         with _quietly(), widened(module), evaluator.call.fresh.kept():
             with self.explaining("can't export the model"):
                 self._graph = self._graph or _exported(module, evaluator)
-                proto = _with_weights(self._graph, module.state_dict())
+                proto = _with_weights(self._graph, module.state_dict(), tapped=tapped)
             with self.explaining("can't write the model"):
                 (_write_int8 if self._quantised else _write)(proto, path)
         with self.explaining("can't load the exported model"):
@@ -98,20 +132,20 @@ class Onnx(Served):
 class _Positional(nn.Module):
     """The model as a function from its input tensors to its outputs."""
 
-    def __init__(self, evaluator: Evaluator) -> None:
+    def __init__(self, evaluator: Evaluator, taps: tuple[nn.Module, ...]) -> None:
         super().__init__()
-        self.model, self._call, self._inputs = (
-            evaluator.call.model,
-            evaluator.call,
-            evaluator.inputs,
-        )
-        self.training = False
+        self.model, self.taps, self.training = evaluator.call.model, taps, False
+        self._call, self._inputs = evaluator.call, evaluator.inputs
 
-    def forward(self, *leaves: Tensor) -> Tensor:
-        return self._call.plainly(self._inputs.assemble(leaves))
+    def forward(self, *leaves: Tensor) -> list[Tensor]:
+        return outputs_of(self.taps, partial(self._call.plainly, self._inputs.assemble(leaves)))
 
 
-def _exported(module: nn.Module, evaluator: Evaluator) -> Any:
+def _output_names(taps: Sequence[nn.Module]) -> list[str]:
+    return [OUTPUT, *(f"features_{i}" for i in range(len(taps)))]
+
+
+def _exported(module: _Positional, evaluator: Evaluator) -> Any:
     """On two samples of different lengths if there are such, so that neither size is fixed."""
     inputs, call = evaluator.inputs, evaluator.call
     rows = torch.stack([evaluator.lengths.argmin(), evaluator.lengths.argmax()])
@@ -124,7 +158,7 @@ def _exported(module: nn.Module, evaluator: Evaluator) -> Any:
         module,
         tuple(leaves),
         input_names=list(inputs.keys or numbered),
-        output_names=[OUTPUT],
+        output_names=_output_names(module.taps),
         dynamic_shapes=(tuple(axes),),
         optimize=False,  # It would fold the weights, and lose their names.
         verbose=False,
@@ -133,10 +167,12 @@ def _exported(module: nn.Module, evaluator: Evaluator) -> Any:
     return program.model
 
 
-def _with_weights(graph: Any, weights: Mapping[str, Tensor]) -> Any:
+def _with_weights(graph: Any, weights: Mapping[str, Tensor], *, tapped: bool) -> Any:
     from onnxscript import ir, optimizer
 
     graph = graph.clone()
+    while not tapped and len(graph.graph.outputs) > 1:
+        graph.graph.outputs.pop()
     for name, value in graph.graph.initializers.items():
         if name in weights:
             value.const_value = ir.tensor(weights[name].cpu().numpy(), name=name)

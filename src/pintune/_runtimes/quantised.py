@@ -1,12 +1,15 @@
 """PyTorch with narrower weights: ``int8`` and ``int4`` by torchao, and ``bf16``."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from pintune._model.evaluator import Evaluator
+from pintune._model.prefix import outputs_of
+from pintune._runtimes.base import Tapped
 from pintune._runtimes.served import Served
 
 GROUP = 32  # Weights that share a scale, in int4.
@@ -18,6 +21,14 @@ class Narrowed(Served):
     def convert(self, evaluator: Evaluator) -> nn.Module:
         with self.explaining("can't convert the model"):
             return narrowed(evaluator.call.model, self.name)
+
+    def tapped(self, evaluator: Evaluator) -> Tapped | None:
+        if not evaluator.taps:
+            return None
+        served = self.evaluator(evaluator)
+        names = {module: name for name, module in evaluator.call.model.named_modules()}
+        taps = [self.model.get_submodule(names[tap]) for tap in evaluator.taps]
+        return lambda row: outputs_of(taps, partial(served.uncached, row))[1:]
 
 
 def narrowed(model: nn.Module, name: str) -> nn.Module:

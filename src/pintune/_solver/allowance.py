@@ -16,13 +16,15 @@ class Allowance:
     weights round otherwise. Every pin gets room for both, or mending some would break others.
     """
 
-    def __init__(self, working: WorkingSet) -> None:
-        self._working = working
+    def __init__(self, working: WorkingSet, pins: Tensor) -> None:
+        """``pins`` stand for those in the runtime: their twins, if they have any."""
+        self._working, self._pins = working, pins
         self._gap: Tensor | None = None
         self._rounds = 0
 
-    def make(self, seen: Tensor, real: Tensor) -> None:
-        working, pins = self._working, self._working.wanted
+    def make(self, real: Tensor) -> None:
+        working, pins = self._working, self._pins
+        seen = working.slack[pins]
         gap = (seen - real).nan_to_num(0, 0, 0)
         change = gap if self._gap is None else gap - self._gap
         self._gap, self._rounds = gap, self._rounds + 1

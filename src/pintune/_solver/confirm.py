@@ -27,9 +27,11 @@ def solve_and_confirm(
     The solver's view differs from a runtime's by rounding to half precision, by a cached prefix,
     and by the batches that pins run in. Without ``confirm``, the caller sweeps without the cache.
     """
-    working, parameters, bound = solver.working, solver.parameters, solver.bound
-    pins, point = working.wanted, read(parameters)
-    least, allowances = working.goals.least[pins], [Allowance(working) for _ in bound.served]
+    working, parameters, first_twin = solver.working, solver.parameters, solver.bound.first_twin
+    bound = solver.bound.original or solver.bound
+    pins, point = working.wanted[working.wanted < len(bound)], read(parameters)
+    least = working.goals.least[pins]
+    allowances = [Allowance(working, pins + first_twin.get(own, 0)) for own in bound.served]
     served: dict[Runtime, Tensor] = {}
     for number in range(ROUNDS):
         try:
@@ -41,14 +43,18 @@ def solve_and_confirm(
                         objective.minimise(solver)
                 finally:
                     point = read(parameters)
-        except Stuck:
+        except Stuck as stuck:
+            for runtime, start in first_twin.items():
+                twins = (stuck.pins >= start) & (stuck.pins < start + len(bound))
+                if twins.double().mean() > 0.5 and stuck.reason is not Reason.ROW_LIMIT:
+                    raise _too_coarse(runtime, stuck.pins[twins]) from None
             if not any((slack <= 0).any() for slack in served.values()):
                 raise
             break
         finally:
             write(parameters, rounded(point, parameters))
         objectives, seen = [LeastChange(objectives[-1].metric)], working.slack[pins]
-        real = _native_slack(working, model, least, confirm)
+        real = _native_slack(working, bound, pins, least, confirm)
         if (short := real <= least / 4).any():
             working.goals.raise_by(pins[short], (seen - real)[short].nan_to_num(posinf=0))
             working.admit(pins[short], len(pins))
@@ -58,16 +64,10 @@ def solve_and_confirm(
         if not short.any() and all((slack > least / 4).all() for slack in served.values()):
             break
         for allowance, slack in zip(allowances, served.values(), strict=True):
-            allowance.make(seen, slack)
+            allowance.make(slack)
     for runtime, slack in served.items():
         if (slack <= 0).any():
-            raise Stuck(
-                Reason.NOT_CONFIRMED,
-                pins[slack.argsort()][: int((slack <= 0).sum())],
-                f"they can hold in PyTorch, but no weights were found that hold them in "
-                f"{runtime.name} too, which is too coarse for them. Tune more parameters, ask for "
-                "less confidence or a wider tolerance, or serve with more bits.",
-            )
+            raise _too_coarse(runtime, pins[slack.argsort()][: int((slack <= 0).sum())])
     if (real <= 0).any():
         raise Stuck(
             Reason.NOT_CONFIRMED,
@@ -78,16 +78,29 @@ def solve_and_confirm(
     working.slack[pins] = real
 
 
-def _native_slack(working: WorkingSet, model: nn.Module, least: Tensor, confirm: bool) -> Tensor:
+def _too_coarse(runtime: Runtime, pins: Tensor) -> Stuck:
+    return Stuck(
+        Reason.NOT_CONFIRMED,
+        pins,
+        f"no weights were found that hold them in {runtime.name} too, which is too coarse for "
+        "them. Tune more parameters, ask for less confidence or a wider tolerance, or serve with "
+        "more bits.",
+    )
+
+
+def _native_slack(
+    working: WorkingSet, bound: BoundPins, pins: Tensor, least: Tensor, confirm: bool
+) -> Tensor:
     """The lesser of each pin's slack in a batch and alone."""
-    bound, pins, seen = working.bound, working.wanted, working.slack[working.wanted]
+    seen, model = working.slack[pins], bound.evaluators.runner.call.model
     differs = is_half(model) or bool(bound.noise(bound.native).any())
     bound.progress.stage("verifying", len(pins))
     slack = seen.clone()
     if differs or (bound.evaluators.cached and confirm):
         slack = bound.slack(pins, bound.native)
     elif any(evaluator.traits.trim for evaluator in bound.evaluators.each):
-        slack[torch.isin(pins, working.pins)] = bound.slack(working.pins)  # They ran padded.
+        ran_padded = torch.isin(pins, working.pins)
+        slack[ran_padded] = bound.slack(pins[ran_padded])
     slack = slack.minimum(alone(bound, pins, bound.native, slack))
     if not differs and ((seen - slack)[slack <= least / 4] > 10 * least.max()).any():
         bound.evaluators.drop_shortcuts()  # They don't tell the whole story of this model.

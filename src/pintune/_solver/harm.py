@@ -93,17 +93,21 @@ class LeastHarm:
         descent = _Descent(solver, fixes, self.variations)
         start = descent.read(fixes)
         needed = _column(start, ODDS) - start.slack + ROOM
-        descent.goal[fixes] = needed.clamp(min=self._aim(odds[pins]))
-        aim = float(descent.goal[fixes].median())
+        # The twin of a pin that holds is only mended.
+        own = len(solver.bound.original or solver.bound)
+        taught = slack[fixes % own] <= 0
+        descent.goal[fixes] = needed.clamp(min=self._aim(odds[pins])).where(taught, needed + RISE)
+        aim = float(descent.goal[fixes[taught] if taught.any() else fixes].median())
         descent.goal[descent.variations] = min(aim, VARIED * aim)
         descent.goal[pins] = slack[pins] + min(RISE, max(aim, ROOM) / 2)
         way = float((descent.goal[fixes] - _column(start, ODDS)).max())
         steps = STEPS + min(math.ceil(way / STRIDE), STEPS)
         steps = math.ceil(steps * math.sqrt(max(1, len(fixes) / MOST_DRAWN)))
 
-        pins, count = descent.shuffled(pins), min(int(WITHHELD * len(pins)), MOST_WITHHELD)
-        withheld = pins[: count if count >= FEWEST_WITHHELD else 0]
-        descent.run(pins[len(withheld) :], steps, steps)
+        pins = descent.shuffled(pins)
+        count = min(int(WITHHELD * int((pins < own).sum())), MOST_WITHHELD)
+        withheld = pins[pins < own][: count if count >= FEWEST_WITHHELD else 0]
+        descent.run(pins[~torch.isin(pins % own, withheld)], steps, steps)
         if len(withheld):
             reading = descent.read(withheld)
             self.withheld = _column(reading, ANSWER) <= 0

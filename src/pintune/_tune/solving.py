@@ -14,6 +14,7 @@ from pintune._model.precision import is_half, widened
 from pintune._model.state import borrowed
 from pintune._pins.base import Pins, defaults_for
 from pintune._pins.clashes import equal_targets
+from pintune._pins.twins import with_twins
 from pintune._progress import Progress
 from pintune._solver.confirm import solve_and_confirm
 from pintune._solver.goals import Goals
@@ -88,6 +89,7 @@ def _tune(problem: Problem, processes: Processes) -> Tensor:
     try:
         processes.lead(work, list(problem.tuned.values()), problem.history)
     except Stuck as stuck:
+        stuck.pins = torch.tensor([*dict.fromkeys((stuck.pins % len(bound)).tolist())])  # Twins.
         sentences = [*bound.obstacles(stuck.pins), str(stuck) + equal_targets(bound, stuck.pins)]
         diagnosis = " ".join(filter(None, sentences))
         message = f"no solution for {bound.describe(stuck.pins)}: {diagnosis} {UNCHANGED}"
@@ -132,13 +134,16 @@ def _minimise(problem: Problem, slack: Tensor, reference: Any) -> None:
 
 def _attempt(problem: Problem, slack: Tensor, reference: Any, reach: float | None) -> None:
     bound, options, parameters = problem.bound, problem.options, list(problem.tuned.values())
+    wide, wanted, first = bound, problem.wanted, slack
+    if not options.distributed:
+        wide, wanted, first = with_twins(bound, wanted, slack)
     # Under `LeastHarm`, headroom is a goal that may be missed. Forcing it wrecks a model.
-    goals = Goals.of(bound, slack, options.headroom if reach_of(problem) is None else None)
-    working = WorkingSet(bound, problem.wanted, slack, goals, problem.budget.most_rows)
+    goals = Goals.of(wide, first, options.headroom if reach_of(problem) is None else None)
+    working = WorkingSet(wide, wanted, first, goals, problem.budget.most_rows)
     working.start()
     if not (len(working.pins) or ((options.shrink or options.runtimes) and len(working.wanted))):
         return
-    pins = working.wanted
+    pins = problem.wanted
     fixes = pins[slack[pins] <= 0]
     seen, unseen = bind_variations(problem, fixes)
     with widened(problem.model):
@@ -155,15 +160,15 @@ def _attempt(problem: Problem, slack: Tensor, reference: Any, reach: float | Non
         harm = LeastHarm(metric, reach, options.headroom or 0, seen.evaluators.each)
     solver = Solver(
         working,
-        Lineariser(bound.evaluators, tape, metric, problem.budget),
+        Lineariser(wide.evaluators, tape, metric, problem.budget),
         problem.began,
         problem.history,
     )
     objectives = objectives_for(problem, metric, harm)
     solve_and_confirm(solver, objectives, problem.model, confirm=options.confirm)
-    slack.copy_(working.slack)
+    slack.copy_(working.slack[: len(bound)])
     if bound.evaluators.odds.isfinite().any() and not is_half(problem.model):
-        bound.slack(working.pins)  # Their odds may be those of a step that was not taken.
+        wide.slack(working.pins)  # Their odds may be those of a step that was not taken.
     if harm and harm.withheld is not None:
         problem.estimate = Estimate(len(harm.withheld), int(harm.withheld.sum()))
     if len(unseen):
