@@ -72,6 +72,7 @@ def test_small_rises_of_perplexity_add_up_to_a_warning(speaker, monkeypatch):
 
 def test_chat_prompts_go_through_the_template(speaker):
     write(speaker / "chat.csv", "prompt,completion", [("Peru?", "Lima")])
+    transformers.GenerationConfig(eos_token_id=[0, 3]).save_pretrained("base")
     run("fix", "base", "--learn", "chat.csv", "--chat", "--end", "--out", "v1")
     model, tokenizer = plain("v1")
     messages = [{"role": "user", "content": "Peru?"}]

@@ -10,7 +10,8 @@ pytestmark = pytest.mark.usefixtures("here")
 
 def test_verify_passes_a_fixed_folder(first):
     outcome = run("verify", first.folder, "--json").json
-    assert outcome == {"ok": True, "status": "verified", "pins": 34, "broken": []}
+    expected = {"ok": True, "status": "verified", "pins": 34, "broken": [], "runtimes": ["torch"]}
+    assert outcome == expected
 
 
 def test_verify_lists_the_rows_that_another_checkpoint_breaks(base, first):

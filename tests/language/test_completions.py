@@ -99,6 +99,7 @@ def test_a_chat_answer_can_end_with_the_templates_own_token(gpt2):
     model, tokenizer = gpt2
     messages = [{"role": "user", "content": "Peru?"}]
     learn = pt.Completions(tokenizer, [messages], ["Lima"], ["Peru"], end=True)
+    model.generation_config.eos_token_id = [0, tokenizer.convert_tokens_to_ids("<stop>")]
     pt.tune(model, learn, reference=TEXT)
     prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     assert says(model, tokenizer, prompt).startswith("Lima<stop>")

@@ -16,6 +16,7 @@ PROTOCOLS = {"__bool__", "__call__", "__enter__", "__exit__", "__getitem__", "__
 # Users get these from pintune and don't build them, so their constructors are free to change.
 RETURNED = {"Diagnosis", "Guard", "History", "Patch", "Result", "RobustHistory", "UpdateCheck"}
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+WIDER = [("nargs", None, "?"), ("repeats", False, True)]  # Every old command still parses.
 
 
 def describe():
@@ -50,7 +51,11 @@ def breaks(old, new):
         if now.get("choices") and was.get("choices") is None:
             problems.append("it takes only some values")
         for key in ("value", "default", "nargs", "repeats"):
-            if key in was and was[key] != now.get(key):
+            if (
+                key in was
+                and was[key] != now.get(key)
+                and (key, was[key], now.get(key)) not in WIDER
+            ):
                 problems.append(f"its {key} went from {was[key]} to {now.get(key)}")
         for key, member in now.get("members", {}).items():
             if member.get("required") and not was["members"].get(key, {}).get("required"):

@@ -109,6 +109,7 @@ def test_the_autocast_that_accelerate_leaves_plays_no_part():
 
     model, x = mlp(8, 64, 3), torch.randn(21, 8)
     reloaded = copy.deepcopy(model)
+    AcceleratorState._reset_state(reset_partial_state=True)
     try:
         model = Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
     finally:

@@ -2,13 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
 from torch import Tensor, nn
 
 from pintune._model.evaluator import Evaluator
-
-Tapped = Callable[[Tensor], Sequence[Tensor]]
 
 
 class Runtime(ABC):
@@ -27,8 +25,8 @@ class Runtime(ABC):
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Positions in ``rows`` and the slack of those pins, run up to ``most`` at a time."""
 
-    def tapped(self, evaluator: Evaluator) -> Tapped | None:
-        """From one row to the outputs of ``evaluator.taps`` here, if these can be seen."""
+    def twin(self, evaluator: Evaluator) -> Evaluator | None:
+        """Its rows on this runtime's frozen layers and the real tuned ones, if that can be had."""
         return None
 
     def noise(self, evaluator: Evaluator) -> float:

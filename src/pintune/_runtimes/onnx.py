@@ -1,5 +1,6 @@
 """ONNX Runtime on the CPU, with torch's exporter and dynamic quantisation to int8."""
 
+import copy
 import logging
 import shutil
 import tempfile
@@ -18,7 +19,6 @@ from pintune._model.calling import Caller
 from pintune._model.evaluator import Evaluator
 from pintune._model.precision import widened
 from pintune._model.prefix import outputs_of
-from pintune._runtimes.base import Tapped
 from pintune._runtimes.served import Served
 
 OUTPUT = "logits"
@@ -93,21 +93,26 @@ class Onnx(Served):
         self._tapped = None
         return self._written(evaluator, tapped=False)
 
-    def tapped(self, evaluator: Evaluator) -> Tapped | None:
-        if not (self._quantised and evaluator.taps):
+    def twin(self, evaluator: Evaluator) -> Evaluator | None:
+        """The graph shows what its prefix gives, and that fills the twin's cache."""
+        rows, cache = torch.arange(len(evaluator.inputs)), evaluator.cache
+        if not (self._quantised and evaluator.taps and cache and cache.fits(rows)):
             return None
-        if self._graph is not None and self._taps != evaluator.taps:
+        if self._taps != evaluator.taps:
             self._graph = self._tapped = None
         model = self._tapped = self._tapped or self._written(evaluator, tapped=True)
-        inputs, call, names = evaluator.inputs, evaluator.call, _output_names(self._taps)[1:]
-
-        def run(row: Tensor) -> list[Tensor]:
-            width = int(evaluator.lengths[row]) if evaluator.traits.trim else None
-            leaves = (call.placed(leaf, evaluator.traits.cast) for leaf in inputs.take(row, width))
+        inputs, traits, names = evaluator.inputs, evaluator.traits, _output_names(self._taps)[1:]
+        twin = copy.copy(evaluator)
+        twin.cache, twin.odds = cache.emptied(), evaluator.odds.clone()
+        for row in rows.split(1):
+            leaves = inputs.take(row, int(evaluator.lengths[row]) if traits.trim else None)
             with self.explaining("can't run the model"):
-                return model.outputs(names, *leaves)
-
-        return run
+                found = model.outputs(
+                    names, *(evaluator.call.placed(v, traits.cast) for v in leaves)
+                )
+            features = cache.prefix.features(found, evaluator.ends(row))
+            twin.cache.put(row, features.to(cache.store))
+        return twin
 
     def _written(self, evaluator: Evaluator, *, tapped: bool) -> OnnxModel:
         if evaluator.readout._causal:

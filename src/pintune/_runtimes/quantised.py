@@ -1,15 +1,13 @@
 """PyTorch with narrower weights: ``int8`` and ``int4`` by torchao, and ``bf16``."""
 
 import copy
-from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from pintune._model.evaluator import Evaluator
-from pintune._model.prefix import outputs_of
-from pintune._runtimes.base import Tapped
+from pintune._model.calling import Caller
+from pintune._model.evaluator import Evaluator, Runner
 from pintune._runtimes.served import Served
 
 GROUP = 32  # Weights that share a scale, in int4.
@@ -17,18 +15,37 @@ GROUP = 32  # Weights that share a scale, in int4.
 
 class Narrowed(Served):
     cast = True
+    _hybrid: Runner | None = None
+
+    def prepare(self, model: nn.Module) -> None:
+        self.model = self._hybrid = None
 
     def convert(self, evaluator: Evaluator) -> nn.Module:
         with self.explaining("can't convert the model"):
             return narrowed(evaluator.call.model, self.name)
 
-    def tapped(self, evaluator: Evaluator) -> Tapped | None:
-        if not evaluator.taps:
+    def twin(self, evaluator: Evaluator) -> Evaluator | None:
+        if self.name == "bf16":
             return None
-        served = self.evaluator(evaluator)
-        names = {module: name for name, module in evaluator.call.model.named_modules()}
-        taps = [self.model.get_submodule(names[tap]) for tap in evaluator.taps]
-        return lambda row: outputs_of(taps, partial(served.uncached, row))[1:]
+        if self._hybrid is None:
+            call = Caller(self._hybrid_of(evaluator), evaluator.call.forward)
+            self._hybrid = Runner(call, evaluator.budget)
+        twin = Evaluator(self._hybrid, evaluator.inputs, evaluator.readout, evaluator.traits)
+        self._hybrid.add_cache(twin)
+        return twin
+
+    def _hybrid_of(self, evaluator: Evaluator) -> nn.Module:
+        """Ordinary layers with the quantised values, and the tuned layers themselves."""
+        hybrid = self.convert(evaluator)
+        for layer in hybrid.modules():
+            if isinstance(layer, nn.Linear) and type(layer.weight.detach()) is not Tensor:
+                layer.weight = nn.Parameter(layer.weight.dequantize(), requires_grad=False)
+        for name, layer in evaluator.call.model.named_modules():
+            if any(parameter.requires_grad for parameter in layer.parameters(recurse=False)):
+                if not name:
+                    return layer
+                hybrid.set_submodule(name, layer)
+        return hybrid
 
 
 def narrowed(model: nn.Module, name: str) -> nn.Module:

@@ -44,19 +44,14 @@ class Served(Runtime):
     def slack(
         self, evaluator: Evaluator, rows: Tensor, most: int | None
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        served = self.evaluator(evaluator)
+        if self.model is None:
+            self.model = self.convert(evaluator)
+        served: Any = copy.copy(evaluator)
+        served.call, served.cache = self.caller(evaluator.call), None
+        served.traits = replace(evaluator.traits, cast=evaluator.traits.cast or self.cast)
         with self.explaining("can't run the model"):
             native = served.readout._runtime(served.call)
             yield from native.slack(served, rows, most if self.batches else 1)
-
-    def evaluator(self, own: Evaluator) -> Evaluator:
-        """``own``, with ``model`` in place of the tuned one."""
-        if self.model is None:
-            self.model = self.convert(own)
-        served = copy.copy(own)
-        served.call, served.cache = self.caller(own.call), None
-        served.traits = replace(own.traits, cast=own.traits.cast or self.cast)
-        return served
 
     @contextmanager
     def explaining(self, what: str) -> Iterator[None]:

@@ -16,7 +16,7 @@ from pintune._solver.outcome import Reason, Stuck
 from pintune._solver.solve import Solver
 from pintune._solver.working import WorkingSet
 
-ROUNDS = 12
+ROUNDS, RETREATS = 12, 3
 
 
 def solve_and_confirm(
@@ -33,7 +33,9 @@ def solve_and_confirm(
     least = working.goals.least[pins]
     allowances = [Allowance(working, pins + first_twin.get(own, 0)) for own in bound.served]
     served: dict[Runtime, Tensor] = {}
+    retreats = 0
     for number in range(ROUNDS):
+        checked = point, working.slack.clone()
         try:
             with widened(model):
                 write(parameters, point)
@@ -44,13 +46,18 @@ def solve_and_confirm(
                 finally:
                     point = read(parameters)
         except Stuck as stuck:
-            for runtime, start in first_twin.items():
+            for runtime, start in () if served else first_twin.items():
                 twins = (stuck.pins >= start) & (stuck.pins < start + len(bound))
                 if twins.double().mean() > 0.5 and stuck.reason is not Reason.ROW_LIMIT:
                     raise _too_coarse(runtime, stuck.pins[twins]) from None
-            if not any((slack <= 0).any() for slack in served.values()):
+            if not served:
                 raise
-            break
+            # An allowance is a guess, and may lie past the limit of the model's head.
+            (point, working.slack), retreats = checked, retreats + 1
+            if retreats > RETREATS:
+                break
+            working.goals.retreat(working.slack)
+            continue
         finally:
             write(parameters, rounded(point, parameters))
         objectives, seen = [LeastChange(objectives[-1].metric)], working.slack[pins]

@@ -61,6 +61,11 @@ class Goals:
         aim = (least + spare.maximum(0.1 * least)).minimum(limit)
         self.aim[pins] = self.aim[pins].maximum(aim)
 
+    def retreat(self, slack: Tensor) -> None:
+        """Goals that are out of reach come half-way back to the ``slack`` that pins have."""
+        for goal in (self.least, self.floor, self.aim):
+            goal.copy_(goal.minimum((goal + slack) / 2).where(slack > 0, goal))
+
     def raise_by(self, pins: Tensor, deficit: Tensor) -> None:
         """The real model gave ``pins`` this much less slack than the solver saw."""
         limit, least = self.limit[pins], self.least[pins]

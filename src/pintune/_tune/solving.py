@@ -136,7 +136,8 @@ def _attempt(problem: Problem, slack: Tensor, reference: Any, reach: float | Non
     bound, options, parameters = problem.bound, problem.options, list(problem.tuned.values())
     wide, wanted, first = bound, problem.wanted, slack
     if not options.distributed:
-        wide, wanted, first = with_twins(bound, wanted, slack)
+        with widened(problem.model):
+            wide, wanted, first = with_twins(bound, wanted, slack)
     # Under `LeastHarm`, headroom is a goal that may be missed. Forcing it wrecks a model.
     goals = Goals.of(wide, first, options.headroom if reach_of(problem) is None else None)
     working = WorkingSet(wide, wanted, first, goals, problem.budget.most_rows)
