@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from pintune._pins.base import PinSet
     from pintune._pins.labels import Labels
     from pintune._pins.outputs import Outputs
+    from pintune._pins.rankings import Rankings
+    from pintune._pins.spans import Spans
     from pintune._pins.storage import load_pins, save_pins
     from pintune._pins.token_labels import TokenLabels
     from pintune._protect.protection import Guard, protect
@@ -32,8 +34,10 @@ __all__ = [
     "Outputs",
     "Patch",
     "PinSet",
+    "Rankings",
     "Reason",
     "Result",
+    "Spans",
     "Status",
     "TokenLabels",
     "TuningError",
@@ -56,8 +60,10 @@ _HOMES = {
     "Outputs": "_pins.outputs",
     "Patch": "_tune.patch",
     "PinSet": "_pins.base",
+    "Rankings": "_pins.rankings",
     "Reason": "_solver.outcome",
     "Result": "_tune.result",
+    "Spans": "_pins.spans",
     "Status": "_solver.outcome",
     "TokenLabels": "_pins.token_labels",
     "TuningError": "_tune.result",

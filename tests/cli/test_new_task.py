@@ -12,7 +12,6 @@ import pintune as pt
 from pintune._cli.formats.cells import text_of
 from pintune._cli.formats.pins import Answer, Prediction, Sample
 from pintune._cli.formats.table import preferring
-from pintune._cli.huggingface.tokenizers import tokenize
 from pintune._cli.tasks import TASKS
 from pintune._cli.tasks.pretrained import Pretrained, class_names
 from pintune._model.answers import answers as outputs
@@ -77,9 +76,7 @@ class TaggingTask(Pretrained):
     def _encode(self, samples):
         """The batch, and where each word of each sample starts."""
         words = [sample.inputs["text"].split() for sample in samples]
-        x = tokenize(
-            self.processor, words, is_split_into_words=True, padding=True, return_tensors="pt"
-        )
+        x = self.processor(words, is_split_into_words=True, padding=True, return_tensors="pt")
         starts = [list(map(x.word_ids(i).index, range(len(own)))) for i, own in enumerate(words)]
         return dict(x), starts
 

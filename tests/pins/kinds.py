@@ -8,7 +8,9 @@ import transformers
 from torch import nn
 
 import pintune as pt
+from tests.cli.kit import texts
 from tests.language import tiny
+from tests.tasks import tiny as tasks
 from tests.zoo import mlp
 
 COUNT = 16
@@ -141,4 +143,74 @@ def completions():
     )
 
 
+def spans():
+    model, tokenizer = tasks.bert("ForQuestionAnswering"), tasks.bert_tokenizer()
+    x = [*zip(texts(COUNT, 1), texts(COUNT, 2), strict=True)]
+    right = [tasks.answer_of(model, tokenizer, *pair) for pair in x]
+    wrong = [c[:5] if a != c[:5] else c[:8] for (_, c), a in zip(x, right, strict=True)]
+    return Case(
+        model,
+        x,
+        right,
+        wrong,
+        lambda x, y: pt.Spans(tokenizer, *zip(*x, strict=True), y),
+        lambda pair, y: tasks.answer_of(model, tokenizer, *pair) == y,
+    )
+
+
+def ranked(model, encoder, score):
+    def holds(query, pair):
+        return score(query, pair[0]) > score(query, pair[1])
+
+    x, pairs = texts(COUNT, 1), zip(texts(COUNT, 2), texts(COUNT, 3), strict=True)
+    right = [
+        pair if holds(query, pair) else pair[::-1] for query, pair in zip(x, pairs, strict=True)
+    ]
+    return Case(
+        model,
+        x,
+        right,
+        [pair[::-1] for pair in right],
+        lambda x, y: pt.Rankings(encoder, x, *zip(*y, strict=True)),
+        holds,
+    )
+
+
+def cross_rankings():
+    model, tokenizer = tasks.bert("ForSequenceClassification", num_labels=1), tasks.bert_tokenizer()
+    return ranked(model, tokenizer, lambda *p: model(**tokenizer(*p, return_tensors="pt")).logits)
+
+
+def embedded_rankings():
+    model = tasks.embedder()
+    return ranked(model, model, lambda a, b: model.similarity(model.encode(a), model.encode(b)))
+
+
+def translations():
+    (model, tokenizer), x = tasks.translator(), texts(COUNT, 0)
+    right = [tasks.translation(model, tokenizer, text) for text in x]
+    return Case(
+        model,
+        x,
+        right,
+        [f"ru {text}" for text in right],
+        lambda x, y: pt.Completions(tokenizer, x, y),
+        lambda text, y: tasks.translation(model, tokenizer, text) == y,
+    )
+
+
+def transcripts():
+    (model, processor), x = tasks.whisper(), [*map(tasks.tone, range(COUNT))]
+    model.generation_config.num_beams = 1
+    return Case(
+        model,
+        x,
+        [tasks.NOTES[i % 4] for i in range(COUNT)],
+        ["so"] * COUNT,
+        lambda x, y: pt.Completions(processor, x, y),
+        lambda wave, y: tasks.transcription(model, processor, wave) == y,
+    )
+
+
 KINDS = [labels, multi_labels, outputs, token_labels, completions, ordered]
+KINDS += [spans, cross_rankings, embedded_rankings, translations, transcripts]

@@ -26,7 +26,7 @@ def tuned(case):
 
 
 def test_every_kind_of_the_package_is_covered():
-    covered = {type((case := kind()).pins(NEW, case.right)) for kind in KINDS}
+    covered = {type((case := kind()).pins(NEW, case.right)._for(case.model)) for kind in KINDS}
     assert {k for k in REGISTERED.values() if k.__module__.startswith("pintune")} <= covered
 
 

@@ -32,9 +32,9 @@ def survival_record(survival: Survival | None) -> dict[str, Any] | None:
     return {"unseen": survival.size, "right": survival.right, "interval": survival.interval}
 
 
-def held_out(record: Mapping[str, Any]) -> str:
+def held_out(record: Mapping[str, Any], noun: str = "held-out row") -> str:
     """Folders of older versions have no intervals."""
-    rows = f"of {counted(record['rows'], 'held-out row')}"
+    rows = f"of {counted(record['rows'], noun)}"
     if "before" not in record:
         error = (
             f", mean absolute error {record['mean_error']:.4g}" if "mean_error" in record else ""
@@ -46,6 +46,15 @@ def held_out(record: Mapping[str, Any]) -> str:
         f"{record['negative_flips']:,} went from right to wrong, "
         f"{record['positive_flips']:,} from wrong to right"
     )
+
+
+def measured(measures: Mapping[str, Mapping[str, float]], titles: Mapping[str, str]) -> list[str]:
+    changes = ((titles[name], own["before"], own["after"]) for name, own in measures.items())
+    # Names such as nDCG keep their case.
+    return [
+        f"{t[0].upper() if t[:4].islower() else t[0]}{t[1:]}: {a:.2f} -> {b:.2f}."
+        for t, a, b in changes
+    ]
 
 
 def promises(pins: Sequence[Pin]) -> str:

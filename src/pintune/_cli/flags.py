@@ -24,17 +24,17 @@ def whole(text: str) -> int:
     return int(text)
 
 
-def add_budget(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("a budget on --holdout (past it, nothing is written)")
+def add_budget(parser: argparse.ArgumentParser, title: str) -> None:
+    group = parser.add_argument_group(title)
     group.add_argument(
         "--max-flips", metavar="N|N%", help="how many held-out rows may go from right to wrong"
     )
     group.add_argument(
-        "--max-drop", type=float, metavar="POINTS", help="how far the share that is right may fall"
+        "--max-drop", type=float, metavar="POINTS", help="how far a held-out score may fall"
     )
 
 
-def read_budget(args: argparse.Namespace) -> None:
+def read_budget(args: argparse.Namespace, *, held_out: bool = True) -> None:
     """Check the flags of ``add_budget``, and make a count of flips a number."""
     if (flips := args.max_flips) is not None:
         try:
@@ -47,7 +47,7 @@ def read_budget(args: argparse.Namespace) -> None:
     if args.max_drop is not None and not 0 <= args.max_drop <= 100:
         raise ValueError(f"--max-drop is in points, from 0 to 100; got {args.max_drop:g}")
     for flag, value in {"--max-flips": flips, "--max-drop": args.max_drop}.items():
-        if value is not None and args.holdout is None:
+        if value is not None and not held_out:
             raise ValueError(f"{flag} is a budget on held-out rows; name them with --holdout")
 
 
@@ -105,26 +105,52 @@ def add_columns(parser: argparse.ArgumentParser, *, labels: bool = False) -> Non
 
 
 def add_language(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
-    group = parser.add_argument_group("language models (columns: prompt, completion, subject)")
+    group = parser.add_argument_group(
+        "language models (columns: prompt and completion, or messages)"
+    )
     group.add_argument(
         "--chat",
         action=argparse.BooleanOptionalAction,
         help="send each prompt as a user's message, through the chat template",
     )
     group.add_argument(
-        "--tokens", type=whole, metavar="N", help="how many to record or show (default: 8)"
+        "--tokens",
+        type=whole,
+        metavar="N",
+        help="how many to record or show (default: 8, or 64 after messages)",
     )
     return group
 
 
-def add_dialect(parser: argparse.ArgumentParser, *, header: bool = True) -> None:
+def add_tasks(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
+    group = parser.add_argument_group("questions, speech and rankings")
+    group.add_argument(
+        "--unanswerable",
+        action="store_true",
+        default=None,
+        help='the model may say "no answer", as in SQuAD 2.0 (default: if a file does)',
+    )
+    group.add_argument(
+        "--language", metavar="CODE", help="of all recordings, such as en (default: detected)"
+    )
+    return group
+
+
+def add_reading(parser: argparse.ArgumentParser, *, labels: bool = False) -> None:
+    """For a command that runs any model on a file."""
+    add_device(parser)
+    add_columns(parser, labels=labels)
+    add_dialect(parser)
+    add_language(parser)
+    add_tasks(parser)
+
+
+def add_dialect(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading files")
     group.add_argument("--encoding", metavar="NAME", help="of CSV and JSON files (default: utf-8)")
     group.add_argument(
         "--decimal", choices=["point", "comma"], help="the decimal mark, where a file is ambiguous"
     )
-    if not header:
-        return
     group.add_argument(
         "--no-header",
         dest="header",

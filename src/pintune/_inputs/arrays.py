@@ -77,6 +77,15 @@ def padded(sequences: Tensor, width: int, fill: Tensor | None = None) -> Tensor:
     return result
 
 
+def one_each(name: str, values: Any, count: int | None = None) -> list[Any]:
+    """A list of texts or the like, with ``count`` entries."""
+    if isinstance(values, str) or not hasattr(values, "__len__"):
+        raise ValueError(f"{name} must be a list, even of one")
+    if count is not None and len(values) != count:
+        raise ValueError(f"{name} must be a list with one entry for each of the {count} rows")
+    return list(values)
+
+
 def _from_array(value: Any, name: str) -> Tensor:
     if isinstance(value, list) and any(isinstance(v, Tensor) and v.ndim for v in value):
         raise ValueError(

@@ -155,17 +155,7 @@ def _layers(
     """Each weight matrix's inputs and output gradients, less tokens without one (padding)."""
     with torch.enable_grad():
         outputs = evaluator.run(rows)
-        flat = outputs.reshape(len(rows), -1)
-        if evaluator.readout.per_token:
-            lengths = evaluator.lengths[rows, None] if evaluator.traits.trim else outputs.shape[1]
-            real = (torch.arange(outputs.shape[1]) < lengths).expand(outputs.shape[:2])
-            flat = outputs.reshape(real.numel(), -1)[real.flatten().nonzero()[:, 0]]
-        if margins and flat.shape[1] > 1:
-            top = flat.topk(2).values
-            top = logarithm(top) if evaluator.traits.probabilities else top
-            total = (top[:, 0] - top[:, 1]).sum()
-        else:
-            total = (flat * torch.randn(flat.shape, generator=draw).sign().to(flat)).sum()
+        total = _sensed(outputs, evaluator, rows, margins, draw)
     graph = survey(outputs, parameters)
     uses = [(i, u) for i, found in graph.uses.items() for u in found if isinstance(u, Product)]
     grads = gradients_at([use for _, use in uses], [total])
@@ -175,3 +165,20 @@ def _layers(
             busy = g.any(1).nonzero()[:, 0]
             busy = busy[:: 1 + len(busy) // (TOKENS_PER_SAMPLE * len(rows))]
             yield (index, use.flipped), a[busy], g[busy] if a.is_floating_point() else None
+
+
+def _sensed(
+    outputs: Tensor, evaluator: Evaluator, rows: Tensor, margins: bool, draw: torch.Generator
+) -> Tensor:
+    """The sum of a classifier's margins, or else of outputs with random signs."""
+    if (flat := evaluator.readout._telling(outputs)) is None:
+        flat = outputs.reshape(len(rows), -1)
+        if evaluator.readout.per_token:
+            lengths = evaluator.lengths[rows, None] if evaluator.traits.trim else outputs.shape[1]
+            real = (torch.arange(outputs.shape[1]) < lengths).expand(outputs.shape[:2])
+            flat = outputs.reshape(real.numel(), -1)[real.flatten().nonzero()[:, 0]]
+        if margins and flat.shape[1] > 1:
+            top = flat.topk(2).values
+            top = logarithm(top) if evaluator.traits.probabilities else top
+            return (top[:, 0] - top[:, 1]).sum()
+    return (flat * torch.randn(flat.shape, generator=draw).sign().to(flat)).sum()

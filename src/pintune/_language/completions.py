@@ -1,77 +1,91 @@
-"""Pins on what a causal language model says."""
+"""Pins on what a language model says."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pintune._errors import RowError
+from pintune._inputs.arrays import one_each
 from pintune._inputs.inputs import Inputs
-from pintune._language import decoding, forcing, settings
-from pintune._language.defaults import LanguageDefaults
-from pintune._language.prompts import Encoded, Prompt, warn_of_date
+from pintune._language import audio, decoding, forcing, settings, spelling
+from pintune._language.defaults import DecoderDefaults, LanguageDefaults, ReplyDefaults
+from pintune._language.encoder import is_encoder_decoder
+from pintune._language.leads import NO_TOKEN, Said, choices, padded
+from pintune._language.prompts import Encoded, Message, Prompt, Tools, warn_of_template
+from pintune._language.seq2seq import Seq2Seq, Transcripts
 from pintune._model.calling import Caller
-from pintune._model.probe import Traits
-from pintune._model.rows import Rows
 from pintune._model.state import borrowed
-from pintune._pins.base import PinSet, Room
+from pintune._pins.base import PinSet
+from pintune._pins.defaults import Defaults
 from pintune._runtimes.base import Runtime
 
-NO_TOKEN = -1
-KEPT_HEADROOM = 0.1  # Most tokens of free text win by less than a label does.
-TIED = 0.5  # Logits between rivals.
 
-
-class Completions(forcing.TeacherForcing, PinSet):
+class Completions(forcing.TeacherForcing, Said):
     """Pins that hold when greedy decoding of each prompt starts with its completion.
 
+    For an encoder-decoder the completion is the whole output, under the model's own beams.
+
     Args:
+        tokenizer: For Whisper, its processor.
         prompts: Texts, or lists of chat messages, which go through the tokenizer's template.
+            For Whisper, audio files, samples at its rate, or ``{"array", "sampling_rate"}``.
         completions: Texts, verbatim: after ``"... is"`` the next word starts with a space.
-            Or lists of token ids.
+            Or lists of token ids. Or the assistant's messages, with or without ``tool_calls``,
+            after which the answer ends.
         subjects: The part of each prompt that an edit is about, or ``None``. The change then
             lands on that part, and spares other prompts with the same wording.
         chat: Treat each text prompt as a user's message.
         end: The answer must also stop after the completion.
+        tools: For each chat, the tools that its template is given, or ``None``.
 
     Only token ids are kept: ``y`` is ``(samples, tokens)``, padded with −1.
     """
 
     kind = "completions"
-    headroom = 1.0
-    _padding = NO_TOKEN
     _joinable = True
     _endings: frozenset[int] = frozenset()  # Tokens at which answers are meant to stop.
+    _replies = False  # They are whole answers in chats, and not facts about a subject.
+    _tokenizer: Any = None
+    _texts: Sequence[Any] = ()  # The completions as given, by their first rows.
+
+    def __new__(cls, tokenizer: Any = None, *args: Any, **named: Any) -> Any:
+        return _heard(tokenizer, *args, **named) if audio.hears(tokenizer) else super().__new__(cls)
 
     def __init__(
         self,
         tokenizer: Any,
         prompts: Sequence[Prompt],
-        completions: Sequence[str | Sequence[int]],
+        completions: Sequence[str | Sequence[int] | Message],
         subjects: Sequence[str | None] | None = None,
         *,
         chat: bool = False,
         end: bool = False,
+        tools: Sequence[Tools] | None = None,
     ) -> None:
-        encoded = _encoded(tokenizer, prompts, chat)
-        completions = _one_each("completions", completions, len(encoded))
+        encoded = _encoded(tokenizer, prompts, chat, tools)
+        completions = one_each("completions", completions, len(encoded))
         subjects = [None] * len(encoded) if subjects is None else subjects
-        subjects = _one_each("subjects", subjects, len(encoded))
+        subjects = one_each("subjects", subjects, len(encoded))
         answers, templates = [], []
-        for row, prompt in enumerate(encoded):
+        for row, (prompt, completion) in enumerate(zip(encoded, completions, strict=True)):
             with RowError.at(row):
-                if completions[row] in ("", []):
+                if completion in ("", []):
                     raise ValueError("the completion is empty")
-                ending = prompt.end(tokenizer) if end else []
+                ends = end
+                if isinstance(completion, Mapping):
+                    completion, ends = prompt.reply(tokenizer, completion)
+                    self._replies = not any(subjects)
+                ending = prompt.end(tokenizer) if ends else []
                 self._endings |= set(ending)
-                answers.append(prompt.continued(tokenizer, completions[row]) + ending)
+                answers.append(prompt.continued(tokenizer, completion) + ending)
                 if not answers[-1]:
                     raise ValueError("the completion has no tokens")
                 templates.append(prompt.template(tokenizer, subjects[row]))
-        self._fill([prompt.ids for prompt in encoded], answers, templates, recorded=False)
-        self._tokenizer = tokenizer
+        PinSet.__init__(self, *_tensors([prompt.ids for prompt in encoded], answers, templates))
+        self._tokenizer, self._texts = tokenizer, completions
 
     @classmethod
     def record(
@@ -82,11 +96,20 @@ class Completions(forcing.TeacherForcing, PinSet):
         max_new_tokens: int = 8,
         *,
         chat: bool = False,
-    ) -> "Completions":
-        """Pin what ``model`` says today: ``max_new_tokens`` tokens, or up to its end token."""
+        tools: Sequence[Tools] | None = None,
+    ) -> Any:
+        """Pin what ``model`` says today: ``max_new_tokens`` tokens, or up to its end token.
+
+        Of an encoder-decoder, all that it says.
+        """
         if max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
-        ids = [prompt.ids for prompt in _encoded(tokenizer, prompts, chat)]
+        if audio.hears(tokenizer):
+            source = spelling.audio_source(tokenizer, one_each("prompts", prompts))
+            return Transcripts.record(model, source)
+        ids = [prompt.ids for prompt in _encoded(tokenizer, prompts, chat, tools)]
+        if is_encoder_decoder(model):
+            return Seq2Seq.record(model, spelling.text_source(ids))
         _require_fit(model, [len(prompt) + max_new_tokens for prompt in ids])
         settings.require_checkable(model)
         settings.require_room(model, list(map(len, ids)), [1] * len(ids))
@@ -100,25 +123,13 @@ class Completions(forcing.TeacherForcing, PinSet):
                 for row, tokens in zip(rows, said, strict=True):
                     last = next((i for i, token in enumerate(tokens) if token in ends), len(tokens))
                     answers[row] = tokens[: last + 1]
-        pins = cls.__new__(cls)
-        pins._fill(ids, answers, [[]] * len(ids), recorded=True)
+        pins = cls._bare(*_tensors(ids, answers, [[]] * len(ids)), recorded=True)
         pins._tokenizer = tokenizer
         return pins
 
     @classmethod
     def _restore(cls, inputs: Inputs, y: Tensor, **given: Any) -> "Completions":
-        pins = cls.__new__(cls)
-        PinSet.__init__(pins, inputs, y, **given)
-        pins._tokenizer = None
-        return pins
-
-    def _fill(
-        self, prompts: list[list[int]], answers: list[list[int]], templates: Any, *, recorded: bool
-    ) -> None:
-        y = forcing.padded(answers, max(map(len, answers), default=1), NO_TOKEN)
-        PinSet.__init__(
-            self, forcing.continuations(prompts, answers, templates), y, recorded=recorded
-        )
+        return cls._bare(inputs, y, **given)
 
     def _tokens(self, rows: Tensor) -> tuple[list[list[int]], list[list[int]]]:
         """The prompts and the completions of ``rows``."""
@@ -126,15 +137,20 @@ class Completions(forcing.TeacherForcing, PinSet):
         return [prompt for prompt, _ in texts], [completion for _, completion in texts]
 
     @classmethod
-    def _defaults(cls, sets: Sequence[PinSet]) -> LanguageDefaults:
+    def _defaults(cls, sets: Sequence[PinSet], model: nn.Module) -> Defaults:
+        if is_encoder_decoder(model):
+            return DecoderDefaults()
         own = [pins for pins in sets if isinstance(pins, Completions)]
         tokenizer = next((pins._tokenizer for pins in own if pins._tokenizer is not None), None)
-        return LanguageDefaults(sum(len(pins) for pins in own if not pins.recorded), tokenizer)
+        defaults = ReplyDefaults if own[0]._replies else LanguageDefaults
+        return defaults(sum(len(pins) for pins in own if not pins.recorded), tokenizer)
 
     def _runtime(self, call: Caller) -> Runtime:
         return decoding.Generate() if decoding.decodes(call) else super()._runtime(call)
 
-    def _require_runnable(self, model: nn.Module) -> None:
+    def _for(self, model: nn.Module) -> Said:
+        if is_encoder_decoder(model):
+            return self._apart(model)._for(model)
         assert self._inputs.lengths is not None
         _require_fit(model, (self._inputs.lengths + 1).tolist())
         settings.require_checkable(model)
@@ -145,45 +161,22 @@ class Completions(forcing.TeacherForcing, PinSet):
         size = getattr(getattr(model, "config", None), "vocab_size", math.inf)
         if len(bad := (self.y >= size).nonzero()):
             raise RowError(int(bad[0, 0]), "the completion has a token that the model lacks")
+        return self
 
-    def margins(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """``outputs`` are not logits here, but what teacher forcing makes of them."""
-        return outputs[..., :-1]
-
-    def _slack(self, values: Tensor, rows: Tensor) -> Tensor:
-        return values[..., 0].amin(1)
-
-    def _rows(self, values: Tensor, rows: Tensor, below: Tensor, rivals: Tensor) -> Rows:
-        """One soft row stands for all the rivals of a token, which keeps steps few and cheap.
-
-        Where that keeps missing, tied rivals get a row each. They count by rank, so that a row
-        stays the same while the tokens behind it change.
-        """
-        tokens = torch.arange(values.shape[1]) < (self.y[rows] != NO_TOKEN).sum(1, keepdim=True)
-        best, stubborn = values[..., :1], rivals[:, None, None] > 4 * forcing.RIVALS
-        wanted = stubborn & (values < best + TIED)
-        wanted[..., forcing.SOFT] = ~stubborn[..., 0]
-        wanted &= best < below[:, None, None]
-        sample, token, rival = (wanted & tokens[..., None]).nonzero(as_tuple=True)
-        # The soft margin lies below the true one, and so does its bound.
-        low = (values - best).clamp(max=0)[sample, token, rival]
-        return Rows(sample, token * values.shape[2] + rival, low, low + math.inf)
-
-    def _room(self, traits: Traits, headroom: float | None) -> Room:
-        aim, noise = self.headroom if headroom is None else headroom, 2 * traits.noise
-        aim, usual = max(aim, 2 * noise), max(min(aim, KEPT_HEADROOM), 2 * noise)
-        # A recorded near tie may fall the other way in another batch.
-        return Room(aim, usual, noise, forgiven=noise * self.recorded, crowded=True)
+    def _apart(self, model: nn.Module) -> Seq2Seq:
+        """With the prompts for an encoder. A decoder may spell its texts in its own way."""
+        prompts, targets = self._tokens(torch.arange(len(self)))
+        for row, first in enumerate(self._inputs.index.tolist()):
+            with RowError.at(row):
+                if self._texts and isinstance(text := self._texts[first], str):
+                    targets[row] = spelling.translation(model, self._tokenizer, text)
+                targets[row] = spelling.ended(model, targets[row])
+        return Seq2Seq.of(spelling.text_source(prompts), targets, self.recorded)
 
     def _choices(self) -> Iterator[tuple[int, Hashable, Hashable]]:
-        for row, (prompt, completion) in enumerate(
-            zip(*self._tokens(torch.arange(len(self))), strict=True)
-        ):
-            context = 0  # A hash of the text so far. A collision only costs a look at `_agrees`.
-            for position, token in enumerate(prompt + completion):
-                if position >= len(prompt):
-                    yield row, context, token
-                context = hash((context, token))
+        texts = forcing.texts(self._inputs, torch.arange(len(self)))
+        for row, (prompt, completion) in enumerate(texts):
+            yield from [*choices(row, 0, prompt + completion)][len(prompt) :]
 
     def _agrees(self, row: int, other: PinSet, other_row: int, *, strict: bool) -> bool:
         """Two pins contradict where their texts part, if both have to choose that token."""
@@ -196,21 +189,31 @@ class Completions(forcing.TeacherForcing, PinSet):
         return parting < max(len(prompt), len(other_prompt))
 
 
-def _encoded(tokenizer: Any, prompts: Sequence[Prompt], chat: bool) -> list[Encoded]:
-    if isinstance(prompts, str):
-        raise ValueError("prompts must be a list, even of one prompt")
-    encoded = []
+def _heard(processor: Any, prompts: Any, completions: Any, *, end: bool = True) -> Transcripts:
+    prompts, targets = one_each("prompts", prompts), []
+    for row, text in enumerate(one_each("completions", completions, len(prompts))):
+        with RowError.at(row):
+            targets.append(spelling.transcript(processor, text))
+    return Transcripts.of(spelling.audio_source(processor, prompts), targets)
+
+
+def _tensors(
+    prompts: list[list[int]], answers: list[list[int]], templates: Any
+) -> tuple[Inputs, Tensor]:
+    y = padded(answers, max(map(len, answers), default=1), NO_TOKEN)
+    return forcing.continuations(prompts, answers, templates), y
+
+
+def _encoded(
+    tokenizer: Any, prompts: Sequence[Prompt], chat: bool, tools: Sequence[Tools] | None
+) -> list[Encoded]:
+    prompts, encoded = one_each("prompts", prompts), []
+    tools = one_each("tools", [None] * len(prompts) if tools is None else tools, len(prompts))
     for row, prompt in enumerate(prompts):
         with RowError.at(row):
-            encoded.append(Encoded.of(tokenizer, prompt, chat))
-    warn_of_date(encoded)
+            encoded.append(Encoded.of(tokenizer, prompt, chat, tools[row]))
+    warn_of_template(encoded)
     return encoded
-
-
-def _one_each(name: str, values: Any, count: int) -> list[Any]:
-    if isinstance(values, str) or len(values) != count:
-        raise ValueError(f"{name} must be a list with one entry for each of the {count} prompts")
-    return list(values)
 
 
 def _require_fit(model: nn.Module, lengths: list[int]) -> None:

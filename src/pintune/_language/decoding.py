@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pintune._language.forcing import Continued, Tokens, padded, texts
+from pintune._language.forcing import Continued, texts
+from pintune._language.leads import Tokens, padded
 from pintune._language.settings import decodes_plainly, end_tokens
 from pintune._model.calling import Caller
 from pintune._model.evaluator import Evaluator

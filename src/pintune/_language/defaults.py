@@ -17,8 +17,8 @@ from pintune._language import corpus, decoding, forcing
 from pintune._language.forcing import Continued
 from pintune._language.metric import Weighted, whitened_by_tokens
 from pintune._model.evaluator import Evaluators
-from pintune._model.parameters import feed_forward, repeated_blocks, size
-from pintune._pins.defaults import Defaults, draw
+from pintune._model.parameters import SMALL_MODEL, feed_forward, repeated_blocks, size
+from pintune._pins.defaults import Defaults, WithoutReference, draw
 from pintune._progress import Progress
 
 FEW_EDITS, MANY_EDITS = 50, 150
@@ -33,6 +33,9 @@ TEMPLATE_WEIGHT = 100.0
 OPENING_WEIGHT = 30.0
 # A kept pin's tokens count this many times, so that few such pins break and need mending.
 KEPT_WEIGHT = 10.0
+
+# A completion's tokens after its prompt's, the length of the prompt, and its template.
+Pinned = tuple[list[int], int, list[int]]
 
 
 class LanguageDefaults(Defaults):
@@ -69,10 +72,7 @@ class LanguageDefaults(Defaults):
         call, lengths, text = evaluators.runner.call, evaluators.lengths, reference or []
         edits = list(_texts(evaluators, draw(pins[~holds], lengths, TEXT_TOKENS)))
         kept = list(_texts(evaluators, draw(pins[holds], lengths, 2 * TEXT_TOKENS)))
-        if not text and decoding.decodes(call):
-            progress.stage("sampling text", 1)
-            openings = [token for ids, _, _ in edits + kept for token in ids[:-1]]
-            text = corpus.sampled(call.model, openings, min(TEXT_TOKENS, self.tokens))
+        text = text or self._sampled(evaluators, edits + kept, progress)
         counts = Counter(token for ids in text for token in ids)
         text = _first(text, self.tokens)
         share = TEXT_TOKENS / max(self.tokens // 2, sum(map(len, text)))
@@ -94,6 +94,55 @@ class LanguageDefaults(Defaults):
         budget = evaluators.runner.budget
         return whitened_by_tokens(call, parameters, weighted, continued, budget, progress)
 
+    def _sampled(
+        self, evaluators: Evaluators, pinned: Sequence[Pinned], progress: Progress
+    ) -> list[list[int]]:
+        if not decoding.decodes(call := evaluators.runner.call):
+            return []
+        progress.stage("sampling text", 1)
+        openings = [token for ids, _, _ in pinned for token in ids[:-1]]
+        return corpus.sampled(call.model, openings, min(TEXT_TOKENS, self.tokens))
+
+
+class ReplyDefaults(LanguageDefaults):
+    """For whole answers in a chat, which have no subject and many tokens.
+
+    Each token needs a backward pass. From the last block that costs little, and the rest is cached.
+    """
+
+    def parameters(self, model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:
+        return Defaults.parameters(self, model, trainable)
+
+    def metric(
+        self,
+        parameters: Sequence[Tensor],
+        evaluators: Evaluators,
+        pins: Tensor,
+        holds: Tensor,
+        reference: Any,
+        progress: Progress,
+        mild: bool = False,
+    ) -> Metric:
+        """From the pins' answers and ordinary text."""
+        some = list(_texts(evaluators, draw(pins, evaluators.lengths, TEXT_TOKENS)))
+        text = _first(reference or self._sampled(evaluators, some, progress), self.tokens)
+        text, ordinary = [ids for ids in text if len(ids) > 1], None
+        if text:
+            parts = [ids[:1] for ids in text], [ids[1:] for ids in text], [[]] * len(text)
+            inputs = forcing.continuations(*parts)
+            ordinary = evaluators.runner.evaluator(inputs, forcing.TeacherForcing())
+        return Defaults.metric(self, parameters, evaluators, pins, holds, ordinary, progress)
+
+
+class DecoderDefaults(WithoutReference):
+    """For an encoder-decoder: the decoder's last feed-forward layer, so the encoder runs once."""
+
+    def parameters(self, model: Any, trainable: set[nn.Parameter]) -> set[nn.Parameter]:
+        stacks = [m for m in model.get_decoder().children() if isinstance(m, nn.ModuleList)]
+        if size(trainable) <= SMALL_MODEL or not stacks:
+            return trainable
+        return (set(feed_forward(max(stacks, key=len)[-1])) & trainable) or trainable
+
 
 def _first(text: list[list[int]], tokens: int) -> list[list[int]]:
     return text[: bisect_right(list(accumulate(map(len, text))), tokens)]
@@ -110,8 +159,7 @@ def _common(prompt: list[int], counts: Counter[int]) -> list[int]:
     return marks if not all(marks) else [0] * len(marks)
 
 
-def _texts(evaluators: Evaluators, pins: Tensor) -> Iterator[tuple[list[int], int, list[int]]]:
-    """Each completion's tokens after its prompt's, the length of the prompt, and its template."""
+def _texts(evaluators: Evaluators, pins: Tensor) -> Iterator[Pinned]:
     for evaluator, _, rows in evaluators.split(pins):
         if (inputs := evaluator.inputs).structure == forcing.CONTINUATION:
             marks = inputs.assemble(inputs.take(rows))["template"].tolist()

@@ -5,7 +5,6 @@ Inputs of the structure ``CONTINUATION`` are right-padded token ids with two mor
 ``template`` marks the prompt's tokens outside its subject. Both are zero elsewhere.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -16,23 +15,17 @@ from torch import Tensor, nn
 
 from pintune._inputs.arrays import MASK
 from pintune._inputs.inputs import Inputs
-from pintune._model.readout import Readout
+from pintune._language.leads import Leads, Tokens, padded
 
 CONTINUATION = "continuation"
-RIVALS = 6
-SOFT, COLUMNS = RIVALS, RIVALS + 2  # See `margins`.
-SOFTNESS = 0.5  # In logits.
 
-Tokens = Sequence[int]
 Continued = tuple[list[int], list[int]]  # A prompt, and its completion.
 
 
-class TeacherForcing(Readout):
-    per_token = _causal = True
-
+class TeacherForcing(Leads):
     def _outputs(self, model: nn.Module, run: Callable[..., Tensor], batch: Any) -> Tensor:
         options = {"use_cache": False} if hasattr(model, "generation_config") else {}
-        return margins(model, partial(run, **options), batch)
+        return self._read(*forced(model, partial(run, **options), batch))
 
 
 def continuations(
@@ -50,19 +43,12 @@ def continuations(
     return Inputs(leaves, CONTINUATION, tuple(columns), torch.arange(len(prompts)))
 
 
-def padded(rows: Sequence[Tokens], width: int, fill: int) -> Tensor:
-    flat = torch.tensor([[*row, *[fill] * (width - len(row))] for row in rows], dtype=torch.long)
-    return flat.view(len(rows), width)
-
-
-def margins(
+def forced(
     model: Any, run: Callable[[dict[str, Any]], Tensor], batch: Mapping[str, Tensor]
-) -> Tensor:
-    """``(samples, tokens, COLUMNS)``: by how much each wanted token beats its best rivals.
+) -> tuple[Tensor, Tensor]:
+    """The logits at each completion's tokens, and those tokens.
 
-    Then come its margin over a soft maximum of many rivals, and its own logit, which shows the
-    scale of the rounding. A shorter completion repeats its last token. The output layer sees only
-    the positions that count.
+    A shorter completion repeats its last token. The output layer sees only these positions.
     """
     wanted = batch["answer"] > 0
     counts, first = wanted.sum(1, keepdim=True), wanted.byte().argmax(1, keepdim=True)
@@ -80,13 +66,7 @@ def margins(
         logits = run({"input_ids": batch["input_ids"], MASK: batch[MASK]})
     if logits.ndim != 3:
         raise ValueError(f"Completions need a causal language model, not logits {logits.shape}")
-    logits = logits if picked else logits[sample, at]
-    target = (batch["answer"][sample, at] - 1)[..., None]
-    own = logits.gather(2, target)
-    best = logits.detach().scatter(2, target, -math.inf).topk(min(64, logits.shape[2] - 1)).indices
-    rivals = logits.gather(2, best)
-    soft = (rivals / SOFTNESS).logsumexp(2, keepdim=True) * SOFTNESS
-    return torch.cat([own - rivals[..., :RIVALS], own - soft, own], 2)
+    return logits if picked else logits[sample, at], batch["answer"][sample, at] - 1
 
 
 def texts(inputs: Inputs, rows: Tensor) -> list[Continued]:

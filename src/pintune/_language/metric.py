@@ -19,7 +19,7 @@ from pintune._jacobian.graph import gradients_at, survey
 from pintune._jacobian.metric import Metric, Whitener, balanced
 from pintune._jacobian.moments import Moments
 from pintune._jacobian.uses import Product
-from pintune._language import forcing
+from pintune._language import forcing, leads
 from pintune._language.forcing import Continued
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
@@ -95,8 +95,8 @@ def _inputs(
     call: Caller, parameters: Sequence[Tensor], batch: list[Weighted]
 ) -> Iterator[tuple[Key, Tensor]]:
     width = len(batch[0][0])
-    ids = forcing.padded([tokens for tokens, _ in batch], width, 0)
-    mask = forcing.padded([[1] * len(tokens) for tokens, _ in batch], width, 0)
+    ids = leads.padded([tokens for tokens, _ in batch], width, 0)
+    mask = leads.padded([[1] * len(tokens) for tokens, _ in batch], width, 0)
     weights = torch.tensor([weight for _, own in batch for weight in own])
     counted, weights = mask.flatten().nonzero()[weights > 0, 0], weights[weights > 0]
     outputs = _up_to_tuned(call, parameters, Inputs.of({"input_ids": ids, MASK: mask}))
@@ -113,9 +113,7 @@ def _gradients(
     prompts, completions = zip(*batch, strict=True)
     inputs = forcing.continuations(prompts, completions, [[]] * len(batch))
     with torch.enable_grad():
-        margins = call(inputs, torch.arange(len(batch)), forcing.TeacherForcing())[
-            ..., forcing.SOFT
-        ]
+        margins = call(inputs, torch.arange(len(batch)), forcing.TeacherForcing())[..., leads.SOFT]
         own = torch.arange(margins.shape[1]) < torch.tensor([*map(len, completions)])[:, None]
         total = (margins * (torch.randn(own.shape, generator=draw).sign() * own).to(margins)).sum()
     uses = [(k, u) for k, u in _products(margins, parameters) if u.inputs().is_floating_point()]

@@ -1,5 +1,6 @@
 """From the texts of prompts and completions to token ids."""
 
+import json
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -8,8 +9,11 @@ from datetime import datetime
 from typing import Any
 
 from pintune._errors import Caution
+from pintune._language.spelling import spelt
 
-Prompt = str | Sequence[Mapping[str, str]]
+Message = Mapping[str, Any]
+Prompt = str | Sequence[Message]
+Tools = Sequence[Any] | None
 
 
 @dataclass(frozen=True)
@@ -20,27 +24,38 @@ class Encoded:
     ids: list[int]
     chat: bool
     date: tuple[str, str] | None = None  # The format and the text, if the template wrote one.
+    messages: Sequence[Message] = ()
+    tools: Tools = None
+    tools_unseen: bool = False  # The template passed over them.
 
     @classmethod
-    def of(cls, tokenizer: Any, prompt: Prompt, chat: bool) -> "Encoded":
+    def of(cls, tokenizer: Any, prompt: Prompt, chat: bool, tools: Tools = None) -> "Encoded":
         if chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, str):
-            text, chat = prompt, False
+            if tools:
+                raise ValueError("tools need a prompt of chat messages")
+            text, chat, prompt, unseen = prompt, False, (), False
         elif isinstance(prompt, list | tuple) and all(isinstance(m, Mapping) for m in prompt):
             # As in a pipeline, a last message of the assistant's is the start of its answer.
             begun = bool(prompt) and prompt[-1].get("role") == "assistant"
             ending = {"add_generation_prompt": not begun, "continue_final_message": begun}
-            text, chat = _rendered(tokenizer, prompt, **ending), True
+            text, chat = _rendered(tokenizer, prompt, tools, **ending), True
+            unseen = bool(tools) and text == _rendered(tokenizer, prompt, None, **ending)
         else:
             raise ValueError("the prompt must be a text, or a list of chat messages")
         ids = _ids(tokenizer, text, special=not chat)
         if not ids:
             raise ValueError("the prompt is empty")
-        return cls(text, ids, chat, _date(tokenizer, text) if chat else None)
+        return cls(text, ids, chat, _date(tokenizer, text) if chat else None, prompt, tools, unseen)
 
     @property
     def caution(self) -> str | None:
+        if self.tools_unseen:
+            return (
+                "the chat template ignores tools, so the model is never told of them. Serve it "
+                "with a template that has them, or describe them in a system message"
+            )
         if self.date is None:
             return None
         form, date = self.date
@@ -71,7 +86,35 @@ class Encoded:
             ids = _ids(tokenizer, lead + completion, special=False)[skip:]
             if _text(tokenizer, self.ids + ids) == wanted:
                 return ids
+        # A prompt that ends in the end token is an encoder's, and a new text follows it.
+        if not self.chat and self.ids[-1] == tokenizer.eos_token_id:
+            return spelt(tokenizer, completion)
         raise ValueError("the tokenizer can't spell the completion after the prompt")
+
+    def reply(self, tokenizer: Any, message: Message) -> tuple[str, bool]:
+        """The assistant's ``message`` as the template writes it, and whether its end token follows.
+
+        If not, the text has another at its end, as some templates give a tool call.
+        """
+        if not self.chat or message.get("role") != "assistant":
+            raise ValueError("a completion that is a message must be the assistant's, in a chat")
+        message = {**message, "content": message.get("content") or ""}
+        whole = _rendered(tokenizer, [*self.messages, message], self.tools)
+        if not whole.startswith(self.text):
+            raise ValueError(
+                "the chat template writes an answer otherwise than it prompts for one; "
+                "give the completion as a text"
+            )
+        text, end = whole[len(self.text) :], _text(tokenizer, self.end(tokenizer))
+        text, ends = (text.rpartition(end)[0], True) if end in text else (text.rstrip(), False)
+        if any(_function(call)["name"] not in text for call in _calls(message)):
+            raise ValueError(
+                "the model's chat template leaves out tool_calls. Give the model a template that "
+                "writes them, or put the call in the content as the model is to say it"
+            )
+        if not text.strip():
+            raise ValueError("the conversation has no answer: the assistant's last turn is empty")
+        return text, ends
 
     def template(self, tokenizer: Any, subject: str | None) -> list[int]:
         """1 for each token outside ``subject``. Without a subject, nothing is marked."""
@@ -96,7 +139,7 @@ class Encoded:
         return [tokenizer.eos_token_id]
 
 
-def warn_of_date(prompts: Sequence[Encoded]) -> None:
+def warn_of_template(prompts: Sequence[Encoded]) -> None:
     if caution := next(filter(None, (prompt.caution for prompt in prompts)), None):
         warnings.warn(caution, Caution, stacklevel=4)
 
@@ -107,10 +150,44 @@ def _date(tokenizer: Any, text: str) -> tuple[str, str] | None:
     return next(((form, date) for form, date in dates if date in text), None)
 
 
-def _rendered(tokenizer: Any, messages: Sequence[Mapping[str, str]], **options: Any) -> str:
+def _rendered(
+    tokenizer: Any, messages: Sequence[Message], tools: Tools = None, **options: Any
+) -> str:
     if not getattr(tokenizer, "chat_template", None):
         raise ValueError("the tokenizer has no chat template; give the prompt as plain text")
-    return tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+    turns, options = [*map(_parsed, messages)], options | ({"tools": [*tools]} if tools else {})
+    try:
+        return tokenizer.apply_chat_template(turns, tokenize=False, **options)
+    except Exception as error:  # A template may raise anything.
+        raise ValueError(f"the chat template can't write these messages: {error}") from error
+
+
+def _parsed(message: Message) -> Message:
+    """Fine-tuning files have a call's arguments as JSON in a text, and templates take an object."""
+    calls = []
+    for call in _calls(message):
+        function = dict(_function(call))
+        if isinstance(arguments := function.get("arguments"), str):
+            try:
+                function["arguments"] = json.loads(arguments)
+            except json.JSONDecodeError:
+                raise ValueError("the arguments of a tool call are not valid JSON") from None
+        calls.append({**call, "function": function} if "function" in call else function)
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def _calls(message: Message) -> Sequence[Message]:
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, list) or not all(isinstance(call, Mapping) for call in calls):
+        raise ValueError("tool_calls must be a list of objects")
+    return calls
+
+
+def _function(call: Message) -> Message:
+    function = call.get("function", call)
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError("a tool call needs a function with a name")
+    return function
 
 
 def _ids(tokenizer: Any, text: str, *, special: bool) -> list[int]:

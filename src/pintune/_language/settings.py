@@ -28,7 +28,7 @@ WHERE = "model.generation_config or generation_config.json"
 
 
 def end_tokens(model: Any) -> list[int]:
-    ends = _field(model, "eos_token_id")
+    ends = field(model, "eos_token_id")
     return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
 
 
@@ -37,9 +37,9 @@ def decodes_plainly(model: Any) -> bool:
     return hasattr(model, "generation_config") and all(map(HARMLESS.fullmatch, _fields(model)))
 
 
-def require_checkable(model: Any) -> None:
+def require_checkable(model: Any, *also: str) -> None:
     for name, value in _fields(model).items():
-        if not (HARMLESS.fullmatch(name) or HONOURED.fullmatch(name)):
+        if not (HARMLESS.fullmatch(name) or HONOURED.fullmatch(name) or name in also):
             raise ValueError(
                 f"the model generates with {name}={value!r}, under which pins can't be checked: "
                 f"they are for greedy decoding. Remove it from {WHERE}, and serve the model so"
@@ -53,10 +53,10 @@ def require_checkable(model: Any) -> None:
 
 def most_tokens(model: Any, prompt: int) -> tuple[str, float]:
     """The field that ends decoding after a prompt of this length, and the tokens it leaves."""
-    forced = _field(model, "forced_eos_token_id") is not None  # It takes the last place.
-    if new := _field(model, "max_new_tokens"):
+    forced = field(model, "forced_eos_token_id") is not None  # It takes the last place.
+    if new := field(model, "max_new_tokens"):
         return "max_new_tokens", new - forced
-    return "max_length", (_field(model, "max_length") or math.inf) - prompt - forced
+    return "max_length", (field(model, "max_length") or math.inf) - prompt - forced
 
 
 def require_room(model: Any, prompts: Sequence[int], completions: Sequence[int]) -> None:
@@ -64,7 +64,7 @@ def require_room(model: Any, prompts: Sequence[int], completions: Sequence[int])
     for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
         name, most = most_tokens(model, prompt)
         if completion > most:
-            cause = f"{name}={_field(model, name)} cuts the completion short; raise it in {WHERE}"
+            cause = f"{name}={field(model, name)} cuts the completion short; raise it in {WHERE}"
             raise RowError(row, cause)
 
 
@@ -72,11 +72,11 @@ def require_stop(model: Any, token: int) -> None:
     if hasattr(model, "generation_config") and token not in end_tokens(model):
         raise ValueError(
             f"the answer is to end with token {token}, but the model would run on past that: its "
-            f"eos_token_id is {_field(model, 'eos_token_id')}. Add {token} to it, in {WHERE}"
+            f"eos_token_id is {field(model, 'eos_token_id')}. Add {token} to it, in {WHERE}"
         )
 
 
-def _field(model: Any, name: str) -> Any:
+def field(model: Any, name: str) -> Any:
     return getattr(getattr(model, "generation_config", None), name, None)
 
 

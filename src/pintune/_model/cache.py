@@ -5,18 +5,19 @@ import copy
 import torch
 from torch import Tensor
 
+from pintune._model.folded import Folded
 from pintune._model.prefix import Prefix
 from pintune._model.token_prefix import TokenPrefix
 
 ADOPTED_TOKENS = 2048
 
+AnyPrefix = Prefix | TokenPrefix | Folded
+
 
 class PrefixCache:
     """The prefix's output for rows of one set, stored without padding."""
 
-    def __init__(
-        self, prefix: Prefix | TokenPrefix, lengths: Tensor, ragged: bool, room: int
-    ) -> None:
+    def __init__(self, prefix: AnyPrefix, lengths: Tensor, ragged: bool, room: int) -> None:
         self.prefix = prefix
         self._ragged = ragged
         self._lengths = lengths if ragged else torch.ones_like(lengths)

@@ -1,6 +1,6 @@
 """Call a model on a batch and get one tensor back."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -53,19 +53,20 @@ class Caller:
     ) -> Tensor:
         """Outputs ``(rows, ...)``. With ``cast``, floating inputs get the model's dtype."""
         batch = inputs.assemble([self.placed(leaf, cast) for leaf in inputs.take(rows, width)])
-        return readout._outputs(self.model, partial(self._run, len(rows)), batch)
+        return readout._outputs(self.model, partial(self.run, readout, len(rows)), batch)
 
-    def _run(self, count: int, batch: Any, **options: Any) -> Tensor:
+    def run(
+        self, readout: Readout, count: int, batch: Any, /, times: int = 1, **options: Any
+    ) -> Tensor:
+        """Of a batch that is on the device, with ``times`` rows for each of ``count`` samples."""
         unfused = self._recurrent and torch.is_grad_enabled()
         with self.fresh.kept(), _unfused() if unfused else nullcontext():
-            return _samples_first(self.plainly(batch, **options), count)
+            return _samples_first(self.plainly(readout, batch, **options), count * times)
 
-    def plainly(self, batch: Any, **options: Any) -> Tensor:
+    def plainly(self, readout: Readout, batch: Any, /, **options: Any) -> Tensor:
         if self.forward is not None:
-            return _as_outputs(self.forward(self.model, batch))
-        if isinstance(batch, dict):
-            return _as_outputs(self.model(**batch, **options))
-        return _as_outputs(self.model(*batch) if isinstance(batch, tuple) else self.model(batch))
+            return _as_outputs(self.forward(self.model, batch), readout._names)
+        return _as_outputs(readout._invoke(self.model, batch, **options), readout._names)
 
     def placed(self, leaf: Tensor, cast: bool) -> Tensor:
         if (cast and leaf.is_floating_point()) or (self.widened and leaf.dtype in HALVES):
@@ -89,13 +90,14 @@ def _unfused() -> Iterator[None]:
             backend.enabled = enabled
 
 
-def _as_outputs(output: Any) -> Tensor:
+def _as_outputs(output: Any, names: Sequence[str]) -> Tensor:
     if not isinstance(output, Tensor):
-        logits = output.get("logits") if isinstance(output, Mapping) else None
-        logits = getattr(output, "logits", logits)
-        if not isinstance(logits, Tensor):
-            raise ValueError(f"the model returned a {type(output).__name__}; {_ADVICE}")
-        output = logits
+        named = output if isinstance(output, Mapping) else {}
+        parts: Any = [getattr(output, name, named.get(name)) for name in names]
+        if not all(isinstance(part, Tensor) for part in parts):
+            what = f"{type(output).__name__} without {' and '.join(names)}"
+            raise ValueError(f"the model returned a {what}; {_ADVICE}")
+        output = torch.stack(parts, -1) if parts[1:] else parts[0]
     if not output.is_floating_point():
         raise ValueError(f"the model returned {output.dtype}, not logits or other real numbers")
     return output

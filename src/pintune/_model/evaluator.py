@@ -14,8 +14,9 @@ from pintune._errors import RowError
 from pintune._inputs.inputs import Inputs
 from pintune._inputs.numbering import Numbering
 from pintune._model.budget import Budget
-from pintune._model.cache import PrefixCache
+from pintune._model.cache import AnyPrefix, PrefixCache
 from pintune._model.calling import Caller
+from pintune._model.folded import Folded
 from pintune._model.parameters import repeated_blocks
 from pintune._model.prefix import Prefix, find_prefix
 from pintune._model.probe import Traits, probe
@@ -25,6 +26,7 @@ from pintune._model.token_prefix import TokenPrefix, find_token_prefix
 # A batch ends before a sequence shorter than this share of its longest, once it has enough tokens.
 EVEN_LENGTHS = 0.85
 ENOUGH_TOKENS = 256
+MOST_OVERDRAFT = 16  # A batch may be this many times its usual size, to have enough tokens.
 CACHED_SAMPLES = 32  # Of images that run as one token, in the room of a whole one.
 
 
@@ -44,7 +46,8 @@ class Evaluator:
     def tokens(self) -> int:
         """Of a batch that runs forward only."""
         least = ENOUGH_TOKENS * self.budget.share if self.traits.trim else 1
-        return int(max(self.budget.batch(self.call.device) / self.traits.peak, least))
+        fitting = self.budget.batch(self.call.device) / self.traits.peak
+        return int(max(fitting, min(least, MOST_OVERDRAFT * fitting), 1))
 
     @property
     def taps(self) -> tuple[nn.Module, ...]:
@@ -187,7 +190,7 @@ class Runner:
         self.budget = budget
         self._traits: dict[Any, Traits] = {}
         self._trimming: dict[Any, dict[Any, Traits]] = {}  # By signature, then by padding.
-        self._prefixes: dict[Any, Prefix | TokenPrefix | None] = {}
+        self._prefixes: dict[Any, AnyPrefix | None] = {}
         self._cached_bytes = 0
 
     def evaluator(self, inputs: Inputs, readout: Readout = PLAIN) -> Evaluator:
@@ -202,7 +205,7 @@ class Runner:
 
     def traits(self, inputs: Inputs, readout: Readout) -> Traits:
         """Once a model is known to ignore some padding, that holds for sequences of any width."""
-        way = type(readout)._outputs, readout.per_token
+        way = type(readout)._outputs, readout.per_token, readout._names
         exact, loose = (way, inputs.signature()), (way, inputs.signature(any_width=True))
         padding = inputs.padding and repr([part.tolist() for part in inputs.padding])
         known = self._trimming.setdefault(loose, {})
@@ -216,28 +219,39 @@ class Runner:
 
     def add_cache(self, evaluator: Evaluator) -> None:
         """Give ``evaluator`` a cache for the frozen prefix, if the model has one worth skipping."""
-        key = id(evaluator.traits)
-        if key not in self._prefixes:
-            rows = evaluator.lengths.argsort()[[0, len(evaluator.inputs) // 2]]
-            run, noise = partial(evaluator.uncached, rows), evaluator.traits.noise
-            prefix: Prefix | TokenPrefix | None = find_prefix(self.call.model, run, noise)
-            width = int(evaluator.lengths[rows].max())
-            if prefix and evaluator.traits.trim and prefix.example.shape[1:2] != (width,):
-                prefix = None
-            if prefix and prefix.example.ndim == 3 and not evaluator.readout.per_token:
-                ends = evaluator.ends(rows)
-                prefix = find_token_prefix(self.call.model, run, ends, noise) or prefix
-            self._prefixes[key] = prefix
-        if prefix := self._prefixes[key]:
-            evaluator.cache = self.budget.fitting(partial(self._cache, prefix, evaluator))
+        if cache := self.budget.fitting(partial(self._cache, evaluator)):
+            evaluator.cache = cache
+            self._cached_bytes += cache.store.nbytes
 
-    def _cache(self, prefix: Prefix | TokenPrefix, evaluator: Evaluator) -> PrefixCache:
-        room = max(0, self.budget.cache - self._cached_bytes)
-        cache = PrefixCache(
-            prefix, evaluator.lengths, evaluator.traits.trim and not prefix.width, room
-        )
-        self._cached_bytes += cache.store.nbytes
-        return cache
+    def _cache(self, evaluator: Evaluator) -> PrefixCache | None:
+        room, key = max(0, self.budget.cache - self._cached_bytes), id(evaluator.traits)
+        if own := evaluator.readout._cache(self.call.model, evaluator.inputs, room):
+            return own
+        if key not in self._prefixes:
+            self._prefixes[key] = _prefix_of(evaluator)
+        if (prefix := self._prefixes[key]) is None:
+            return None
+        ragged = evaluator.traits.trim and not prefix.width
+        return PrefixCache(prefix, evaluator.lengths, ragged, room)
+
+
+def _prefix_of(evaluator: Evaluator) -> AnyPrefix | None:
+    model, readout, noise = evaluator.call.model, evaluator.readout, evaluator.traits.noise
+    rows = evaluator.lengths.argsort()[[0, len(evaluator.inputs) // 2]]
+    several = readout._sequences > 1
+
+    def run(width: int | None = None) -> Tensor:
+        return evaluator.uncached(rows, width).flatten(0, int(several))
+
+    prefix: Prefix | TokenPrefix | None = find_prefix(model, run, noise)
+    width = int(evaluator.lengths[rows].max())
+    if prefix is None or (evaluator.traits.trim and prefix.example.shape[1:2] != (width,)):
+        return None
+    if prefix.example.ndim == 3 and not readout.per_token:
+        # A sample's sequences end at different places, so only their first token will do.
+        ends = rows.new_zeros(len(prefix.example)) if several else evaluator.ends(rows)
+        prefix = find_token_prefix(model, run, ends, noise) or prefix
+    return Folded(prefix, readout._sequences) if several else prefix
 
 
 class Evaluators:

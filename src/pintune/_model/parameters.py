@@ -9,7 +9,8 @@ from torch import nn
 
 # Up to this many trainable numbers, the default is all of them.
 SMALL_MODEL = 4_000_000
-_ELSEWHERE = re.compile(r"attn|attention|router|\bgate\.weight")  # The last two choose experts.
+# Matrices outside the feed-forward layer. The last two choose experts.
+_ELSEWHERE = re.compile(r"attn|attention|router|\bgate\.weight", re.IGNORECASE)
 
 
 Default = Callable[[nn.Module, set[nn.Parameter]], set[nn.Parameter]]

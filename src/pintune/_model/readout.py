@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from pintune._inputs.inputs import Inputs
+from pintune._model.cache import PrefixCache
 from pintune._model.rows import Rows
 
 
@@ -19,10 +21,32 @@ class Readout:
     per_token: ClassVar[bool] = False  # The outputs' second axis varies with the batch.
     _causal: ClassVar[bool] = False  # Padding on the right can't matter, whatever it holds.
     _banded: ClassVar[bool] = False  # Values are bounded on both sides.
+    _names: tuple[str, ...] = ("logits",)  # Of the model's outputs. Several make a last axis.
+    _sequences: int = 1  # Of one sample, which the model runs apart. Several make a second axis.
 
     def _outputs(self, model: nn.Module, run: Callable[..., Tensor], batch: Any) -> Tensor:
-        """``run(batch, **options)`` is the model's own forward path."""
+        """``run(batch, **options)`` is the model's own forward path.
+
+        With ``times=n`` among the options, its batch has that many rows for each sample.
+        """
         return run(batch)
+
+    def _invoke(self, model: nn.Module, batch: Any, **options: Any) -> Any:
+        if isinstance(batch, dict):
+            return model(**batch, **options)
+        return model(*batch) if isinstance(batch, tuple) else model(batch)
+
+    def _exportable(self, inputs: Inputs) -> Inputs:
+        """Inputs as the model itself takes them."""
+        return inputs
+
+    def _cache(self, model: nn.Module, inputs: Inputs, room: int) -> PrefixCache | None:
+        """Of up to ``room`` bytes, if it knows a prefix that no search would find."""
+        return None
+
+    def _telling(self, outputs: Tensor) -> Tensor | None:
+        """The outputs that decide the answers, for the metric. ``None`` for logits of classes."""
+        return None
 
     def _margins(self, outputs: Tensor, rows: Tensor) -> Tensor:
         """The values of the answers alone, without a promise of confidence."""

@@ -154,6 +154,13 @@ class PinSet(Readout, ABC):
     def _restore(cls, inputs: Inputs, y: Tensor, **settings: Any) -> "PinSet":
         return cls(inputs, y, **settings)
 
+    @classmethod
+    def _bare(cls: type[Set], inputs: Any, y: Tensor, recorded: bool = False) -> Set:
+        """From tensors, for a kind whose constructor takes texts."""
+        pins = object.__new__(cls)
+        PinSet.__init__(pins, inputs, y, recorded=recorded)
+        return pins
+
     def _fingerprint(self) -> str:
         """Differs between sets with other inputs or answers."""
         fields = {name: getattr(self, name) for name in self._fields}
@@ -188,12 +195,13 @@ class PinSet(Readout, ABC):
         return joined
 
     @classmethod
-    def _defaults(cls, sets: Sequence["PinSet"]) -> Defaults | None:
+    def _defaults(cls, sets: Sequence["PinSet"], model: nn.Module) -> Defaults | None:
         """For a call on ``sets``, if this kind knows better than the general ones."""
         return None
 
-    def _require_runnable(self, model: nn.Module) -> None:
-        return
+    def _for(self, model: nn.Module) -> "PinSet":
+        """These pins as ``model`` is to be given them. Raises if it can't be."""
+        return self
 
     def _bind(self: Set, traits: Traits) -> Set:
         """This set, checked against a model's outputs and with its defaults filled in."""
@@ -263,6 +271,10 @@ class PinSet(Readout, ABC):
         """Rows, contexts and what they choose there, where pins on different inputs can clash."""
         return iter(())
 
+    def _orders(self) -> Iterator[tuple[int, Hashable, Hashable]]:
+        """Rows, and two scores of which each puts the first above the second."""
+        return iter(())
+
     def _fixed_outputs(self, row: int) -> Tensor | None:
         """All the outputs for one sample, if its pin leaves no choice of them."""
         return None
@@ -292,5 +304,5 @@ def as_sets(pins: Pins, name: str) -> list[PinSet]:
     return sets
 
 
-def defaults_for(sets: Sequence[PinSet]) -> Defaults:
-    return next(filter(None, (pins._defaults(sets) for pins in sets)), Defaults())
+def defaults_for(sets: Sequence[PinSet], model: nn.Module) -> Defaults:
+    return next(filter(None, (pins._defaults(sets, model) for pins in sets)), Defaults())

@@ -59,7 +59,7 @@ class BoundPins:
         for name, pins in sets.items():
             if len(pins):
                 try:
-                    pins._require_runnable(runner.call.model)
+                    pins = pins._for(runner.call.model)
                     inputs, origin = runner.aligned(pins._inputs, pins)
                     self.traits.append(runner.traits(inputs, pins))
                     self.sets.append(pins._bind(self.traits[-1]))

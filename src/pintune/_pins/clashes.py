@@ -1,6 +1,7 @@
-"""Find pins that give one input two answers."""
+"""Find pins that give one input two answers, or that put scores in a cycle."""
 
 import hashlib
+from collections import deque
 from collections.abc import Hashable, Iterator
 from itertools import chain
 
@@ -14,12 +15,12 @@ from pintune._pins.bound import BoundPins
 
 def find_clashes(
     bound: BoundPins, learned: int, *, replace: bool
-) -> tuple[list[int], list[tuple[int, int]]]:
-    """Kept pins that give way to a pin to learn, and pairs of which neither gives way.
+) -> tuple[list[int], list[tuple[int, ...]]]:
+    """Kept pins that give way to a pin to learn, and pairs or cycles of which none gives way.
 
     The first ``learned`` pins are to be learnt, and the rest kept.
     """
-    replaced, conflicts = [], []
+    replaced, conflicts = _cycles(bound, learned, replace)
     for group in chain(_same_inputs(bound), _same_contexts(bound)):
         lead = None  # The first pin whose answer can't give way. Pins to learn come first.
         for pin, number, row in group:
@@ -55,6 +56,42 @@ def equal_targets(bound: BoundPins, pins: Tensor) -> str:
                     "to different inputs."
                 )
     return ""
+
+
+def _cycles(
+    bound: BoundPins, learned: int, replace: bool
+) -> tuple[list[int], list[tuple[int, ...]]]:
+    """Orders join a graph, the firmest first. One that would close a cycle stays out."""
+    orders = [
+        (first >= learned and pins.recorded, first + row, above, below)
+        for number, pins in enumerate(bound.sets)
+        for first in bound.numbering.items([(number, 0)])
+        for row, above, below in pins._orders()
+    ]
+    graph: dict[Hashable, dict[Hashable, int]] = {}
+    replaced, conflicts = [], []
+    for recorded, pin, above, below in sorted(orders, key=lambda order: order[:2]):
+        if (path := _path(graph, below, above)) is None:
+            graph.setdefault(above, {}).setdefault(below, pin)
+        elif min(path) < learned <= pin and (recorded or replace):
+            replaced.append(pin)
+        elif not recorded:
+            conflicts.append(tuple(sorted([*path, pin])))
+    return replaced, conflicts
+
+
+def _path(
+    graph: dict[Hashable, dict[Hashable, int]], start: Hashable, end: Hashable
+) -> list[int] | None:
+    """The fewest pins that put ``start`` above ``end``."""
+    paths: dict[Hashable, list[int]] = {start: []}
+    waiting = deque([start])
+    while waiting and end not in paths:
+        for lower, pin in graph.get(score := waiting.popleft(), {}).items():
+            if lower not in paths:
+                paths[lower] = [*paths[score], pin]
+                waiting.append(lower)
+    return paths.get(end)
 
 
 def _same_inputs(bound: BoundPins) -> Iterator[list[tuple[int, int, int]]]:

@@ -55,6 +55,13 @@ class Defaults:
         )
 
 
+class WithoutReference(Defaults):
+    """For a kind whose inputs no user writes as tensors."""
+
+    def reference(self, evaluators: Evaluators, given: Any) -> Any:
+        raise ValueError("this kind of pin takes none; record pins on those inputs instead")
+
+
 def draw(rows: Tensor, lengths: Tensor, tokens: int, least: int = 1) -> Tensor:
     """A fixed draw of ``rows`` with up to ``tokens`` tokens, but at least ``least`` rows."""
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]

@@ -21,15 +21,14 @@ from pintune._model.precision import widened
 from pintune._model.prefix import outputs_of
 from pintune._runtimes.served import Served
 
-OUTPUT = "logits"
-
 
 class OnnxModel(nn.Module):
     """An ONNX file, called as its PyTorch model is. Each sample is run alone."""
 
     main_input_name = "input_ids"  # So a text is run without its padding, as in transformers.
 
-    def __init__(self, path: Path, home: object = None) -> None:
+    def __init__(self, path: Path, names: Sequence[str], home: object = None) -> None:
+        """``names`` are the outputs to read. A file that has others is read from its first."""
         import onnxruntime
 
         super().__init__()
@@ -37,10 +36,11 @@ class OnnxModel(nn.Module):
         self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         self._names = [given.name for given in self._session.get_inputs()]
         outputs = [given.name for given in self._session.get_outputs()]
-        self._output = OUTPUT if OUTPUT in outputs else outputs[0]
+        self._wanted = list(names) if set(names) <= set(outputs) else outputs[: len(names)]
 
     def forward(self, *args: Tensor, **named: Tensor) -> Tensor:
-        return self.outputs([self._output], *args, **named)[0]
+        parts = self.outputs(self._wanted, *args, **named)
+        return torch.stack(parts, -1) if parts[1:] else parts[0]
 
     def outputs(self, wanted: Sequence[str], /, *args: Tensor, **named: Tensor) -> list[Tensor]:
         named |= dict(zip(self._names, args, strict=False))
@@ -69,7 +69,7 @@ class OnnxFile(Served):
         if not self.path.is_file():
             raise ValueError(f"{self.path}: no such file")
         with self.explaining(f"can't be loaded from {self.path}"):
-            return OnnxModel(self.path)
+            return OnnxModel(self.path, evaluator.readout._names)
 
     def caller(self, call: Caller) -> Caller:
         return Caller(self.model)
@@ -101,7 +101,7 @@ class Onnx(Served):
         if self._taps != evaluator.taps:
             self._graph = self._tapped = None
         model = self._tapped = self._tapped or self._written(evaluator, tapped=True)
-        inputs, traits, names = evaluator.inputs, evaluator.traits, _output_names(self._taps)[1:]
+        inputs, traits, names = evaluator.inputs, evaluator.traits, _tap_names(self._taps)
         twin = copy.copy(evaluator)
         twin.cache, twin.odds = cache.emptied(), evaluator.odds.clone()
         for row in rows.split(1):
@@ -124,11 +124,12 @@ class Onnx(Served):
         with _quietly(), widened(module), evaluator.call.fresh.kept():
             with self.explaining("can't export the model"):
                 self._graph = self._graph or _exported(module, evaluator)
-                proto = _with_weights(self._graph, module.state_dict(), tapped=tapped)
+                outputs = len(evaluator.readout._names) + tapped * len(self._taps)
+                proto = _with_weights(self._graph, module.state_dict(), outputs)
             with self.explaining("can't write the model"):
                 (_write_int8 if self._quantised else _write)(proto, path)
         with self.explaining("can't load the exported model"):
-            return OnnxModel(path, home)
+            return OnnxModel(path, evaluator.readout._names, home)
 
     def caller(self, call: Caller) -> Caller:
         return Caller(self.model)
@@ -140,21 +141,24 @@ class _Positional(nn.Module):
     def __init__(self, evaluator: Evaluator, taps: tuple[nn.Module, ...]) -> None:
         super().__init__()
         self.model, self.taps, self.training = evaluator.call.model, taps, False
-        self._call, self._inputs = evaluator.call, evaluator.inputs
+        self._call, self._readout = evaluator.call, evaluator.readout
+        # Two samples of different lengths if there are such, so that neither size is fixed.
+        rows = torch.stack([evaluator.lengths.argmin(), evaluator.lengths.argmax()])
+        self.inputs = self._readout._exportable(evaluator.inputs.subset(rows))
 
     def forward(self, *leaves: Tensor) -> list[Tensor]:
-        return outputs_of(self.taps, partial(self._call.plainly, self._inputs.assemble(leaves)))
+        run = partial(self._call.plainly, self._readout, self.inputs.assemble(leaves))
+        outputs, *features = outputs_of(self.taps, run)
+        return [*(outputs.unbind(-1) if self._readout._names[1:] else [outputs]), *features]
 
 
-def _output_names(taps: Sequence[nn.Module]) -> list[str]:
-    return [OUTPUT, *(f"features_{i}" for i in range(len(taps)))]
+def _tap_names(taps: Sequence[nn.Module]) -> list[str]:
+    return [f"features_{i}" for i in range(len(taps))]
 
 
 def _exported(module: _Positional, evaluator: Evaluator) -> Any:
-    """On two samples of different lengths if there are such, so that neither size is fixed."""
-    inputs, call = evaluator.inputs, evaluator.call
-    rows = torch.stack([evaluator.lengths.argmin(), evaluator.lengths.argmax()])
-    leaves = [call.placed(leaf, evaluator.traits.cast) for leaf in inputs.take(rows)]
+    inputs, call = module.inputs, evaluator.call
+    leaves = [call.placed(leaf, evaluator.traits.cast) for leaf in inputs.take(slice(None))]
     axes = [
         {0: "batch", 1: "tokens"} if inputs.is_sequence(v) else {0: "batch"} for v in inputs.leaves
     ]
@@ -163,7 +167,7 @@ def _exported(module: _Positional, evaluator: Evaluator) -> Any:
         module,
         tuple(leaves),
         input_names=list(inputs.keys or numbered),
-        output_names=_output_names(module.taps),
+        output_names=[*evaluator.readout._names, *_tap_names(module.taps)],
         dynamic_shapes=(tuple(axes),),
         optimize=False,  # It would fold the weights, and lose their names.
         verbose=False,
@@ -172,11 +176,11 @@ def _exported(module: _Positional, evaluator: Evaluator) -> Any:
     return program.model
 
 
-def _with_weights(graph: Any, weights: Mapping[str, Tensor], *, tapped: bool) -> Any:
+def _with_weights(graph: Any, weights: Mapping[str, Tensor], outputs: int) -> Any:
     from onnxscript import ir, optimizer
 
     graph = graph.clone()
-    while not tapped and len(graph.graph.outputs) > 1:
+    while len(graph.graph.outputs) > outputs:
         graph.graph.outputs.pop()
     for name, value in graph.graph.initializers.items():
         if name in weights:

@@ -56,10 +56,13 @@ class Scores(Readout):
     """For each sample: its log-odds, the slack of its pin, and that of its answer alone."""
 
     def __init__(self, pins: Readout, weight: float) -> None:
-        self._pins, self._weight = pins, weight
+        self._pins, self._weight, self._names = pins, weight, pins._names
 
     def _outputs(self, model: nn.Module, run: Callable[..., Tensor], batch: Any) -> Tensor:
         return self._pins._outputs(model, run, batch)
+
+    def _invoke(self, model: nn.Module, batch: Any, **options: Any) -> Any:
+        return self._pins._invoke(model, batch, **options)
 
     def _values(self, outputs: Tensor, rows: Tensor) -> Tensor:
         odds = self._pins._odds(outputs, rows)

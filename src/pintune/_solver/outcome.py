@@ -27,6 +27,7 @@ class Reason(_Word):
     """Why a call failed. Each member equals its name as a string, and more may be added."""
 
     TWO_ANSWERS = "two_answers"  # For one input.
+    CYCLE = "cycle"  # Of rankings.
     OPPOSED = "opposed"  # Pins pull the tuned parameters in opposite directions.
     ZERO_GRADIENT = "zero_gradient"
     NOT_FINITE = "not_finite"  # A gradient is NaN or infinite.
@@ -40,7 +41,7 @@ class Reason(_Word):
 
     @property
     def status(self) -> Status:
-        if self in (Reason.TWO_ANSWERS, Reason.OPPOSED):
+        if self in (Reason.TWO_ANSWERS, Reason.CYCLE, Reason.OPPOSED):
             return Status.CONFLICT
         if self is Reason.OVER_BUDGET:
             return Status.OVER_BUDGET

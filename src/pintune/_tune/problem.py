@@ -36,7 +36,7 @@ def tuned_for(
     model: nn.Module, patterns: str | Iterable[str] | None, sets: Sequence[PinSet]
 ) -> dict[str, nn.Parameter]:
     """The parameters that ``patterns`` name, or else the default for a call on ``sets``."""
-    return parameters.choose(model, patterns, defaults_for(sets).parameters)
+    return parameters.choose(model, patterns, defaults_for(sets, model).parameters)
 
 
 class Problem:
@@ -64,6 +64,7 @@ class Problem:
         with borrowed(model):  # It refuses what isn't a model with weights.
             parameters.require_finite(model)
         self.tuned = tuned_for(model, options.params, self.learn + self.keep)
+        self.defaults = defaults_for(self.learn + self.keep, model)
         self.snapshot = Snapshot(model, None if trains else self.tuned)
         self.history: list[Iteration] = []
         self.wanted = self._replaced = torch.arange(0)  # Those that must hold, and that gave way.
@@ -89,17 +90,22 @@ class Problem:
         for runtime in options.runtimes:
             runtime.prepare(self.model)
         self.unseen = processes.bind(runner, named("holdout", holdout), progress)
-        replaced, pairs = find_clashes(self.bound, self.learned, replace=options.replace)
+        replaced, clashes = find_clashes(self.bound, self.learned, replace=options.replace)
         self._replaced = torch.tensor(replaced, dtype=torch.long)
-        if pairs:
-            first, second = (self.bound.describe(torch.tensor([pin])) for pin in pairs[0])
-            more = f" ({len(pairs) - 1:,} more pairs do too)" if pairs[1:] else ""
-            message = f"{first} and {second} give one input two answers{more}. Remove one of them"
-            if pairs[0][0] < self.learned <= pairs[0][1]:
-                message += ", or pass replace=True to let the new answer win"
-            message += ". The model is unchanged."
-            result = self.failed(Reason.TWO_ANSWERS, message, torch.tensor(pairs).flatten())
-            raise ConflictError(message, result)
+        if clashes:
+            raise self._conflict(clashes)
+
+    def _conflict(self, clashes: Sequence[Sequence[int]]) -> ConflictError:
+        *others, last = (self.bound.describe(torch.tensor([pin])) for pin in clashes[0])
+        reason = Reason.CYCLE if others[1:] else Reason.TWO_ANSWERS
+        fault = "rank their candidates in a cycle" if others[1:] else "give one input two answers"
+        more = f" ({len(clashes) - 1:,} more pairs do too)" if clashes[1:] else ""
+        message = f"{', '.join(others)} and {last} {fault}{more}. Remove one of them"
+        if clashes[0][0] < self.learned <= clashes[0][-1]:
+            message += ", or pass replace=True to let the new answer win"
+        message += ". The model is unchanged."
+        at_fault = torch.tensor([pin for clash in clashes for pin in clash])
+        return ConflictError(message, self.failed(reason, message, at_fault))
 
     def look(self, slack: Tensor) -> Tensor:
         """Settle which pins count, given their ``slack`` in a forward pass. Returns it, corrected.

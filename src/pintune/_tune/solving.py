@@ -12,7 +12,7 @@ from pintune._jacobian.metric import Metric
 from pintune._jacobian.tape import Tape
 from pintune._model.precision import is_half, widened
 from pintune._model.state import borrowed
-from pintune._pins.base import Pins, defaults_for
+from pintune._pins.base import Pins
 from pintune._pins.clashes import equal_targets
 from pintune._pins.twins import with_twins
 from pintune._progress import Progress
@@ -73,9 +73,7 @@ def _tune(problem: Problem, processes: Processes) -> Tensor:
     reference, half = options.reference, is_half(problem.model)
     try:
         if reference is not None:
-            reference = defaults_for(problem.learn + problem.keep).reference(
-                bound.evaluators, reference
-            )
+            reference = problem.defaults.reference(bound.evaluators, reference)
     except ValueError as error:
         raise ValueError(f"reference: {error}") from error
     with widened(problem.model):
@@ -151,7 +149,7 @@ def _attempt(problem: Problem, slack: Tensor, reference: Any, reach: float | Non
         require_within_reach(problem, fixes)
         tape, metric = Tape.of(parameters, close=bool(working.goals.banded.any())), Metric()
         if options.metric == "whitened":
-            measure, holds = defaults_for(problem.learn + problem.keep).metric, working.slack > 0
+            measure, holds = problem.defaults.metric, working.slack > 0
             given = parameters, bound.evaluators, pins, holds[pins], reference, bound.progress
             metric = problem.budget.fitting(partial(measure, *given, reach is not None))
         seen.evaluators.add_caches()

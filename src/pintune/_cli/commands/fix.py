@@ -14,13 +14,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--learn",
         required=True,
+        action="append",
         metavar="FILE",
-        help="inputs with the answers that they must get, or a folder whose pins must hold",
+        help="inputs with the answers that they must get, or a folder whose pins must hold. "
+        "This and the next two may be repeated",
     )
     parser.add_argument(
-        "--keep", metavar="FILE", help="inputs to pin; without labels, to today's answers"
+        "--keep",
+        action="append",
+        metavar="FILE",
+        help="inputs to pin; without labels, to today's answers",
     )
-    parser.add_argument("--holdout", metavar="FILE", help="labelled inputs to measure on, unpinned")
+    parser.add_argument(
+        "--holdout", action="append", metavar="FILE", help="labelled inputs to measure on, unpinned"
+    )
     parser.add_argument(
         "--replace", action="store_true", help="let a fix overrule a stated pin on the same input"
     )
@@ -73,7 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write the checkpoint alone, without the pins and the report, which hold your data",
     )
     flags.add_serve(parser)
-    flags.add_budget(parser)
+    flags.add_budget(parser, "a budget on --holdout (past it, nothing is written)")
     training = parser.add_argument_group("training, for a new domain or many new rows")
     training.add_argument(
         "--train",
@@ -100,6 +107,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_json(parser, pins=0, broken=[], learned=0, skipped=0, holdout=None, seconds=None)
     flags.add_columns(parser, labels=True)
     flags.add_dialect(parser)
+    flags.add_tasks(parser).add_argument(
+        "--query-only",
+        action="store_true",
+        default=None,
+        help="tune only how an embedding model reads queries, so that your index stays valid",
+    )
     language = flags.add_language(parser)
     language.add_argument(
         "--end", action="store_true", default=None, help="the answer must stop after a completion"
@@ -121,7 +134,9 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.reach and not 0 < args.reach <= 1:
         raise ValueError(f"--reach is from 0 to 1; got {args.reach:g}")
-    flags.read_budget(args)
+    for role in ("learn", "keep", "holdout"):
+        setattr(args, role, [*dict.fromkeys(getattr(args, role) or ())])
+    flags.read_budget(args, held_out=bool(args.holdout))
     flags.served(args, ())
     args.distributed = "TORCHELASTIC_RUN_ID" in os.environ  # By torchrun.
     if args.distributed and args.train:

@@ -12,22 +12,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--scores", action="store_true", help='add a column "score": the probability of each answer'
     )
-    flags.add_device(parser)
-    flags.add_columns(parser)
-    flags.add_dialect(parser)
-    flags.add_language(parser)
+    flags.add_reading(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from pintune._cli.formats.export import write_predictions
     from pintune._cli.operations.model import Model
-    from pintune._cli.operations.running import predictions
+    from pintune._cli.operations.running import predictions, scores
 
-    model = Model.open(args.model, args)
-    if args.scores and not model.task.probabilistic:
-        raise ValueError(f"--scores is for models that choose labels, and {model.name} does not")
+    model = Model.open(args.model, args, file=args.file)
     table = model.table(args.file)
-    given = predictions(model.task, model.task.samples(table))
-    scores = [prediction.probability for prediction in given] if args.scores else None
-    write_predictions(table, [prediction.text for prediction in given], data_stream(), scores)
+    given = predictions(model.task, samples := model.task.samples(table))
+    scored = scores(model.task, samples, given) if args.scores else None
+    write_predictions(table, [prediction.text for prediction in given], data_stream(), scored)
     return 0

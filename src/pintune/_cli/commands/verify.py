@@ -1,4 +1,4 @@
-"""Check a model, an ONNX file or a server's answers against a folder's pins."""
+"""Check a model, an ONNX file or a server's answers against a folder's pins or a labelled file."""
 
 import argparse
 
@@ -10,17 +10,23 @@ from pintune._cli.formats.cells import counted
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help=f"{flags.MODEL}; or FILE.onnx")
-    parser.add_argument("--pins", metavar="DIR", help="the folder with the pins (default: MODEL)")
+    parser.add_argument(
+        "--pins",
+        action="append",
+        metavar="DIR|FILE",
+        help="the folder with the pins (default: MODEL), or labelled files: one --pins for each",
+    )
+    parser.add_argument(
+        "--confidence", type=float, metavar="P", help="the least probability for a file's answers"
+    )
     parser.add_argument(
         "--predictions",
         metavar="FILE",
         help="in place of a model: any server's answers to what pintune pins prints",
     )
     flags.add_serve(parser)
-    flags.add_truncate(parser)
-    flags.add_device(parser)
     flags.add_json(parser, pins=0, broken=[])
-    flags.add_dialect(parser, header=False)
+    flags.add_reading(parser, labels=True)
 
 
 def run(args: argparse.Namespace) -> int:

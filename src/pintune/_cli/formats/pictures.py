@@ -1,6 +1,5 @@
 """Image files, and folders of them."""
 
-import hashlib
 import os
 import warnings
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from pintune._cli.formats.cells import Cell
 from pintune._cli.formats.foreign import explained
+from pintune._cli.formats.paths import hashed_name
 from pintune._cli.formats.table import Row, Table
 
 if TYPE_CHECKING:
@@ -51,8 +51,7 @@ def list_pictures(folder: Path, image_column: str, label_column: str) -> Table:
 def content_name(path: Path, where: str) -> str:
     """A file name that depends on the image's bytes alone."""
     with _opened(path, where) as image:
-        ending = str(image.format).lower()
-    return f"{hashlib.sha256(path.read_bytes()).hexdigest()}.{ending}"
+        return hashed_name(path, str(image.format))
 
 
 def load_picture(path: Path, where: str) -> "Image":

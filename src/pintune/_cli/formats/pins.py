@@ -5,7 +5,7 @@ That is what lets a model with another tokenizer, scaling or order of labels be 
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -13,6 +13,8 @@ from typing import ClassVar
 from pintune._cli.formats.cells import printable, text_of
 
 Inputs = Mapping[str, str | float | None]
+Marked = Sequence[tuple[str, str | None]]
+"""A text in pieces. One that has a label, if only an empty one, is highlighted."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,14 @@ class Sample:
     source: str
     row: int | None
     name: str | None = None
-    """What the user calls an image."""
-    picture: Path | None = None
-    """Where that image can be read now."""
-    picture_key: ClassVar[str | None] = None
-    """The input that names the folder's copy of it."""
+    """What the user calls an image or a recording."""
+    file: Path | None = None
+    """Where that can be read now."""
+    file_key: ClassVar[str | None] = None
+    """The input that names the folder's copy of it,"""
+    file_home: ClassVar[str] = ""
+    """and where in the folder that is."""
+    pictured: ClassVar[bool] = False
 
     @property
     def key(self) -> frozenset[tuple[str, object]]:
@@ -41,11 +46,7 @@ class Sample:
     @property
     def cells(self) -> Inputs:
         """The input for another program to read."""
-        path = (
-            {self.picture_key: str(self.picture.resolve())}
-            if self.picture_key and self.picture
-            else {}
-        )
+        path = {self.file_key: str(self.file.resolve())} if self.file_key and self.file else {}
         return {**self.inputs, **path}
 
     @property
@@ -55,7 +56,7 @@ class Sample:
     @property
     def texts(self) -> tuple[str, ...]:
         """The input for a person to read."""
-        return tuple(map(text_of, self.inputs.values()))
+        return tuple(map(text_of, [self.name] if self.name else self.inputs.values()))
 
     def __str__(self) -> str:
         return f'{printable(self.where, 200)} "{printable(" | ".join(self.texts))}"'
@@ -79,6 +80,9 @@ class Answer:
     def is_met_by(self, prediction: "Prediction") -> bool:
         return prediction.answer == self
 
+    def contradicts(self, other: "Answer") -> bool:
+        return other != self
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -87,6 +91,8 @@ class Prediction:
     probability: float | None = None
     whole: bool = True
     """False if the model was stopped before it had ended."""
+    scores: tuple[float, ...] = ()
+    """Of the candidates, where the answer is an order."""
 
 
 @dataclass(frozen=True)

@@ -26,11 +26,11 @@ def read_table(name: str, wanted: Wanted, reading: Reading) -> Table:
     if suffix in (".parquet", ".pq"):
         columns, rows = read_parquet(path)
     elif suffix in (".jsonl", ".ndjson", ".json"):
-        columns, rows = read_json(name, _text(path, reading))
+        columns, rows = read_json(name, read_text(path, reading))
     elif suffix in (".xlsx", ".xlsm"):
         rows = read_workbook(path, sheet, wanted)
     else:
-        rows, separator = read_delimited(name, _text(path, reading), wanted)
+        rows, separator = read_delimited(name, read_text(path, reading), wanted)
     if not rows:
         raise ValueError(f"{name} has no rows")
     if columns is None:
@@ -56,7 +56,7 @@ def _located(name: str) -> tuple[Path, str | None]:
     raise ValueError(f"{name}: no such file")
 
 
-def _text(path: Path, reading: Reading) -> str:
+def read_text(path: Path, reading: Reading) -> str:
     encoding = reading.encoding or "utf-8"
     try:
         return codecs.decode(path.read_bytes(), encoding).removeprefix("\ufeff")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pintune._cli.formats.cells import as_cell
+from pintune._cli.formats.cells import Cell, as_cell, quoted, text_of
 from pintune._cli.formats.foreign import explained
 from pintune._cli.formats.header import width
 from pintune._cli.formats.table import Row
@@ -37,6 +37,14 @@ def _parsed(name: str, text: str, first_line: int) -> Any:
     except RecursionError:
         raise ValueError(f"{name}, line {first_line}: the JSON is nested too deeply") from None
     return value
+
+
+def structured(cell: Cell, where: str, column: str) -> Any:
+    """The list or object in a cell, which holds it as JSON."""
+    try:
+        return json.loads(text_of(cell))
+    except (json.JSONDecodeError, RecursionError):
+        raise ValueError(f"{where}: column {quoted(column)} is not valid JSON") from None
 
 
 def read_parquet(path: Path) -> tuple[list[str], list[Row]]:

@@ -48,6 +48,9 @@ class Reading:
     chat: bool | None = None
     end: bool | None = None
     tokens: int | None = None
+    unanswerable: bool | None = None
+    query_only: bool | None = None
+    language: str | None = None
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> "Reading":
@@ -60,7 +63,7 @@ class Reading:
 
     def remembered(self) -> dict[str, Any]:
         """What a folder keeps for later commands. The rest is about one file."""
-        lasting = replace(self, encoding=None, decimal=None, end=None)
+        lasting = replace(self, encoding=None, decimal=None, end=None, query_only=None)
         return {name: value for name, value in asdict(lasting).items() if value is not None}
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from pintune._cli.formats.foreign import explained
 
 _ADAPTER = "adapter_config.json"
+MODULES = "modules.json"  # Of sentence-transformers.
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
@@ -59,6 +60,11 @@ class Checkpoint:
         foreign = declared - set(vars(transformers)["__all__"])
         return bool(declared & known) or any(hint in name for name in foreign for hint in hints)
 
+    def is_for(self, purpose: str, mapping: Mapping[str, Any], *hints: str) -> bool:
+        """Like ``declares``. An adapter's base has another head, so its ``task_type`` decides."""
+        given = self.adapter.get("task_type")
+        return given == purpose if given else self.declares(mapping, *hints)
+
     def holder_of(self, file: str) -> str:
         """An adapter often leaves its tokenizer or processor to its base."""
         return self.name if optional_file(self.name, file) else self.base
@@ -74,7 +80,7 @@ def _check_name(name: str) -> None:
     if path.is_file():
         raise ValueError(f"{name} is a file; a model is a folder, or a name on the Hub")
     if path.is_dir():
-        if not any((path / file).is_file() for file in ("config.json", _ADAPTER)):
+        if not any((path / file).is_file() for file in ("config.json", _ADAPTER, MODULES)):
             raise ValueError(f"{name} is not a model: it has no config.json")
     elif not _HUB_NAME.fullmatch(name):
         raise ValueError(f"{name}: no such folder")

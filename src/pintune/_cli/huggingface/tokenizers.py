@@ -1,5 +1,6 @@
 """Load and call a model's tokenizer."""
 
+from collections.abc import Callable
 from typing import Any
 
 from transformers import AutoTokenizer
@@ -17,20 +18,29 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     return tokenizer
 
 
-def tokenize(tokenizer: Any, *texts: object, **options: object) -> Any:
+def restorer(tokenizer: Any) -> Callable[[], None]:
     """A call leaves its settings on the backend, where they would be saved with the tokenizer."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
+    backend = getattr(getattr(tokenizer, "tokenizer", tokenizer), "backend_tokenizer", None)
     if backend is None:
-        return tokenizer(*texts, **options)
+        return lambda: None
     truncation, padding = backend.truncation, backend.padding
-    tokens = tokenizer(*texts, **options)
-    backend.no_truncation()
-    backend.no_padding()
-    if truncation:
-        backend.enable_truncation(**truncation)
-    if padding:
-        backend.enable_padding(**padding)
-    return tokens
+
+    def restore() -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        if truncation:
+            backend.enable_truncation(**truncation)
+        if padding:
+            backend.enable_padding(**padding)
+
+    return restore
+
+
+def ensure_padding(tokenizer: Any, model: Any) -> None:
+    if tokenizer.pad_token is None:
+        if getattr(model.config, "pad_token_id", None) is None:
+            raise ValueError("it has no padding token; set pad_token_id in its config.json")
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(model.config.pad_token_id)
 
 
 def token_limit(model: Any, tokenizer: Any) -> int:

@@ -48,7 +48,7 @@ class Checked:
         self.margins, self._first = [-math.inf] * len(pins), [0] * len(pins)
         own = [(i, task.translate(pin.answer)) for i, pin in enumerate(pins)]
         rows = [i for i, answer in own if answer is not None]
-        possible = [replace(pins[i], answer=a, recorded=False) for i, a in own if a is not None]
+        possible = [replace(pins[i], answer=a) for i, a in own if a is not None]
         cautions = task.cautions(possible)
         for part, group in chunks(task, possible):
             found = check(task.module, group.pin_set, places, Options())

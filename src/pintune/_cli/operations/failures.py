@@ -20,6 +20,8 @@ def no_solution(
         new = set(map(id, learn))
         if not options.replace and len({id(pin) in new for pin in pins}) == 2:
             advice += " If a fix is meant to overrule a kept or earlier pin, pass --replace."
+    elif result.reason is Reason.CYCLE:
+        why, advice = "these rankings form a cycle:", "Correct or delete one of them."
     elif result.reason is Reason.ROW_LIMIT:
         advice = "They need more rows than fit in memory. Raise --memory, or fix fewer at once."
     elif result.reason is Reason.NOT_CONFIRMED and result.diagnosis:

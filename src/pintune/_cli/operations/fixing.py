@@ -13,11 +13,12 @@ from pintune._cli.flags import served
 from pintune._cli.formats.cells import counted, listed
 from pintune._cli.formats.pins import Pin
 from pintune._cli.operations.comparing import compared, spreads
+from pintune._cli.operations.measuring import Measured
 from pintune._cli.operations.model import Model
 from pintune._cli.operations.publishing import Saved
 from pintune._cli.operations.refusal import RefusedError
 from pintune._cli.operations.solving import Given, Solution, solve
-from pintune._cli.operations.sources import read_fixes, read_keep
+from pintune._cli.operations.sources import read_fixes, read_judging, read_keep
 from pintune._cli.report.findings import Findings
 from pintune._cli.store.folder import has_ledger, patch_path
 from pintune._cli.store.ledger import Round
@@ -25,11 +26,11 @@ from pintune._cli.store.staging import staged, writing
 
 
 def fix(args: Namespace) -> tuple[Round, Findings]:
-    with staged(args.out, [args.model, *_files(args).values()]) as draft:
-        model = Model.open(args.model, args)
+    with staged(args.out, [args.model, *args.learn, *args.keep, *args.holdout]) as draft:
+        model = Model.open(args.model, args, file=args.learn[0])
         task, rounds, given = model.task, model.ledger.rounds, _read(model, args)
         notes = _overlap(given.holdout, [*given.learn, *model.ledger.pins, *given.keep])
-        if not (given.keep or model.ledger.pins or has_ledger(args.learn)):
+        if not (args.keep or model.ledger.pins or any(map(has_ledger, args.learn))):
             notes.append("only the fixes are pinned; name what must not change with --keep")
         if args.train and args.reach:
             notes.append(
@@ -37,20 +38,15 @@ def fix(args: Namespace) -> tuple[Round, Findings]:
             )
         notes += task.review(given.learn)
         note(*notes)
-        measure = task.measurement(given.learn, args.reference)
-        before = measure.take() if measure else 0.0
+        measured = Measured(task, given, args.reference)
 
-        solution = solve(model, given, measure and measure.reference)
+        solution = solve(model, given, measured.reference)
 
-        step = _round(model, given, solution)
-        if measure:
-            name = measure.name
-            step = replace(step, measures={name: {"before": before, "after": measure.take()}})
-            warnings = measure.warn(
-                [r.measures[name] for r in (*rounds, step) if name in r.measures]
-            )
-            note(*warnings)
-            notes += warnings
+        held = len(given.learn) + len(given.keep) + len(model.ledger.pins)
+        measures, warnings = measured.again(rounds, args.max_drop, held)
+        note(*warnings)
+        notes += warnings
+        step = replace(_round(model, given, solution), measures=measures)
         if not args.no_pins:
             with writing(args.out):
                 path = patch_path(draft, len(rounds) + 1)
@@ -68,7 +64,7 @@ def fix(args: Namespace) -> tuple[Round, Findings]:
             steps=solution.result.history,
             seconds=solution.result.seconds,
             notes=notes,
-            titles={measure.name: measure.title} if measure else {},
+            titles=measured.titles,
             warning=solution.result.warning,
             estimate=None if given.holdout else solution.result.estimate,
             survival=solution.result.variations,
@@ -87,13 +83,14 @@ def fix(args: Namespace) -> tuple[Round, Findings]:
 def assist(args: Namespace) -> None:
     """The part of ``fix`` for every process but the first: its share of the sweeps, in silence."""
     with redirect_stderr(io.StringIO()), suppress(RefusedError):
-        model = Model.open(args.model, args)
+        model = Model.open(args.model, args, file=args.learn[0])
         solve(model, _read(model, args))
 
 
 def _files(args: Namespace) -> dict[str, str]:
     given = {"learn": args.learn, "keep": args.keep, "holdout": args.holdout}
-    return {role: name for role, name in given.items() if name is not None}
+    named = {role: [Path(name).resolve().name for name in own] for role, own in given.items()}
+    return {role: ", ".join(names) for role, names in named.items() if names}
 
 
 def _read(model: Model, args: Namespace) -> Given:
@@ -108,13 +105,14 @@ def _read(model: Model, args: Namespace) -> Given:
     if unfit := [name for name in model.serve if name not in model.task.runtimes]:
         others = listed(model.task.runtimes)
         raise ValueError(f"--serve {unfit[0]} is not for this kind of model, which has {others}")
-    named, holdout = model.task.module.named_parameters(), []
+    named = model.task.module.named_parameters()
     grown = [key for key, p in named if p.requires_grad and p.shape != shapes[key]]
-    if args.holdout is not None:
-        holdout = model.stated_pins(model.table(args.holdout, labelled=True, main=False))
-    keep = [] if args.keep is None else read_keep(model, args.keep)
+    references = read_judging(model, args.holdout)
+    keep = [pin for name in args.keep for pin in read_keep(model, name)]
+    keep += model.task.companions(learn)
+    holdout = model.task.respelt(references)
     confidence = model.ledger.confidence if args.confidence is None else args.confidence
-    return Given(learn, keep, holdout, new_labels, grown, confidence or None)
+    return Given(learn, keep, holdout, new_labels, grown, confidence or None, references)
 
 
 def _overlap(holdout: Sequence[Pin], pins: Sequence[Pin]) -> list[str]:
@@ -129,7 +127,7 @@ def _round(model: Model, given: Given, solution: Solution) -> Round:
     return Round(
         "fix --train" if args.train else "fix",
         args.model,
-        {role: Path(name).resolve().name for role, name in _files(args).items()},
+        _files(args),
         learned=len(given.learn),
         skipped=len(solution.skipped),
         new_labels=given.new_labels,

@@ -1,7 +1,9 @@
 """A model as a command sees it: with its task, its ledger, and the way to read files for it."""
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
 import torch
 
@@ -10,7 +12,7 @@ from pintune._cli.formats.export import unguarded
 from pintune._cli.formats.foreign import explained
 from pintune._cli.formats.pins import Answer, Pin, Sample
 from pintune._cli.formats.reading import read_table
-from pintune._cli.formats.table import Reading, Table, Wanted
+from pintune._cli.formats.table import Names, Reading, Table, Wanted
 from pintune._cli.huggingface.checkpoint import Checkpoint
 from pintune._cli.store.folder import has_ledger, read_ledger
 from pintune._cli.store.ledger import Ledger, Round
@@ -19,11 +21,19 @@ from pintune._cli.tasks.base import Task
 from pintune._runtimes.names import runtime_named
 from pintune._runtimes.served import Served
 
+_IN_PYTHON = (
+    "The command line takes classifiers of texts, words and images, extractive question answering, "
+    "rankers, language models, encoder-decoders and Whisper. In Python any module will do: "
+    "pintune.tune(model, learn, keep, forward=lambda model, batch: ...), with Labels, TokenLabels, "
+    "Outputs or your own PinSet"
+)
+
 
 class Model:
     def __init__(self, name: str, kind: str, task: Task, args: Namespace) -> None:
         self.name, self.task, self.args, self.ledger = name, task, args, Ledger(kind)
-        self.flags = task.reading = Reading.of(vars(args))
+        self.flags = Reading.of(vars(args))
+        task.read_with(self.flags)
         self.inherited_confidence: float | None = None
         """That of a folder whose pins it learns, for later rounds to default to."""
         self.serve: Sequence[str] = ()
@@ -31,14 +41,19 @@ class Model:
         self._runtimes: dict[str, Served] = {}
 
     @classmethod
-    def open(cls, name: str, args: Namespace, ledger: Ledger | None = None) -> "Model":
-        """``ledger`` takes the place of the model's own."""
+    def open(
+        cls, name: str, args: Namespace, ledger: Ledger | None = None, file: str | None = None
+    ) -> "Model":
+        """``ledger`` takes the place of the model's own.
+
+        It decides between two tasks that take the model, or else the command's main ``file`` does.
+        """
         if ledger is None and has_ledger(name):
             ledger = read_ledger(name)
         with explained(f"--device {args.device} is not available"):
             torch.zeros(1, device=args.device).cpu()
         checkpoint = Checkpoint(name)
-        kind = _kind(checkpoint)
+        kind = _kind(checkpoint, partial(_is_meant, ledger, file, Reading.of(vars(args))))
         model = cls(name, kind, task_type(kind).load(checkpoint), args)
         model.task.module.to(args.device).eval()
         if ledger is not None:
@@ -57,7 +72,7 @@ class Model:
     def read_as(self, ledger: Ledger) -> None:
         """Let what ``ledger`` remembers fill the gaps in the flags."""
         self.require_kind(ledger)
-        self.task.reading = self.task.reading.filled(ledger.options)
+        self.task.read_with(self.task.reading.filled(ledger.options))
 
     def ledger_after(
         self, step: Round, learn: Sequence[Pin], keep: Sequence[Pin] = (), gone: Sequence[Pin] = ()
@@ -76,6 +91,8 @@ class Model:
         """
         task, flags = self.task, self.flags
         if table := task.own_table(name, labelled):
+            if labelled:
+                table.position(task.label_names)
             return unguarded(table)
         required, optional = task.columns()
         (required if labelled else optional).append(task.label_names)
@@ -97,15 +114,30 @@ class Model:
             if answer is None:
                 column = quoted(table.columns[table.position(self.task.label_names)])
                 place = table.where(sample.row) if sample.row else sample
-                raise ValueError(f"{place}: no answer in column {column}")
+                raise ValueError(f"{place}: no answer in column {column}{self.task.no_answer}")
             pins.append(Pin(sample, answer))
         return pins
 
 
-def _kind(checkpoint: Checkpoint) -> str:
+def _kind(checkpoint: Checkpoint, is_meant: Callable[[str, Sequence[Names]], bool]) -> str:
+    passed = None
     for kind in TASKS:
-        if task_type(kind).takes(checkpoint):
-            return kind
-    what = "".join(checkpoint.config.architectures or ()) or checkpoint.config.model_type
-    with checkpoint.loading():
-        raise ValueError(f"it is a {what}, not a classifier of whole texts or images, nor causal")
+        if (task := task_type(kind)).takes(checkpoint):
+            if not (columns := task.only_for(checkpoint)) or is_meant(kind, columns):
+                return kind
+            passed = kind
+    if passed:
+        return passed
+    what = ", ".join(checkpoint.config.architectures or ()) or checkpoint.config.model_type
+    raise ValueError(f"{checkpoint.name} is a {what}, whose task is not supported. {_IN_PYTHON}")
+
+
+def _is_meant(
+    ledger: Ledger | None, file: str | None, reading: Reading, kind: str, columns: Sequence[Names]
+) -> bool:
+    if ledger or file is None or has_ledger(file):
+        return bool(ledger or file) and (ledger or read_ledger(str(file))).kind == kind
+    with suppress(ValueError):  # The other task will say what is wrong with it.
+        table = read_table(file, Wanted([], columns), reading)
+        return all(table.find(names) is not None for names in columns)
+    return False

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from pintune._cli.formats.pins import Pin, Prediction, Sample
 from pintune._cli.tasks.base import Task
 from pintune._pins.base import PinSet
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,15 @@ def attempts(task: Task, pins: Sequence[Pin]) -> list[Prediction]:
     return _in_parts(task.attempt, pins, task.shapes([pin.sample for pin in pins]), task.chunk)
 
 
+def scores(task: Task, samples: Sequence[Sample], said: Sequence[Prediction]) -> list[float | None]:
+    rows, keys = [*zip(samples, said, strict=True)], task.shapes(samples)
+    return _in_parts(lambda part: task.scores(*zip(*part, strict=True)), rows, keys, task.chunk)
+
+
 def _in_parts(
-    run: Callable[[list[Any]], list[Prediction]], rows: Sequence[Any], keys: Any, most: int
-) -> list[Prediction]:
-    found: dict[int, Prediction] = {}
+    run: Callable[[list[Any]], list[T]], rows: Sequence[Any], keys: Any, most: int
+) -> list[T]:
+    found: dict[int, T] = {}
     for part in _parts(keys, most):
         found.update(zip(part, run([rows[i] for i in part]), strict=True))
     return [found[i] for i in range(len(rows))]

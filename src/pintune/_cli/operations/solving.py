@@ -2,6 +2,7 @@
 
 import glob
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -36,6 +37,8 @@ class Given:
     """The parameters that grew for the new labels, and are tuned whatever else is."""
     confidence: float | None
     """What this round promises."""
+    references: Sequence[Pin] = ()
+    """The held-out rows as they were written."""
 
 
 @dataclass(frozen=True)
@@ -79,10 +82,14 @@ def solve(model: Model, given: Given, reference: object = None) -> Solution:
         confirm=False,  # Every pin is run from the saved files.
     )
     # The library refuses two kept pins that disagree. Where one is the ledger's, that one stands.
-    inputs, equal = {p.sample.key for p in pinned if not p.recorded}, {p.key for p in pinned}
-    overruled = [pin for pin in keep if pin.sample.key in inputs and pin.key not in equal]
-    adds = (p for p in keep if p.sample.key not in inputs or (p.confidence and p.key in equal))
-    kept = [*pinned, *adds]
+    stated, kept, overruled = defaultdict(list), [*pinned], []
+    for pin in pinned:
+        stated[pin.sample.key] += [] if pin.recorded else [pin.answer]
+    for pin in keep:
+        if any(map(pin.answer.contradicts, stated[pin.sample.key])):
+            overruled.append(pin)
+        elif pin.confidence or pin.answer not in stated[pin.sample.key]:
+            kept.append(pin)
     solution = _attempt(model, replace(given, keep=kept), options)
     if lapsed := [pin for pin in solution.skipped if pin.round]:
         note(f"{model.name} had broken {counted(len(lapsed), 'pin')} of its own; mending that too")

@@ -13,24 +13,38 @@ from pintune._cli.operations.running import predictions
 from pintune._cli.store.folder import has_ledger, read_ledger
 
 
-def read_fixes(model: Model, name: str, declared: Sequence[str]) -> tuple[list[Pin], list[str]]:
-    """The pins of a file or a folder, and the labels that the model has gained for them."""
-    table, pins, cells = None, [], []
-    if has_ledger(name):
-        ledger = read_ledger(name)
-        model.read_as(ledger)
-        model.serve = served(model.args, [*model.serve, *ledger.serve])
-        if model.args.confidence is None:
-            model.inherited_confidence = ledger.confidence
-        if not (pins := list(ledger.pins)):
-            raise ValueError(f"{name} has no pins to learn")
-    else:
-        table = model.table(name, labelled=True)
+def read_fixes(
+    model: Model, names: Sequence[str], declared: Sequence[str]
+) -> tuple[list[Pin], list[str]]:
+    """The pins of files and folders, and the labels that the model has gained for them."""
+    pins = [pin for name in names if has_ledger(name) for pin in _taken_over(model, name)]
+    files, cells = [name for name in names if not has_ledger(name)], []
+    tables = [model.table(name, labelled=True, main=name == files[0]) for name in files]
+    for table in tables:
         position = table.position(model.task.label_names)
-        cells = [(row[position], table.where(number)) for number, row in table.rows]
+        cells += [(row[position], table.where(number)) for number, row in table.rows]
     if new := model.task.add_labels(model.name, declared, pins, cells):
         note(f"the model gets {counted(len(new), 'new label')}: {listed(new)}")
-    return model.stated_pins(table) if table else _adopted(model, pins), new
+    return [*_adopted(model, pins), *(p for own in tables for p in model.stated_pins(own))], new
+
+
+def read_judging(model: Model, names: Sequence[str], *, main: bool = False) -> list[Pin]:
+    """Labelled rows to judge a model by."""
+    tables = [model.table(name, labelled=True, main=main and name == names[0]) for name in names]
+    return [pin for table in tables for pin in model.stated_pins(table)]
+
+
+def _taken_over(model: Model, name: str) -> Sequence[Pin]:
+    ledger = read_ledger(name)
+    model.read_as(ledger)
+    model.serve = served(model.args, [*model.serve, *ledger.serve])
+    if model.args.confidence is None:
+        model.inherited_confidence = (
+            max(model.inherited_confidence or 0, ledger.confidence or 0) or None
+        )
+    if not ledger.pins:
+        raise ValueError(f"{name} has no pins to learn")
+    return ledger.pins
 
 
 def read_keep(model: Model, name: str) -> list[Pin]:
@@ -49,7 +63,8 @@ def read_keep(model: Model, name: str) -> list[Pin]:
     pinned = {pin.sample.key for pin in model.ledger.pins}
     others = [sample for sample, answer in rows if answer is None and sample.key not in pinned]
     today = zip(others, predictions(model.task, others), strict=True)
-    return stated + [Pin(sample, given.answer, recorded=True) for sample, given in today]
+    recorded = [Pin(sample, given.answer, recorded=True) for sample, given in today]
+    return [*model.task.respelt(stated), *recorded]
 
 
 def _as_confident(model: Model, name: str, pins: Sequence[Pin]) -> list[Pin]:

@@ -4,7 +4,7 @@ import json
 import math
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from pintune._cli.formats.foreign import explained
 from pintune._cli.operations.answered import broken_in
 from pintune._cli.operations.checking import Broken, Checked, stored_in
 from pintune._cli.operations.model import Model
+from pintune._cli.operations.sources import read_judging
 from pintune._cli.store.folder import has_ledger, read_ledger
 from pintune._cli.store.pin_lines import pin_record
 from pintune._runtimes.base import Runtime
@@ -32,15 +33,25 @@ class Verified:
 
 
 def verify(args: Namespace) -> Verified:
+    given = [*dict.fromkeys(args.pins or ())]
+    files = [name for name in given if _is_file(name)]
+    if len(given) > max(1, len(files)):
+        raise ValueError("--pins takes one folder of pins, or any number of labelled files")
+    if args.confidence is not None and not (files and 0 < args.confidence < 1):
+        raise ValueError(
+            "--confidence is between 0 and 1, and for --pins FILE; a folder has its own"
+        )
+    args.pins = None if files or not given else given[0]
     if args.predictions is not None:
-        if args.serve or (args.model is None) == (args.pins is None):
+        if args.serve or files or (args.model is None) == (args.pins is None):
             raise ValueError("--predictions takes --pins DIR, and no model or --serve")
         model = _owner(args.pins or args.model, args)
         return Verified(model, broken_in(model, args.predictions), [args.predictions])
     if args.model is None:
         raise ValueError("name a MODEL to verify, or a file of --predictions")
-    onnx = args.model.lower().endswith(".onnx") and not Path(args.model).is_dir()
-    return _file(Path(args.model), args) if onnx else _checkpoint(args.model, args)
+    if args.model.lower().endswith(".onnx") and not Path(args.model).is_dir():
+        return _exported(Path(args.model), files, args)
+    return _checkpoint(args.model, files, args)
 
 
 def record(broken: Broken) -> dict[str, Any]:
@@ -53,28 +64,49 @@ def _owner(folder: str, args: Namespace) -> Model:
     return Model.open(folder, args, read_ledger(folder))
 
 
-def _checkpoint(name: str, args: Namespace) -> Verified:
-    if args.pins is None and not has_ledger(name):
-        raise ValueError(f"{name} is not a folder with pins; name one with --pins DIR")
-    ledger = read_ledger(name if args.pins is None else args.pins)
-    own = ledger if args.pins is None else read_ledger(name) if has_ledger(name) else None
+def _is_file(name: str) -> bool:
+    """Or a folder of images. A model's folder that lacks pins is neither."""
+    marks = ("config.json", "adapter_config.json", "modules.json", "table_model.json")
+    if Path(name).is_dir():
+        return not (has_ledger(name) or any(Path(name, mark).is_file() for mark in marks))
+    return Path(name).is_file() or bool(Path(name).suffix)
+
+
+def _held_to(name: str, files: Sequence[str], args: Namespace) -> Model:
+    """The model, with the rows of ``files`` in place of its own pins."""
+    model = Model.open(name, args, file=files[0])
+    if args.confidence and not model.task.probabilistic:
+        raise ValueError(f"--confidence is for models that choose labels, and {name} does not")
+    pins = model.task.respelt(read_judging(model, files, main=True))
+    pins = [replace(pin, confidence=args.confidence or 0.0) for pin in pins]
+    model.ledger = replace(model.ledger, pins=pins)
+    return model
+
+
+def _checkpoint(name: str, files: Sequence[str], args: Namespace) -> Verified:
+    if not (files or args.pins or has_ledger(name)):
+        raise ValueError(f"{name} is not a folder with pins; name one with --pins DIR, or a file")
+    ledger = None if files else read_ledger(args.pins or name)
+    own = ledger if ledger and not args.pins else read_ledger(name) if has_ledger(name) else None
     stored = own.serve if own else ()
     names = served(args, stored)
-    model = Model.open(name, args, ledger)
+    model = _held_to(name, files, args) if files else Model.open(name, args, ledger)
     places = [stored_in(Path(name), n) if n in stored else runtime_named(n) for n in names]
-    checked = Checked(model.task, ledger.pins, [None, *places])
+    checked = Checked(model.task, model.ledger.pins, [None, *places])
     broken = checked.broken()
     flags = "".join(f" --serve {n}" for n in names if any(own.runtime == n for own in broken))
-    advice = f"To mend them, pass the folder with the pins to pintune fix{flags} as --learn."
+    source = "the file" if files else "the folder with the pins"
+    advice = f"To mend them, pass {source} to pintune fix{flags} as --learn."
     return Verified(model, broken, [Runtime.name, *names], advice, checked.cautions)
 
 
-def _file(path: Path, args: Namespace) -> Verified:
-    """The folder with the pins says how inputs are encoded, and what the outputs mean."""
+def _exported(path: Path, files: Sequence[str], args: Namespace) -> Verified:
+    """A folder says how inputs are encoded, and what the outputs mean."""
     if not path.is_file():
         raise ValueError(f"{path}: no such file")
     homes = path.absolute().parents[:2]
-    folder = args.pins or next((str(home) for home in homes if has_ledger(home)), None)
+    fitting = (h for h in homes if has_ledger(h) or (files and (h / "config.json").is_file()))
+    folder = args.pins or next(map(str, fitting), None)
     if folder is None or args.serve:
         raise ValueError("an ONNX file takes --pins DIR, and no --serve")
     if (beside := _labels(homes)) and (own := _labels([Path(folder)])) and beside != own:
@@ -82,7 +114,7 @@ def _file(path: Path, args: Namespace) -> Verified:
             f"the config.json beside {path} has other labels than {folder}, whose tokenizer and "
             "labels would be used. Run it yourself, and verify --predictions"
         )
-    model = _owner(folder, args)
+    model = _held_to(folder, files, args) if files else _owner(folder, args)
     checked = Checked(model.task, model.ledger.pins, runtimes(path, files=True))
     return Verified(model, checked.broken(), [str(path)])
 

@@ -4,12 +4,14 @@ import base64
 import io
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from pintune import __version__
 from pintune._cli import figures
 from pintune._cli.formats.cells import counted
 from pintune._cli.formats.pictures import load_picture
 from pintune._cli.report import charts
+from pintune._cli.report.difference import Difference
 from pintune._cli.report.findings import MOST_ROWS, Findings
 from pintune._cli.report.summary import ROLES
 from pintune._cli.store.ledger import Ledger
@@ -22,6 +24,29 @@ _THUMBNAIL = (144, 144)
 
 def render(name: str, task: Task, ledger: Ledger, margins: list[float], found: Findings) -> str:
     """``margins`` are those of the ledger's pins, measured on the saved files."""
+    weight = next(task.module.parameters())
+    pins = sorted(zip(margins, ledger.pins, strict=True), key=lambda row: row[0])
+    return _template("report", task).render(
+        name=name,
+        task=task,
+        rounds=ledger.rounds,
+        served={name: NAMED[name].title for name in ledger.serve},
+        not_promised=not_promised(ledger.serve),
+        found=found,
+        platform=f"{weight.device.type}, {str(weight.dtype).removeprefix('torch.')}",
+        step=ledger.rounds[-1] if ledger.rounds and not found.undone else None,
+        pins=pins,
+        margin_of={pin.key: margin for margin, pin in pins},
+        histogram=charts.histogram(margins) if pins else [],
+        convergence=charts.convergence(found.wrong, [step.broken for step in found.steps]),
+    )
+
+
+def render_difference(task: Task, found: Difference) -> str:
+    return _template("difference", task).render(found=found)
+
+
+def _template(name: str, task: Task) -> Any:
     import jinja2
 
     environment = jinja2.Environment(
@@ -43,26 +68,10 @@ def render(name: str, task: Task, ledger: Ledger, margins: list[float], found: F
         thumbnail=cache(_thumbnail),
     )
     environment.globals.update(
-        cell=task.cell, confidences=charts.confidences, roles=ROLES, sure=SURE
+        cell=task.cell, marked=task.marked, confidences=charts.confidences, roles=ROLES
     )
-    weight = next(task.module.parameters())
-    pins = sorted(zip(margins, ledger.pins, strict=True), key=lambda row: row[0])
-    return environment.get_template("report.html.jinja").render(
-        name=name,
-        task=task,
-        rounds=ledger.rounds,
-        served={name: NAMED[name].title for name in ledger.serve},
-        not_promised=not_promised(ledger.serve),
-        found=found,
-        platform=f"{weight.device.type}, {str(weight.dtype).removeprefix('torch.')}",
-        step=ledger.rounds[-1] if ledger.rounds and not found.undone else None,
-        pins=pins,
-        margin_of={pin.key: margin for margin, pin in pins},
-        histogram=charts.histogram(margins) if pins else [],
-        convergence=charts.convergence(found.wrong, [step.broken for step in found.steps]),
-        most=MOST_ROWS,
-        version=__version__,
-    )
+    environment.globals.update(sure=SURE, most=MOST_ROWS, version=__version__)
+    return environment.get_template(f"{name}.html.jinja")
 
 
 def _thumbnail(path: Path) -> str:

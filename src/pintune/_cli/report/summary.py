@@ -27,9 +27,7 @@ def lines(step: Round, found: Findings) -> Iterator[str]:
         yield f"Skipped {counted(step.skipped, 'row')} of --keep that the model already got wrong."
     if found.replaced:
         yield f"Replaced {counted(len(found.replaced), 'pin')} that a fix contradicts."
-    for name, change in step.measures.items():
-        title, before, after = found.titles[name], change["before"], change["after"]
-        yield f"{title[0].upper()}{title[1:]}: {before:.2f} -> {after:.2f}."
+    yield from figures.measured(step.measures, found.titles)
     if found.spreads:
         medians = (
             f"{ROLES[role]} {' -> '.join(map(figures.chance, spread.medians))}"

@@ -20,7 +20,9 @@ from pintune._cli.store.pin_lines import dump_pins, read_pins
 from pintune._cli.tasks import TASKS
 
 FORMAT, VERSION = "pintune-ledger", 2
-_PLAIN = 1  # The version of a folder that promises no confidence and no runtime, for older readers.
+# A folder stays at version 1, for older readers, if it is of these kinds and has no confidence, no
+# runtime and no conversation.
+_PLAIN, _PLAIN_KINDS = 1, ("table", "text", "image", "prompt")
 _HOME, _LEDGER, _PINS = "pintune", "ledger.json", "pins.jsonl"
 _PIN_LISTS = ("removed", "raised")
 _APART = (*_PIN_LISTS, "patch", "measures")
@@ -50,8 +52,8 @@ def write_ledger(ledger: Ledger, folder: Path) -> None:
             contents[_round_file(number, "patch.safetensors")] = step.patch
     stored = [*ledger.pins, *(pin for step in ledger.rounds for pin in step.removed)]
     for pin in stored:
-        if pin.sample.picture and (key := pin.sample.picture_key):
-            contents[f"images/{pin.sample.inputs[key]}"] = pin.sample.picture
+        if pin.sample.file and (key := pin.sample.file_key):
+            contents[f"{pin.sample.file_home}/{pin.sample.inputs[key]}"] = pin.sample.file
     for name, content in contents.items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, bytes):
@@ -65,7 +67,8 @@ def write_ledger(ledger: Ledger, folder: Path) -> None:
         "files": {name: _file_checksum(home / name) for name in contents},
     }
     promises = ledger.confidence or ledger.serve or any(pin.confidence for pin in stored)
-    version = VERSION if promises else _PLAIN
+    chats = ledger.kind == "prompt" and any("messages" in pin.sample.inputs for pin in stored)
+    version = VERSION if promises or chats or ledger.kind not in _PLAIN_KINDS else _PLAIN
     write_document(home / _LEDGER, FORMAT, version, {**index, "checksum": _checksum(index)})
 
 

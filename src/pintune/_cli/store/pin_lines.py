@@ -46,8 +46,9 @@ def read_pins(path: Path, kind: str, files: Mapping[str, Path]) -> list[Pin]:
                 f"{path}, line {number}: this pintune cannot check a {kind} pin with "
                 f"{listed([*inputs, *record])}: upgrade pintune"
             )
-        picture = files[f"images/{inputs[key]}"] if (key := task.sample_type.picture_key) else None
-        sample = task.sample_type(inputs, source, row, name, picture)
+        home, key = task.sample_type.file_home, task.sample_type.file_key
+        file = files[f"{home}/{inputs[key]}"] if key else None
+        sample = task.sample_type(inputs, source, row, name, file)
         pins.append(Pin(sample, answer, recorded, since, confidence))
     return pins
 

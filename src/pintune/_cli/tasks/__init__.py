@@ -10,7 +10,12 @@ if TYPE_CHECKING:
 # nearly any, so it stays last. They are named and not imported, since they need torch.
 TASKS = {
     "table": "pintune._cli.tasks.table:TableTask",
+    "ranking": "pintune._cli.tasks.ranking:RankingTask",
+    "speech": "pintune._cli.tasks.speech:SpeechTask",
+    "seq2seq": "pintune._cli.tasks.seq2seq:Seq2SeqTask",
     "prompt": "pintune._cli.tasks.language:LanguageTask",
+    "token": "pintune._cli.tasks.tokens:TokenTask",
+    "question": "pintune._cli.tasks.questions:QuestionTask",
     "image": "pintune._cli.tasks.image:ImageTask",
     "text": "pintune._cli.tasks.text:TextTask",
 }

@@ -2,17 +2,21 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from pintune._cli.formats.cells import Cell
-from pintune._cli.formats.pins import Answer, Pin, Prediction, Sample
+from pintune._cli.formats.pins import Answer, Marked, Pin, Prediction, Sample
 from pintune._cli.formats.table import Names, Reading, Table, preferring
 from pintune._cli.huggingface.checkpoint import Checkpoint
+from pintune._errors import RowError
 from pintune._pins.base import PinSet
 from pintune._runtimes.names import NAMED
+
+SHOWN = 600  # Characters of a text in the report.
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,26 @@ class Measurement:
     """Inputs for the solver to spare."""
 
 
+@dataclass(frozen=True)
+class Score:
+    """A field's own measure of the held-out rows, in points."""
+
+    name: str
+    title: str
+    take: Callable[[Sequence[Pin], Sequence[Prediction]], float]
+    sign: int = 1
+    """−1 if less is better."""
+
+
+@contextmanager
+def located(samples: Sequence[Sample]) -> Iterator[None]:
+    """Give the library's rows the names that the user knows."""
+    try:
+        yield
+    except RowError as error:
+        raise ValueError(f"{samples[error.row].where}: {error.cause}") from error
+
+
 class Task(ABC):
     """An instance is one loaded model."""
 
@@ -37,6 +61,8 @@ class Task(ABC):
     """The keys that a sample's inputs may have, or ``None`` for any."""
     advice: ClassVar[str] = ""
     """For a user whose file lacks a column."""
+    no_answer: ClassVar[str] = ""
+    """For one whose row lacks an answer."""
     caveats: ClassVar[Sequence[str]] = ()
     """What the report adds to what is not guaranteed."""
     why_no_training: ClassVar[str | None] = None
@@ -48,6 +74,8 @@ class Task(ABC):
     """What ``--serve`` may name."""
     exported: ClassVar[Sequence[str]] = ()
     """What the user of an exported file must know."""
+    measures: ClassVar[Sequence[Score]] = ()
+    """Of the held-out rows, beside the share that is right."""
 
     module: Any
     _served: Any = None
@@ -62,6 +90,11 @@ class Task(ABC):
     @classmethod
     @abstractmethod
     def takes(cls, checkpoint: Checkpoint) -> bool: ...
+
+    @classmethod
+    def only_for(cls, checkpoint: Checkpoint) -> Sequence[Names]:
+        """If a later task takes the checkpoint too, the columns that a file must have."""
+        return ()
 
     @classmethod
     @abstractmethod
@@ -90,6 +123,9 @@ class Task(ABC):
     def predict(self, samples: Sequence[Sample]) -> list[Prediction]:
         """What the model answers for samples of one shape."""
 
+    def read_with(self, reading: Reading) -> None:
+        self.reading = reading
+
     @property
     def label_names(self) -> Names:
         return preferring(self.reading.label_column, self.label_column)
@@ -108,6 +144,24 @@ class Task(ABC):
     def attempt(self, pins: Sequence[Pin]) -> list[Prediction]:
         """Like ``predict``, with as much of each answer as it takes to judge the pin."""
         return self.predict([pin.sample for pin in pins])
+
+    def scores(self, samples: Sequence[Sample], said: Sequence[Prediction]) -> list[float | None]:
+        """For ``predict --scores``, of samples of one shape."""
+        if not self.probabilistic:
+            raise ValueError("--scores is for models that choose an answer, and this one does not")
+        return [prediction.probability for prediction in said]
+
+    def companions(self, learn: Sequence[Pin]) -> list[Pin]:
+        """Recorded pins on what these fixes leave unsaid."""
+        return []
+
+    def is_right(self, answer: Answer, said: Prediction) -> bool:
+        """For a row that only judges the model. A pin may ask for more."""
+        return answer.is_met_by(said)
+
+    def respelt(self, pins: Sequence[Pin]) -> Sequence[Pin]:
+        """Rows that only judge the model, with each answer as the model would write it."""
+        return pins
 
     def stated(self, table: Table, position: int) -> list[Prediction | None]:
         """Another server's predictions, from a column; ``None`` where a row gives none."""
@@ -163,6 +217,13 @@ class Task(ABC):
     def cell(self, sample: Sample, answer: Answer, text: str) -> str:
         """An answer in the report. It is escaped, unless it is a ``markupsafe.Markup``."""
         return text
+
+    def marked(self, sample: Sample, answer: Answer) -> Sequence[Marked]:
+        """The input in the report, with the place of the answer highlighted."""
+        return [
+            [(text if len(text) <= SHOWN else f"{text[: SHOWN - 1]}…", None)]
+            for text in sample.texts
+        ]
 
     def add_labels(
         self, name: str, declared: Sequence[str], pins: Sequence[Pin], cells: list[tuple[Cell, str]]

@@ -11,23 +11,19 @@ import transformers
 from torch import Tensor
 from transformers.models.auto import modeling_auto as models
 
-from pintune._cli.formats.cells import is_blank, printable, text_of
 from pintune._cli.formats.foreign import explained
+from pintune._cli.formats.paths import USUAL_COLUMNS, named_file
 from pintune._cli.formats.pictures import content_name, list_pictures, load_picture
 from pintune._cli.formats.pins import Sample
 from pintune._cli.formats.table import Names, Table, preferring
 from pintune._cli.huggingface.checkpoint import Checkpoint
 from pintune._cli.tasks.pretrained import PretrainedClassifier
 
-_USUAL_COLUMNS = ("image", "file", "path", "file_name", "image_path", "file_path")
+_USUAL_COLUMNS = ("image", *USUAL_COLUMNS, "image_path", "file_path")
 
 
 class Picture(Sample):
-    picture_key = "image"
-
-    @property
-    def texts(self) -> tuple[str, ...]:
-        return (text_of(self.name),)
+    file_key, file_home, pictured = "image", "images", True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,11 +71,8 @@ class ImageTask(PretrainedClassifier):
         samples: list[Sample] = []
         source = Path(table.name).resolve().name
         for number, cells in table.rows:
-            name, where = text_of(cells[position]).strip(), table.where(number)
-            if is_blank(name):
-                raise ValueError(f"{where}: the path of the image is empty")
-            path = _found(name, table.folder, where)
-            row = number if table.numbered else None
+            name, path = named_file(table, (number, cells), position, "image")
+            row, where = number if table.numbered else None, table.where(number)
             samples.append(Picture({"image": content_name(path, where)}, source, row, name, path))
         return samples
 
@@ -94,7 +87,7 @@ class ImageTask(PretrainedClassifier):
         pixels, grey = None, getattr(self.module.config, "num_channels", 3) == 1
         load = lru_cache(1)(load_picture)  # The variations of a picture come in a row.
         for row, sample in enumerate(samples):  # one at a time: a decoded photo can be 100 MB
-            image = load(cast(Path, sample.picture), sample.where)
+            image = load(cast(Path, sample.file), sample.where)
             image = sample.effect(image) if isinstance(sample, _Varied) else image
             with explained(f"{sample}: the model's image processor fails on this image"):
                 image = image.convert("L") if grey else image
@@ -108,13 +101,3 @@ class ImageTask(PretrainedClassifier):
                 )
             pixels[row] = values
         return {"pixel_values": cast(Tensor, pixels)}
-
-
-def _found(name: str, folder: Path, where: str) -> Path:
-    """A path starts at its table's folder, or else at the current one."""
-    paths = [start / path for start in (folder, Path()) for path in (name, name.replace("\\", "/"))]
-    with explained(f"{where}: cannot read the image {printable(name)}"):
-        found = next((path for path in paths if path.is_file()), None)
-    if found is None:
-        raise ValueError(f"{where}: there is no image file {printable(str(paths[0]), 300)}")
-    return found

@@ -1,9 +1,8 @@
 """Causal language models: greedy decoding of a prompt must start with its completion."""
 
+import json
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -11,51 +10,46 @@ from typing import Any, cast
 import torch
 from transformers.models.auto import modeling_auto as models
 
-from pintune._cli.formats.cells import counted, is_blank, listed, text_of
+from pintune._cli.formats import conversations
+from pintune._cli.formats.cells import as_cell, counted, is_blank, listed, loose, text_of
+from pintune._cli.formats.conversations import MESSAGES, TOOLS
 from pintune._cli.formats.pins import Answer, Pin, Prediction, Sample
-from pintune._cli.formats.table import Names, Table, preferring
+from pintune._cli.formats.table import Names, Row, Table, preferring
 from pintune._cli.huggingface import perplexity
 from pintune._cli.huggingface.checkpoint import Checkpoint
-from pintune._cli.tasks.base import Measurement
-from pintune._cli.tasks.pretrained import Pretrained
+from pintune._cli.tasks.base import Measurement, located
+from pintune._cli.tasks.generator import Completion, Generator
 from pintune._errors import RowError
-from pintune._language import corpus, settings
+from pintune._language import corpus, decoding, settings
 from pintune._language.completions import Completions
-from pintune._language.prompts import Encoded
+from pintune._language.prompts import Encoded, Prompt, Tools
 
 # A sample's one input is named for how it reaches the model: as it is, or by the chat template.
 PLAIN, CHAT = "prompt", "message"
-RECORDED_TOKENS = 8
+RECORDED_TOKENS, RECORDED_REPLY = 8, 64
+_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|content)"')  # A conversation in another column.
 
 
-@dataclass(frozen=True)
-class Completion(Answer):
-    completion: str
-    end: bool = False
-    """Whether the model must stop there."""
-    subject: str | None = field(default=None, compare=False)
-    tokens: tuple[int, ...] | None = field(default=None, compare=False)
-    """How the model spelt it, if it was recorded."""
-    exact = False
-
-    def is_met_by(self, prediction: Prediction) -> bool:
-        if self.end:
-            return prediction.whole and prediction.text == self.completion
-        return str(prediction.answer).startswith(self.completion)
+class Prompted(Sample):
+    @property
+    def texts(self) -> tuple[str, ...]:
+        if MESSAGES not in self.inputs:
+            return super().texts
+        turns, tools = _prompt(self)
+        said = ((t["role"], t.get("content") or t.get("tool_calls")) for t in cast(Any, turns))
+        lines = [f"{role}: {text_of(as_cell(content))}" for role, content in said]
+        return (*([f"tools: {as_cell(tools)}"] if tools else []), *lines)
 
     def __str__(self) -> str:
-        return self.completion
+        """A conversation is known by its last turn."""
+        return str(Sample({"": self.texts[-1]}, self.source, self.row))
 
 
-class LanguageTask(Pretrained):
+class LanguageTask(Generator):
     auto = models.AutoModelForCausalLM
     noun = "language model"
-    answer_types = (Completion,)
-    input_names = ({PLAIN}, {CHAT})
-    label_column = "completion"
-    advice = "Name the columns with --text-column and --label-column."
-    why_no_training = "--train is not for language models; use pintune.protect for those"
-    runtimes = ("int8", "int4", "bf16")
+    sample_type = Prompted
+    input_names = ({PLAIN}, {CHAT}, {MESSAGES}, {MESSAGES, TOOLS})
     caveats = (
         "Only greedy decoding of the pinned prompts is checked. Sampling, beam search and any "
         "other wording may give other answers.",
@@ -63,48 +57,55 @@ class LanguageTask(Pretrained):
 
     @classmethod
     def takes(cls, checkpoint: Checkpoint) -> bool:
-        if purpose := checkpoint.adapter.get("task_type"):
-            return purpose == "CAUSAL_LM"
         own = models.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        return checkpoint.declares(own, "ForCausalLM", "LMHeadModel")
+        return checkpoint.is_for("CAUSAL_LM", own, "ForCausalLM", "LMHeadModel")
+
+    @property
+    def label_names(self) -> Names:
+        return (*super().label_names, MESSAGES)
 
     def columns(self) -> tuple[list[Names], list[Names]]:
-        return [preferring(self.reading.text_column, PLAIN, CHAT)], [("subject",)]
+        prompt = preferring(self.reading.text_column, MESSAGES, PLAIN, CHAT)
+        return [prompt], [("subject",), (TOOLS,)]
 
     def samples(self, table: Table) -> list[Sample]:
-        position = table.position(self.columns()[0][0])
-        key, source = CHAT if self.reading.chat else PLAIN, Path(table.name).name
-        return [Sample({key: table.text(row, position)}, source, row[0]) for row in table.rows]
+        return [self._sample(table, row)[0] for row in table.rows]
 
     def answers(self, table: Table, position: int) -> list[Completion | None]:
         column, answers = table.find(("subject",)), []
-        for _, cells in table.rows:
+        for number, cells in table.rows:
             subject = None if column is None else text_of(cells[column]).strip() or None
-            completion = Completion(text_of(cells[position]), bool(self.reading.end), subject)
-            answers.append(None if is_blank(cells[position]) else completion)
+            (sample, reply), text = self._sample(table, (number, cells)), text_of(cells[position])
+            end = bool(self.reading.end) or MESSAGES in sample.inputs
+            if reply:
+                with located([sample]), RowError.at(0):
+                    text, end = self._encoded(sample).reply(self.processor, reply)
+            elif position == table.position(self.columns()[0][0]):
+                text = ""
+            answers.append(None if is_blank(text) else Completion(text, end, subject))
         return answers
 
     def pin_set(
         self, samples: Sequence[Sample], answers: Sequence[Completion], recorded: bool
     ) -> Completions:
-        (prompts, chat), tokens = _prompts(samples), []
-        with _located(samples):
-            for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+        (prompts, options), tokens = _prompts(samples), []
+        with located(samples):
+            for row, (sample, answer) in enumerate(zip(samples, answers, strict=True)):
                 with RowError.at(row):
-                    tokens.append(self._tokens(Encoded.of(self.processor, prompt, chat), answer))
+                    tokens.append(self._tokens(self._encoded(sample), answer))
             subjects = [answer.subject for answer in answers]
-            pins = Completions(self.processor, prompts, tokens, subjects, chat=chat)
-            pins._require_runnable(self.module)
-        pins.recorded = recorded
+            pins = Completions(self.processor, prompts, tokens, subjects, **options)
+            pins._for(self.module)
+        pins.recorded, pins._replies = recorded, MESSAGES in samples[0].inputs and not any(subjects)
         return pins
 
     def predict(self, samples: Sequence[Sample]) -> list[Prediction]:
-        return self._said(samples, self.reading.tokens or RECORDED_TOKENS)
+        return self._said(samples, self._recorded(samples))
 
     def attempt(self, pins: Sequence[Pin]) -> list[Prediction]:
         samples, answers = [pin.sample for pin in pins], cast(Any, [pin.answer for pin in pins])
         wanted = self.pin_set(samples, answers, False)._tokens(torch.arange(len(pins)))[1]
-        counts = [max(len(own), self.reading.tokens or RECORDED_TOKENS) for own in wanted]
+        counts = [max(len(own), self._recorded(samples)) for own in wanted]
         found: dict[int, Prediction] = {}
         for count in set(counts):
             rows = [row for row, own in enumerate(counts) if own == count]
@@ -124,9 +125,8 @@ class LanguageTask(Pretrained):
         return [Prediction(Completion(text), text) if text else None for text in texts]
 
     def cautions(self, pins: Sequence[Pin]) -> list[str]:
-        chats = [pin.sample.texts[0] for pin in pins if CHAT in pin.sample.inputs]
-        caution = Encoded.of(self.processor, chats[0], True).caution if chats else None
-        return [caution] if caution else []
+        chats = {frozenset(p.sample.inputs): p.sample for p in pins if PLAIN not in p.sample.inputs}
+        return [caution for own in chats.values() if (caution := self._encoded(own).caution)]
 
     def review(self, learn: Sequence[Pin]) -> list[str]:
         """A spreadsheet makes it easy to lose the space at the start of a completion."""
@@ -148,7 +148,7 @@ class LanguageTask(Pretrained):
         for pin in learn:  # Refuses bad rows before the slow part.
             self.pin_set([pin.sample], [cast(Completion, pin.answer)], pin.recorded)
         if reference is None:
-            prompts = [pin.sample.texts[0] for pin in learn]
+            prompts = [pin.sample.texts[-1] for pin in learn]
             spared, text = None, perplexity.own_text(self.module, self.processor, prompts)
         else:
             spared, text = perplexity.read_text(reference, self.reading.encoding, self.processor)
@@ -171,18 +171,40 @@ class LanguageTask(Pretrained):
             settings.require_stop(self.module, token)
         return tokens + ending
 
+    def _sample(self, table: Table, row: Row) -> tuple[Sample, dict[str, Any] | None]:
+        """With the answer, if that is the last turn of a conversation."""
+        position, where = table.position(self.columns()[0][0]), table.where(row[0])
+        text, source = table.text(row, position), Path(table.name).name
+        if loose(table.columns[position]) != MESSAGES and not _TURNS.match(text):
+            return Prompted({CHAT if self.reading.chat else PLAIN: text}, source, row[0]), None
+        turns, reply = conversations.conversation(text, where)
+        inputs, column = {MESSAGES: as_cell(turns)}, table.find((TOOLS,))
+        if column is not None and (tools := conversations.tools(row[1][column], where)):
+            inputs[TOOLS] = as_cell(tools)
+        return Prompted(inputs, source, row[0]), reply
+
+    def _encoded(self, sample: Sample) -> Encoded:
+        prompt, tools = _prompt(sample)
+        return Encoded.of(self.processor, prompt, CHAT in sample.inputs, tools)
+
+    def _recorded(self, samples: Sequence[Sample]) -> int:
+        usual = RECORDED_REPLY if MESSAGES in samples[0].inputs else RECORDED_TOKENS
+        return self.reading.tokens or usual
+
     def _said(self, samples: Sequence[Sample], count: int) -> list[Prediction]:
-        (prompts, chat), ends = _prompts(samples), settings.end_tokens(self.module)
-        with _located(samples):
-            pins = Completions.record(self.answering, self.processor, prompts, count, chat=chat)
-        return [
-            Prediction(
-                Completion(self._text(prompt, said), tokens=tuple(said)),
-                self._text(prompt, said, skip_special_tokens=True),
-                whole=said[-1] in ends,
-            )
-            for prompt, said in zip(*pins._tokens(torch.arange(len(pins))), strict=True)
-        ]
+        (prompts, options), ends = _prompts(samples), settings.end_tokens(self.module)
+        with located(samples):
+            if not self.reading.tokens and (limit := decoding.context_length(self.module)):
+                longest = max(len(self._encoded(sample).ids) for sample in samples)
+                count = max(min(count, RECORDED_TOKENS), min(count, limit - longest))
+            pins = Completions.record(self.answering, self.processor, prompts, count, **options)
+        found = []
+        for prompt, said in zip(*pins._tokens(torch.arange(len(pins))), strict=True):
+            whole, bare = said[-1] in ends, MESSAGES not in samples[0].inputs  # A call has marks.
+            text = self._text(prompt, said[: len(said) - whole], skip_special_tokens=bare)
+            answer = Completion(self._text(prompt, said), tokens=tuple(said))
+            found.append(Prediction(answer, text, whole=whole))
+        return found
 
     def _bare(self, text: str) -> str:
         """Without its first space, if a server that decodes the new tokens alone would lose it."""
@@ -196,13 +218,12 @@ class LanguageTask(Pretrained):
         return self.processor.decode(prompt + tokens, **options)[len(before) :]
 
 
-def _prompts(samples: Sequence[Sample]) -> tuple[list[str], bool]:
-    return [sample.texts[0] for sample in samples], CHAT in samples[0].inputs
+def _prompt(sample: Sample) -> tuple[Prompt, Tools]:
+    if MESSAGES not in sample.inputs:
+        return str(next(iter(sample.inputs.values()))), None
+    return json.loads(str(sample.inputs[MESSAGES])), json.loads(str(sample.inputs.get(TOOLS, "[]")))
 
 
-@contextmanager
-def _located(samples: Sequence[Sample]) -> Iterator[None]:
-    try:
-        yield
-    except RowError as error:
-        raise ValueError(f"{samples[error.row].where}: {error.cause}") from error
+def _prompts(samples: Sequence[Sample]) -> tuple[list[Prompt], dict[str, Any]]:
+    prompts, tools = zip(*map(_prompt, samples), strict=True)
+    return list(prompts), {"chat": CHAT in samples[0].inputs, "tools": tools}

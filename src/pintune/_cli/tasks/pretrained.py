@@ -10,7 +10,7 @@ from pintune._cli.heads.classes import Classes, MultiLabel
 from pintune._cli.heads.regression import Regression
 from pintune._cli.huggingface import adapters, resizing
 from pintune._cli.huggingface.checkpoint import Checkpoint
-from pintune._cli.huggingface.tokenizers import load_tokenizer
+from pintune._cli.huggingface.tokenizers import load_tokenizer, restorer
 from pintune._cli.tasks.base import Task
 from pintune._cli.tasks.classifier import Classifier
 
@@ -22,6 +22,7 @@ class Pretrained(Task):
 
     def __init__(self, module: Any, processor: Any) -> None:
         self.module, self.processor = module, processor
+        self._restore_processor = restorer(processor)
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> Task:
@@ -35,6 +36,7 @@ class Pretrained(Task):
 
     def save(self, folder: Path) -> None:
         self.module.save_pretrained(str(folder))
+        self._restore_processor()
         self.processor.save_pretrained(str(folder))
 
 

@@ -11,7 +11,7 @@ from transformers.models.auto import modeling_auto as models
 from pintune._cli.formats.pins import Pin, Sample
 from pintune._cli.formats.table import Names, Table, preferring
 from pintune._cli.huggingface.checkpoint import Checkpoint
-from pintune._cli.huggingface.tokenizers import token_limit, tokenize
+from pintune._cli.huggingface.tokenizers import ensure_padding, token_limit
 from pintune._cli.tasks.pretrained import PretrainedClassifier
 from pintune._cli.variations.texts import variations
 
@@ -26,25 +26,23 @@ class TextTask(PretrainedClassifier):
 
     @classmethod
     def takes(cls, checkpoint: Checkpoint) -> bool:
-        """An adapter's base declares another head, or none. Two heads would load, and mislead."""
-        return (
-            checkpoint.config.model_type in models.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-            and not (
-                checkpoint.declares(
-                    models.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES, "TokenClassification"
-                )
-                or checkpoint.declares(
-                    models.MODEL_FOR_MULTIPLE_CHOICE_MAPPING_NAMES, "MultipleChoice"
-                )
-            )
+        """An adapter's base declares another head, or none. Some heads would load, and mislead."""
+        family, own = (
+            checkpoint.config.model_type,
+            models.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
         )
+        if checkpoint.adapter:
+            return family in own
+        others = (
+            models.MODEL_FOR_MULTIPLE_CHOICE_MAPPING_NAMES,
+            models.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        )
+        foreign = any(checkpoint.declares(names, "MultipleChoice") for names in others)
+        return family in own and not (foreign or checkpoint.declares(models.MODEL_MAPPING_NAMES))
 
     def __init__(self, module: Any, tokenizer: Any) -> None:
         super().__init__(module, tokenizer)
-        if tokenizer.pad_token is None:
-            if getattr(module.config, "pad_token_id", None) is None:
-                raise ValueError("it has no padding token; set pad_token_id in its config.json")
-            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(module.config.pad_token_id)
+        ensure_padding(tokenizer, module)
         self.most_tokens = token_limit(module, tokenizer)
 
     def columns(self) -> tuple[list[Names], list[Names]]:
@@ -65,8 +63,7 @@ class TextTask(PretrainedClassifier):
     def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         """The tokenizer's own batch. The samples are all single texts, or all pairs."""
         pairs = _PAIR in samples[0].inputs
-        tokens = tokenize(
-            self.processor,
+        tokens = self.processor(
             [sample.inputs[_TEXT] for sample in samples],
             [sample.inputs[_PAIR] for sample in samples] if pairs else None,
             truncation=True,
@@ -98,7 +95,7 @@ class TextTask(PretrainedClassifier):
         return seen, unseen
 
     def _fits(self, texts: Sequence[str]) -> bool:
-        tokens = tokenize(self.processor, *texts, truncation=True, max_length=self.most_tokens + 1)
+        tokens = self.processor(*texts, truncation=True, max_length=self.most_tokens + 1)
         return len(tokens["input_ids"]) <= self.most_tokens
 
     def remembered(self, learn: Sequence[Pin]) -> dict[str, Any]:

@@ -1,0 +1,37 @@
+"""Chats in the ``messages`` format of fine-tuning files."""
+
+from typing import Any
+
+from pintune._cli.formats.cells import Cell, is_blank
+from pintune._cli.formats.records import structured
+
+MESSAGES, TOOLS = "messages", "tools"
+
+Message = dict[str, Any]
+
+
+def conversation(cell: Cell, where: str) -> tuple[list[Message], Message | None]:
+    """The turns before the answer, and the answer: the last turn, if that is the assistant's."""
+    turns = structured(cell, where, MESSAGES)
+    if not (isinstance(turns, list) and all(map(_is_message, turns))):
+        raise ValueError(
+            f'{where}: messages must be a list of objects with a "role" and a "content"'
+        )
+    # Parquet gives every turn the keys of all the others.
+    turns = [{k: v for k, v in t.items() if v is not None or k == "content"} for t in turns]
+    answer = turns.pop() if turns and turns[-1]["role"] == "assistant" else None
+    if not turns or turns[-1]["role"] in ("assistant", "system"):
+        raise ValueError(f"{where}: the conversation has no turn of a user or a tool to answer")
+    return turns, answer
+
+
+def tools(cell: Cell, where: str) -> list[Any]:
+    found = [] if is_blank(cell) else structured(cell, where, TOOLS)
+    if not (isinstance(found, list) and all(isinstance(tool, dict) for tool in found)):
+        raise ValueError(f"{where}: tools must be a list of objects")
+    return found
+
+
+def _is_message(turn: object) -> bool:
+    said = isinstance(turn, dict) and ("content" in turn or "tool_calls" in turn)
+    return said and isinstance(turn.get("role"), str)  # type: ignore[attr-defined]

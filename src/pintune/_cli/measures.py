@@ -1,0 +1,83 @@
+"""The usual measures of entities, answers, rankings, translations and transcripts, in points."""
+
+import math
+import re
+import string
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+
+OUTSIDE = "O"
+DEPTH = 10  # Of nDCG.
+
+Tags = Sequence[str | None]
+
+
+def entities(tags: Tags) -> list[tuple[str, int, int]]:
+    """Type, first word and end, as conlleval reads IOB and BIOES. A bare tag is one word."""
+    found: list[tuple[str, int, int]] = []
+    is_open = False
+    for word, tag in enumerate(tags):
+        part, name = (tag[0], tag[2:]) if tag and re.match("[BIESLU]-", tag) else ("S", tag)
+        if name and is_open and part in "IEL" and found[-1][0] == name:
+            found[-1] = name, found[-1][1], word + 1
+        elif name and name != OUTSIDE:
+            found.append((name, word, word + 1))
+        is_open = part in "BI"
+    return found
+
+
+def entity_f1(wanted: Sequence[Tags], said: Sequence[Tags]) -> float:
+    """Words of which ``wanted`` says nothing don't count."""
+    right = total = 0
+    for own, tags in zip(wanted, said, strict=True):
+        found = entities([tag if stated else None for stated, tag in zip(own, tags, strict=True)])
+        right += len(set(found) & set(entities(own)))
+        total += len(found) + len(entities(own))
+    return 200 * right / total if total else 100.0
+
+
+def answer_f1(wanted: Sequence[str], said: Sequence[str]) -> float:
+    """SQuAD's: of words, without case, punctuation or English articles."""
+
+    def words(text: str) -> Counter[str]:
+        bare = text.lower().translate(str.maketrans("", "", string.punctuation))
+        return Counter(re.sub(r"\b(a|an|the)\b", " ", bare).split())
+
+    pairs = zip(map(words, wanted), map(words, said), strict=True)
+    return fmean(200 * (a & b).total() / (a + b).total() if a or b else 100 for a, b in pairs)
+
+
+def ndcg(queries: Iterable[Mapping[str, tuple[float, bool]]]) -> float:
+    """Each query has its documents' scores, and whether they are relevant. A tie counts against."""
+
+    def gain(relevant: Iterable[bool]) -> float:
+        return sum(own / math.log2(rank + 2) for rank, own in enumerate([*relevant][:DEPTH]))
+
+    ranked = [[own for _, own in sorted(q.values(), key=lambda d: (-d[0], d[1]))] for q in queries]
+    return 100 * fmean(gain(own) / gain(sorted(own, reverse=True)) for own in ranked)
+
+
+def bleu(wanted: Sequence[str], said: Sequence[str]) -> float:
+    from sacrebleu import BLEU
+
+    return BLEU(force=True).corpus_score(said, [wanted]).score
+
+
+def chrf(wanted: Sequence[str], said: Sequence[str]) -> float:
+    from sacrebleu import CHRF
+
+    return CHRF().corpus_score(said, [wanted]).score
+
+
+def spoken(text: str) -> str:
+    """Without case or punctuation, which nobody hears."""
+    kept = (c for c in text.casefold() if not unicodedata.category(c).startswith("P"))
+    return " ".join("".join(kept).split())
+
+
+def word_error_rate(wanted: Sequence[str], said: Sequence[str]) -> float:
+    from jiwer import wer
+
+    return 100 * wer([*map(spoken, wanted)], [*map(spoken, said)])

@@ -1,0 +1,62 @@
+"""``diff``: two models on one file."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from pintune._cli.formats.pins import Answer, Pin, Prediction, Sample
+from pintune._cli.operations.measuring import field_scores
+from pintune._cli.operations.model import Model
+from pintune._cli.operations.running import attempts, predictions
+from pintune._cli.report.difference import BETTER, OTHER, WORSE, Changed, Difference
+from pintune._cli.tasks.base import Task
+from pintune._pins.base import PinRef
+from pintune._tune.holdout import Holdout
+
+
+def diff(args: Namespace) -> tuple[Difference, Task]:
+    """The answers in the file are read in the new model's terms."""
+    old, new = (Model.open(name, args, file=args.file) for name in (args.old, args.new))
+    old.read_as(new.ledger)
+    new.read_as(old.ledger)
+    samples, wanted = zip(*new.rows(new.table(args.file)), strict=True)
+    old.task.read_with(new.task.reading)
+    before, was = _judged(old.task, old.task.samples(old.table(args.file)), wanted)
+    after, now = _judged(new.task, samples, wanted)
+    changes = []
+    for row, sample in enumerate(samples):
+        verdict = OTHER if was[row] == now[row] else WORSE if was[row] else BETTER
+        if verdict != OTHER or before[row].text != after[row].text:
+            changes.append(Changed(sample, wanted[row], before[row], after[row], verdict))
+    changes.sort(key=lambda change: (WORSE, BETTER, OTHER).index(change.verdict))
+    if not (rows := [row for row, answer in enumerate(wanted) if answer is not None]):
+        if args.max_flips is not None or args.max_drop is not None:
+            raise ValueError(f"a budget needs right answers, and {args.file} has none")
+        return Difference(args.old, args.new, len(samples), changes, None), new.task
+    shares = (sum(right) / len(rows) for right in (was, now))
+    flips = ([PinRef(0, i) for i in rows if a[i] > b[i]] for a, b in ((was, now), (now, was)))
+    held = Holdout(len(rows), *shares, *flips)  # type: ignore[arg-type]
+    pins = [Pin(samples[row], wanted[row]) for row in rows]
+    first, second = (
+        field_scores(new.task, pins, [own[i] for i in rows]) for own in (before, after)
+    )
+    measures = {name: {"before": first[name], "after": second[name]} for name in first}
+    titles = {own.name: own.title.replace("held-out ", "") for own in new.task.measures}
+    excess = held.excess(args.max_flips, args.max_drop)
+    for own in new.task.measures if args.max_drop is not None else ():
+        if (fall := own.sign * (first[own.name] - second[own.name])) > args.max_drop + 1e-9:
+            excess = f"{titles[own.name]} got worse by {fall:.2f} points"
+    found = Difference(args.old, args.new, len(samples), changes, held, measures, titles, excess)
+    return found, new.task
+
+
+def _judged(
+    task: Task, samples: Sequence[Sample], wanted: Sequence[Answer | None]
+) -> tuple[list[Prediction], list[bool]]:
+    """What the model says of each row, and whether that is known to be right."""
+    own = [answer and task.translate(answer) for answer in wanted]
+    pins = {row: Pin(samples[row], answer) for row, answer in enumerate(own) if answer}
+    others = [row for row in range(len(samples)) if row not in pins]
+    said = dict(zip(pins, attempts(task, [*pins.values()]), strict=True))
+    said.update(zip(others, predictions(task, [samples[row] for row in others]), strict=True))
+    right = [row in pins and task.is_right(pins[row].answer, said[row]) for row in range(len(own))]
+    return [said[row] for row in range(len(samples))], right

@@ -1,0 +1,32 @@
+"""What two models answer differently."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pintune._cli.formats.pins import Answer, Prediction, Sample
+from pintune._tune.holdout import Holdout
+
+WORSE, BETTER, OTHER = "worse", "better", "changed"
+
+
+@dataclass(frozen=True)
+class Changed:
+    sample: Sample
+    wanted: Answer | None
+    old: Prediction
+    new: Prediction
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Difference:
+    old: str
+    new: str
+    rows: int
+    changes: Sequence[Changed]
+    """What got worse comes first."""
+    labelled: Holdout | None
+    measures: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    titles: Mapping[str, str] = field(default_factory=dict)
+    excess: str | None = None
+    """How it is over the budget."""

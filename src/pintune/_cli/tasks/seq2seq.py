@@ -1,0 +1,123 @@
+"""Encoder-decoders of texts, such as T5 and BART: the whole output is the answer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor
+from transformers.models.auto import modeling_auto as models
+
+from pintune._cli.formats.cells import is_blank, text_of
+from pintune._cli.formats.pins import Pin, Prediction, Sample
+from pintune._cli.formats.table import Names, Table, preferring
+from pintune._cli.huggingface.checkpoint import Checkpoint
+from pintune._cli.huggingface.tokenizers import token_limit
+from pintune._cli.measures import bleu, chrf
+from pintune._cli.tasks.base import Score, located
+from pintune._cli.tasks.generator import Completion, Generator
+from pintune._errors import RowError
+from pintune._language import settings, spelling
+from pintune._language.seq2seq import Seq2Seq
+
+PROMPT = "prompt"
+
+
+def of_texts(measure: Callable[[Sequence[str], Sequence[str]], float]) -> Any:
+    return lambda pins, said: measure([str(p.answer) for p in pins], [own.text for own in said])
+
+
+class Seq2SeqTask(Generator):
+    auto = models.AutoModelForSeq2SeqLM
+    noun = "encoder-decoder"
+    input_names: ClassVar[Sequence[set[str]]] = ({PROMPT},)
+    pin_type: ClassVar[type[Seq2Seq]] = Seq2Seq
+    measures: ClassVar[Sequence[Score]] = (
+        Score("bleu", "BLEU of the held-out rows", of_texts(bleu)),
+        Score("chrf", "chrF of the held-out rows", of_texts(chrf)),
+    )
+    caveats: ClassVar[Sequence[str]] = (
+        "A pin holds under generate() with the model's own settings: its beams, or else greedily. "
+        "Sampling, another number of beams and any other wording may give other answers.",
+    )
+
+    @classmethod
+    def takes(cls, checkpoint: Checkpoint) -> bool:
+        own = models.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+        return checkpoint.is_for("SEQ_2_SEQ_LM", own) and checkpoint.config.is_encoder_decoder
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.processor
+
+    def columns(self) -> tuple[list[Names], list[Names]]:
+        return [preferring(self.reading.text_column, PROMPT)], []
+
+    def samples(self, table: Table) -> list[Sample]:
+        position, source = table.position(self.columns()[0][0]), Path(table.name).name
+        return [Sample({PROMPT: table.text(row, position)}, source, row[0]) for row in table.rows]
+
+    def answers(self, table: Table, position: int) -> list[Completion | None]:
+        texts = (text_of(cells[position]).strip() for _, cells in table.rows)
+        return [None if is_blank(text) else Completion(text, end=True) for text in texts]
+
+    def pin_set(
+        self, samples: Sequence[Sample], answers: Sequence[Completion], recorded: bool
+    ) -> Seq2Seq:
+        targets = []
+        with located(samples):
+            for row, answer in enumerate(answers):
+                with RowError.at(row):
+                    targets.append(self._tokens(answer))
+            pins = self.pin_type.of(self.source(samples), targets, recorded)
+            pins._require_sayable(self.module)
+        return pins
+
+    def predict(self, samples: Sequence[Sample]) -> list[Prediction]:
+        with located(samples):
+            pins = self.pin_type.record(self.answering, self.source(samples))
+        found, ends = [], settings.end_tokens(self.module)
+        for tokens in pins._targets(slice(None)):
+            text, whole = spelling.written(self.tokenizer, tokens), tokens[-1] in ends
+            found.append(
+                Prediction(Completion(text, whole, tokens=tuple(tokens)), text, None, whole)
+            )
+        return found
+
+    def respelt(self, pins: Sequence[Pin]) -> Sequence[Pin]:
+        """Without what the tokenizer lacks, so that such a row is wrong and not an error."""
+        ids = (self.tokenizer(text_target=str(pin.answer))["input_ids"] for pin in pins)
+        texts = (" ".join(spelling.written(self.tokenizer, own).split()) for own in ids)
+        pairs = zip(pins, texts, strict=True)
+        return [
+            replace(pin, answer=Completion(text or str(pin.answer), True)) for pin, text in pairs
+        ]
+
+    def cautions(self, pins: Sequence[Pin]) -> list[str]:
+        beams = settings.field(self.module, "num_beams") or 1
+        text = f"the model's own setting is {beams} beams, so the pins were checked with those"
+        return [f"{text}. Another number may give other answers"] if beams > 1 else []
+
+    def source(self, samples: Sequence[Sample]) -> Tensor:
+        most = token_limit(self.module, self.tokenizer)
+        limit = {"truncation": True, "max_length": most + (0 if self.reading.truncate else 1)}
+        prompts = self.tokenizer([sample.inputs[PROMPT] for sample in samples], **limit)[
+            "input_ids"
+        ]
+        for row, ids in enumerate(prompts):
+            if len(ids) > most:
+                cause = f"the prompt is too long for this model, which takes {most:,} tokens"
+                raise RowError(row, f"{cause}. Shorten it, or pass --truncate if it is served so")
+        return spelling.text_source(prompts)
+
+    def target(self, text: str) -> list[int]:
+        return spelling.translation(self.module, self.tokenizer, text)
+
+    def _tokens(self, answer: Completion) -> list[int]:
+        """A model may spell a text unlike its tokenizer, so recorded tokens go first."""
+        tokens = list(answer.tokens or ())
+        known = tokens and max(tokens) < self.module.get_output_embeddings().weight.shape[0]
+        if known and spelling.written(self.tokenizer, tokens) == answer.completion:
+            return tokens
+        tokens = self.target(answer.completion)
+        return tokens if answer.end else tokens[:-1]

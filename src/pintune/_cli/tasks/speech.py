@@ -1,0 +1,107 @@
+"""Whisper: a recording's transcript."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from pintune._cli.formats.foreign import explained
+from pintune._cli.formats.paths import USUAL_COLUMNS, hashed_name, named_file
+from pintune._cli.formats.pins import Answer, Pin, Prediction, Sample
+from pintune._cli.formats.table import Names, Reading, Table, preferring
+from pintune._cli.huggingface.checkpoint import Checkpoint
+from pintune._cli.measures import spoken, word_error_rate
+from pintune._cli.tasks.base import Score
+from pintune._cli.tasks.seq2seq import Seq2SeqTask, of_texts
+from pintune._language import settings, spelling
+from pintune._language.seq2seq import Transcripts
+
+AUDIO = "audio"
+
+
+class Recording(Sample):
+    file_key = file_home = AUDIO
+
+
+class SpeechTask(Seq2SeqTask):
+    auto = transformers.AutoModelForSpeechSeq2Seq
+    noun = "speech recogniser"
+    sample_type, input_names, pin_type = Recording, ({AUDIO},), Transcripts
+    chunk = 128
+    measures = (
+        Score("wer", "word error rate of the held-out rows", of_texts(word_error_rate), -1),
+    )
+    caveats = (
+        "A pin holds under generate() and a pipeline, without timestamps, for the file as "
+        "libsndfile reads it and soxr resamples it. Another resampler may give another answer.",
+    )
+
+    @classmethod
+    def takes(cls, checkpoint: Checkpoint) -> bool:
+        return checkpoint.declares({"whisper": "WhisperForConditionalGeneration"})
+
+    @staticmethod
+    def load_processor(checkpoint: Checkpoint) -> Any:
+        source = checkpoint.holder_of("tokenizer_config.json")
+        return transformers.WhisperProcessor.from_pretrained(source, trust_remote_code=False)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.processor.tokenizer
+
+    @property
+    def label_names(self) -> Names:
+        return (*super().label_names, "transcript", "transcription", "sentence", "text")
+
+    def read_with(self, reading: Reading) -> None:
+        """The language is saved with the model, so that a plain call has it too."""
+        super().read_with(reading)
+        if reading.language:
+            known = settings.field(self.module, "lang_to_id") or {}
+            if f"<|{reading.language.lower()}|>" not in known:
+                codes = ", ".join(token[2:-2] for token in known) or "none to choose from"
+                raise ValueError(f"--language {reading.language}: the model has {codes}")
+            self.module.generation_config.language = reading.language.lower()
+            self.module.generation_config._from_model_config = False
+
+    def columns(self) -> tuple[list[Names], list[Names]]:
+        return [preferring(self.reading.text_column, AUDIO, *USUAL_COLUMNS)], []
+
+    def samples(self, table: Table) -> list[Sample]:
+        import soundfile
+
+        position, source = table.position(self.columns()[0][0]), Path(table.name).name
+        samples: list[Sample] = []
+        for row in table.rows:
+            name, path = named_file(table, row, position, AUDIO)
+            problem = f"{table.where(row[0])}: cannot read the audio {path}"
+            with explained(problem), path.open("rb") as stream:
+                stored = hashed_name(path, soundfile.info(stream).format)
+            samples.append(Recording({AUDIO: stored}, source, row[0], name, path))
+        return samples
+
+    def source(self, samples: Sequence[Sample]) -> Tensor:
+        return spelling.audio_source(self.processor, [sample.file for sample in samples])
+
+    def target(self, text: str) -> list[int]:
+        return spelling.transcript(self.processor, text)
+
+    def is_right(self, answer: Answer, said: Prediction) -> bool:
+        return spoken(said.text) == spoken(str(answer))
+
+    def respelt(self, pins: Sequence[Pin]) -> Sequence[Pin]:
+        parts = (pins[start : start + self.chunk] for start in range(0, len(pins), self.chunk))
+        said = (own for part in parts for own in self.attempt(part))
+        return [
+            replace(pin, answer=own.answer) if self.is_right(pin.answer, own) else pin
+            for pin, own in zip(pins, said, strict=True)
+        ]
+
+    def review(self, learn: Sequence[Pin]) -> list[str]:
+        config = self.module.generation_config
+        detects = getattr(config, "lang_to_id", None) and not getattr(config, "language", None)
+        text = "the pins are for a call that lets the model detect each recording's language"
+        return [f"{text}. If you name one when you serve it, pass --language"] if detects else []

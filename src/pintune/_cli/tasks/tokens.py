@@ -1,0 +1,242 @@
+"""Token classifiers: a tag for each word, which is that of the word's first piece."""
+
+import json
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from transformers.models.auto import modeling_auto as models
+
+from pintune._cli.formats import conll
+from pintune._cli.formats.cells import Cell, as_cell, counted, is_blank, quoted, text_of
+from pintune._cli.formats.pins import Answer, Marked, Pin, Prediction, Sample
+from pintune._cli.formats.records import structured
+from pintune._cli.formats.table import Names, Table, preferring
+from pintune._cli.heads.label_names import LabelNames
+from pintune._cli.huggingface.checkpoint import Checkpoint
+from pintune._cli.huggingface.tokenizers import ensure_padding, token_limit
+from pintune._cli.measures import OUTSIDE, entities, entity_f1
+from pintune._cli.tasks.base import Score
+from pintune._cli.tasks.pretrained import Pretrained, class_names
+from pintune._model.answers import answers as outputs
+from pintune._model.readout import BY_TOKEN
+from pintune._pins.base import NOT_PINNED
+from pintune._pins.token_labels import TokenLabels
+
+TOKENS, UNSAID = "tokens", "_"
+_UNSAID = (UNSAID, "", "-", "?", "*", str(NOT_PINNED))
+
+
+class Sentence(Sample):
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return (" ".join(_words(self)),)
+
+
+@dataclass(frozen=True)
+class WordTags(Answer):
+    tags: tuple[str | None, ...]
+    """``None`` where it says nothing."""
+    exact = False
+
+    def is_met_by(self, prediction: Prediction) -> bool:
+        said = cast(WordTags, prediction.answer).tags
+        pairs = zip(self.tags, said, strict=False)
+        return len(said) == len(self.tags) and all(own in (None, tag) for own, tag in pairs)
+
+    def contradicts(self, other: Answer) -> bool:
+        pairs = zip(self.tags, cast(WordTags, other).tags, strict=True)
+        return any(a and b and a != b for a, b in pairs)
+
+    def __str__(self) -> str:
+        return " ".join(tag or UNSAID for tag in self.tags)
+
+
+def _f1(pins: Sequence[Pin], said: Sequence[Prediction]) -> float:
+    return entity_f1(*([cast(Any, own.answer).tags for own in rows] for rows in (pins, said)))
+
+
+class TokenTask(Pretrained):
+    auto = models.AutoModelForTokenClassification
+    noun = "token classifier"
+    answer_types, sample_type, input_names = (WordTags,), Sentence, ({TOKENS},)
+    advice = (
+        "Name them with --text-column and --label-column, or end a CoNLL file's name in .conll."
+    )
+    measures = (Score("f1", "entity F1 of the held-out rows", _f1),)
+    caveats = (
+        "A word's tag is that of its first piece, in the words joined by single spaces. Serve it "
+        'so, as a pipeline does with aggregation_strategy="first".',
+    )
+    probabilistic = True
+
+    @classmethod
+    def takes(cls, checkpoint: Checkpoint) -> bool:
+        own = models.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
+        return checkpoint.is_for("TOKEN_CLS", own, "TokenClassification")
+
+    def __init__(self, module: Any, tokenizer: Any) -> None:
+        super().__init__(module, tokenizer)
+        ensure_padding(tokenizer, module)
+        self.labels = LabelNames(class_names(module.config))
+
+    @property
+    def label_names(self) -> Names:
+        return preferring(self.reading.label_column, "tags", "ner_tags", "labels")
+
+    def columns(self) -> tuple[list[Names], list[Names]]:
+        return [preferring(self.reading.text_column, TOKENS, "words", "text")], []
+
+    def own_table(self, name: str, labelled: bool) -> Table | None:
+        if Path(name).suffix.lower() not in conll.ENDINGS or not Path(name).is_file():
+            return None
+        return conll.read_conll(name, (TOKENS, "tags"), self.reading)
+
+    def samples(self, table: Table) -> list[Sample]:
+        position, samples = table.position(self.columns()[0][0]), []
+        for row in table.rows:
+            where = table.where(row[0])
+            words = [*map(text_of, _listed(table.text(row, position), where, TOKENS))]
+            if not words:
+                raise ValueError(f"{where}: there are no words")
+            samples.append(Sentence({TOKENS: as_cell(words)}, Path(table.name).name, row[0]))
+        return list(samples)
+
+    def answers(self, table: Table, position: int) -> list[WordTags | None]:
+        column, answers = table.find(self.columns()[0][0]), []
+        for number, cells in table.rows:
+            where = table.where(number)
+            given = [] if is_blank(cells[position]) else _listed(cells[position], where, "tags")
+            count = len(given if column is None else _listed(cells[column], where, TOKENS))
+            if given and len(given) != count:
+                raise ValueError(
+                    f"{where}: {counted(len(given), 'tag')} for {counted(count, 'word')}. Each "
+                    f"word needs one, or {UNSAID} to leave it as it is"
+                )
+            tags = tuple(self._tag(cell, where) for cell in given)
+            answers.append(WordTags(tags) if any(tags) else None)
+        return answers
+
+    def translate(self, answer: Answer) -> Answer | None:
+        known = {None, *self.labels.names}
+        return answer if known.issuperset(cast(WordTags, answer).tags) else None
+
+    def pin_set(
+        self, samples: Sequence[Sample], answers: Sequence[WordTags], recorded: bool
+    ) -> TokenLabels:
+        x, firsts = self._encode(samples)
+        y = torch.full_like(x["input_ids"], NOT_PINNED)
+        for row, (sample, answer) in enumerate(zip(samples, answers, strict=True)):
+            for word, tag, first in zip(_words(sample), answer.tags, firsts[row], strict=True):
+                if tag and first is not None:
+                    y[row, first] = self.labels.names.index(tag)
+                elif tag not in (None, OUTSIDE):
+                    raise ValueError(
+                        f"{sample.where}: the model has no token for the word {quoted(word)}, "
+                        "which is invisible or cut off"
+                    )
+            if (y[row] == NOT_PINNED).all():
+                raise ValueError(f"{sample.where}: the model has no token for any tagged word")
+        return TokenLabels(x, y, recorded=recorded)
+
+    def predict(self, samples: Sequence[Sample]) -> list[Prediction]:
+        return self._said(samples, [None] * len(samples))
+
+    def attempt(self, pins: Sequence[Pin]) -> list[Prediction]:
+        return self._said([pin.sample for pin in pins], [cast(Any, pin.answer) for pin in pins])
+
+    def companions(self, learn: Sequence[Pin]) -> list[Pin]:
+        """The words that no fix speaks of keep today's tags."""
+        stated, pins = defaultdict(list), []
+        for pin in learn:
+            stated[pin.sample.key].append(pin)
+        for own in stated.values():
+            unsaid = [not any(tags) for tags in zip(*(p.answer.tags for p in own), strict=True)]
+            if any(unsaid) and not any(pin.recorded for pin in own):
+                (firsts,) = self._encode([sample := own[0].sample])[1]
+                today = cast(WordTags, self.predict([sample])[0].answer).tags
+                rows = zip(today, unsaid, firsts, strict=True)
+                tags = tuple(tag if free and at is not None else None for tag, free, at in rows)
+                pins += [Pin(sample, WordTags(tags), recorded=True)] * any(tags)
+        return pins
+
+    def cell(self, sample: Sample, answer: Answer, text: str) -> str:
+        words, tags = _words(sample), cast(WordTags, answer).tags
+        found = [f"{' '.join(words[a:b])} ({name})" for name, a, b in entities(tags)]
+        return ", ".join(found) or "no entity"
+
+    def marked(self, sample: Sample, answer: Answer) -> Sequence[Marked]:
+        words, end = _words(sample), 0
+        pieces: list[tuple[str, str | None]] = []
+        for name, start, stop in entities(cast(WordTags, answer).tags):
+            pieces += [(" ".join(["", *words[end:start], ""]), None)]
+            pieces += [(" ".join(words[start:stop]), name)]
+            end = stop
+        pieces.append((" ".join(["", *words[end:]]), None))
+        return [[(pieces[0][0].lstrip(), None), *pieces[1:]]]
+
+    def _tag(self, cell: Cell, where: str) -> str | None:
+        if text_of(cell).strip() in _UNSAID and text_of(cell).strip() not in self.labels.names:
+            return None
+        return self.labels.label(cell, where).label
+
+    def _said(
+        self, samples: Sequence[Sample], wanted: Sequence[WordTags | None]
+    ) -> list[Prediction]:
+        """The probability is the least among the words that ``wanted`` speaks of."""
+        (x, firsts), names = self._encode(samples), self.labels.names
+        best, index = outputs(self.answering, x, readout=BY_TOKEN).double().softmax(2).max(2)
+        unseen, said = OUTSIDE if OUTSIDE in names else None, []
+        for row, (own, answer) in enumerate(zip(firsts, wanted, strict=True)):
+            tags = WordTags(tuple(unseen if at is None else names[index[row, at]] for at in own))
+            judged = zip(own, (answer or tags).tags, strict=True)
+            chances = [float(best[row, at]) for at, tag in judged if tag and at is not None]
+            said.append(Prediction(tags, str(tags), min(chances, default=None)))
+        return said
+
+    def _encode(self, samples: Sequence[Sample]) -> tuple[Any, list[list[int | None]]]:
+        """The batch, and the first token of each word that has any."""
+        most, words = token_limit(self.module, self.processor), [*map(_words, samples)]
+        x = self.processor(
+            [" ".join(own) for own in words],
+            truncation=True,
+            max_length=most + (0 if self.reading.truncate else 1),
+            padding=len(samples) > 1,
+            return_attention_mask=True,
+            return_offsets_mapping=True,
+            return_tensors="pt",
+        )
+        found = []
+        for row, offsets in enumerate(x.pop("offset_mapping").tolist()):
+            if x["attention_mask"][row].sum() > most:
+                raise ValueError(
+                    f"{samples[row].where}: the text is too long for this model, which takes "
+                    f"{most:,} tokens. Split it, or pass --truncate if it is served so"
+                )
+            ends = [*accumulate(len(word) + 1 for word in words[row])]
+            firsts: list[int | None] = [None] * len(ends)
+            for token, part in reversed([*enumerate(x.sequence_ids(row))]):
+                if part is not None:  # The space before a word belongs to it.
+                    firsts[min(bisect_right(ends, offsets[token][1]), len(ends) - 1)] = token
+            found.append(firsts)
+        return dict(x), found
+
+
+def _words(sample: Sample) -> list[str]:
+    return json.loads(str(sample.inputs[TOKENS]))
+
+
+def _listed(cell: Cell, where: str, column: str) -> list[Cell]:
+    """A JSON array, or items between spaces."""
+    text = text_of(cell).strip()
+    if re.fullmatch(r"\[\s*'.*'\s*\]", text, re.S):
+        raise ValueError(f"{where}: {column} is a list as Python prints it; save it as JSON Lines")
+    if not re.fullmatch(r'\[\s*(".*|null.*|-?\d+\s*(,.*)?)?\]', text, re.S):
+        return [*text.split()]
+    return [*map(as_cell, structured(text, where, column))]
