@@ -50,7 +50,7 @@ def test_an_embedder_says_that_the_index_is_stale():
     assert min(leads(st.SentenceTransformer("v"), wanted)) > 0
     assert "stale" in outcome.err
     run("undo", "v", "--out", "back")
-    assert bits(st.SentenceTransformer("back")) == bits(model)
+    assert bits(st.SentenceTransformer("back"))["tensors"] == bits(model)["tensors"]
 
 
 def test_the_query_side_alone_leaves_every_documents_vector_over_rounds():

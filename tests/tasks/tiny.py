@@ -136,6 +136,7 @@ def _translator(family):
         own = {"d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0}
     else:
         own = {"decoder_start_token_id": 1, "bos_token_id": 3, "max_position_embeddings": 32}
+        own["init_std"] = 0.2
         for side in ("encoder", "decoder"):
             own |= {f"{side}_layers": 2, f"{side}_ffn_dim": 64, f"{side}_attention_heads": 2}
     config = transformers.AutoConfig.for_model(family, **shared, **own)
@@ -189,7 +190,7 @@ def _whisper():
     for side in ("encoder", "decoder"):
         own |= {f"{side}_layers": 1, f"{side}_ffn_dim": 64, f"{side}_attention_heads": 2}
     config = transformers.WhisperConfig(
-        max_source_positions=50, max_target_positions=24, init_std=0.1, **own, **ids
+        max_source_positions=50, max_target_positions=24, init_std=0.2, **own, **ids
     )
     processor = speech_processor()
     x = processor([tone(i) for i in range(24)], sampling_rate=RATE, return_tensors="pt")

@@ -135,13 +135,21 @@ class ReplyDefaults(LanguageDefaults):
 
 
 class DecoderDefaults(WithoutReference):
-    """For an encoder-decoder: the decoder's last feed-forward layer, so the encoder runs once."""
+    """For an encoder-decoder: the decoder's last feed-forward layer, so the encoder runs once.
+
+    Of a small one, all matrices in the decoder's blocks.
+    """
 
     def parameters(self, model: Any, trainable: set[nn.Parameter]) -> set[nn.Parameter]:
         stacks = [m for m in model.get_decoder().children() if isinstance(m, nn.ModuleList)]
-        if size(trainable) <= SMALL_MODEL or not stacks:
-            return trainable
-        return (set(feed_forward(max(stacks, key=len)[-1])) & trainable) or trainable
+        blocks: Any = max(stacks, key=len, default=[model])
+        small = size(trainable) <= SMALL_MODEL
+        chosen = (
+            (p for block in blocks for p in block.parameters())
+            if small
+            else feed_forward(blocks[-1])
+        )
+        return ({p for p in chosen if p.ndim > 1} & trainable) or trainable
 
 
 def _first(text: list[list[int]], tokens: int) -> list[list[int]]:

@@ -13,6 +13,7 @@ from pintune._language.encoder import arguments, encoding_once, placed, source_l
 from pintune._model.fresh import Freshness
 
 USUAL_LIMIT = 256  # Tokens, where the model sets no limit. The pipeline for speech has the same.
+LONGEST_OPENING = 4  # Whisper's.
 PIPELINE_BEAMS = 5  # For speech, where the model sets no number.
 
 
@@ -53,16 +54,19 @@ def said(model: Any, source: Tensor, beams: int, enough: float = math.inf) -> li
 
     Greedy decoding may stop after ``enough`` tokens. Beams need their real limit.
     """
-    own, forced = settings.most_tokens(model, 1)[1], len(_forced(model))
+    (name, own), forced = settings.most_tokens(model, 1), len(_forced(model))
     most = enough + forced + 1 if beams == 1 else math.inf
     most = USUAL_LIMIT if min(most, own) == math.inf else most
-    limit = {} if own <= most else {"max_new_tokens": int(most), "forced_eos_token_id": None}
-    rows, ends = (
-        _generate(model, source, num_beams=beams, **limit).tolist(),
-        settings.end_tokens(model),
+    limit = (
+        {name: int(most) + (name == "max_length"), "forced_eos_token_id": None}
+        if most < own
+        else {}
     )
+    rows = _generate(model, source, num_beams=beams, **limit).tolist()
+    ends = settings.end_tokens(model)
     if source.is_floating_point():  # Whisper takes off both the opening and the end token.
-        return [row + ends[:1] * (len(row) < min(own, most)) for row in rows]
+        room = min(own, most, model.config.max_target_positions - LONGEST_OPENING)
+        return [row + ends[:1] * (len(row) < room) for row in rows]
     rows = [row[1 + forced :] for row in rows]
     return [row[: 1 + next((i for i, t in enumerate(row) if t in ends), len(row))] for row in rows]
 

@@ -94,7 +94,7 @@ class Seq2Seq(Said):
                 cause = "the completion has a token that the model lacks"
             elif self.recorded:
                 continue
-            elif positions and len(target) + 4 > positions:
+            elif positions and len(target) + generation.LONGEST_OPENING > positions:
                 cause = f"the completion is too long for this model, which has {positions:,} tokens"
             elif len(target) > most + (target[-1] in ends):
                 cause = f"{limit} cuts the completion short; raise it in {settings.WHERE}"
