@@ -59,7 +59,9 @@ def test_every_repeated_file_counts():
     assert "learn: 0.csv, 1.csv" in run("log", "v").out
 
 
-@pytest.mark.parametrize("head", ["ForMaskedLM", "ForMultipleChoice", "Model", None])
+@pytest.mark.parametrize(
+    "head", ["ForMaskedLM", "ForMultipleChoice", "ForPreTraining", "Model", None]
+)
 def test_another_task_is_told_the_way_from_python(head):
     if head:
         saved("m", bert(head), bert_tokenizer())

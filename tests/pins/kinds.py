@@ -144,8 +144,12 @@ def completions():
 
 
 def spans():
-    model, tokenizer = tasks.bert("ForQuestionAnswering"), tasks.bert_tokenizer()
-    x = [*zip(texts(COUNT, 1), texts(COUNT, 2), strict=True)]
+    model, tokenizer = (
+        tasks.bert("ForQuestionAnswering", num_hidden_layers=1),
+        tasks.bert_tokenizer(),
+    )
+    model.bert.embeddings.requires_grad_(False)
+    x = [(text[:2], text[:11]) for text in texts(COUNT, 2)]
     right = [tasks.answer_of(model, tokenizer, *pair) for pair in x]
     wrong = [c[:5] if a != c[:5] else c[:8] for (_, c), a in zip(x, right, strict=True)]
     return Case(

@@ -40,18 +40,22 @@ class Pretrained(Task):
         self.processor.save_pretrained(str(folder))
 
 
-class PretrainedClassifier(Pretrained, Classifier):
+class Labelling(Pretrained):
+    """Its config names classes."""
+
+    def save(self, folder: Path) -> None:
+        if hasattr(self.module, "peft_config"):
+            adapters.store_labels(class_names(self.module.config), folder)
+        super().save(folder)
+
+
+class PretrainedClassifier(Labelling, Classifier):
     def __init__(self, module: Any, processor: Any) -> None:
         Pretrained.__init__(self, module, processor)
         Classifier.__init__(self, _head(module.config))
 
     def resize(self, names: Sequence[str]) -> None:
         resizing.relabel(self.module, self.auto, names)
-
-    def save(self, folder: Path) -> None:
-        if hasattr(self.module, "peft_config"):
-            adapters.store_labels(class_names(self.module.config), folder)
-        super().save(folder)
 
 
 def class_names(config: Any) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import transformers
 from torch import Tensor
 from transformers.models.auto import modeling_auto as models
 
@@ -26,19 +27,11 @@ class TextTask(PretrainedClassifier):
 
     @classmethod
     def takes(cls, checkpoint: Checkpoint) -> bool:
-        """An adapter's base declares another head, or none. Some heads would load, and mislead."""
-        family, own = (
-            checkpoint.config.model_type,
-            models.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
-        )
-        if checkpoint.adapter:
-            return family in own
-        others = (
-            models.MODEL_FOR_MULTIPLE_CHOICE_MAPPING_NAMES,
-            models.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-        )
-        foreign = any(checkpoint.declares(names, "MultipleChoice") for names in others)
-        return family in own and not (foreign or checkpoint.declares(models.MODEL_MAPPING_NAMES))
+        """An adapter's base declares another head, and a user's own class says nothing."""
+        own = models.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+        others = {"any": vars(transformers)["__all__"]}
+        another = checkpoint.declares(others, "MultipleChoice") and not checkpoint.declares(own)
+        return checkpoint.config.model_type in own and bool(checkpoint.adapter or not another)
 
     def __init__(self, module: Any, tokenizer: Any) -> None:
         super().__init__(module, tokenizer)

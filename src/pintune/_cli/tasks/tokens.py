@@ -23,7 +23,7 @@ from pintune._cli.huggingface.checkpoint import Checkpoint
 from pintune._cli.huggingface.tokenizers import ensure_padding, token_limit
 from pintune._cli.measures import OUTSIDE, entities, entity_f1
 from pintune._cli.tasks.base import Score
-from pintune._cli.tasks.pretrained import Pretrained, class_names
+from pintune._cli.tasks.pretrained import Labelling, class_names
 from pintune._model.answers import answers as outputs
 from pintune._model.readout import BY_TOKEN
 from pintune._pins.base import NOT_PINNED
@@ -62,7 +62,7 @@ def _f1(pins: Sequence[Pin], said: Sequence[Prediction]) -> float:
     return entity_f1(*([cast(Any, own.answer).tags for own in rows] for rows in (pins, said)))
 
 
-class TokenTask(Pretrained):
+class TokenTask(Labelling):
     auto = models.AutoModelForTokenClassification
     noun = "token classifier"
     answer_types, sample_type, input_names = (WordTags,), Sentence, ({TOKENS},)
