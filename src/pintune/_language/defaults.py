@@ -128,8 +128,8 @@ class ReplyDefaults(LanguageDefaults):
         text = _first(reference or self._sampled(evaluators, some, progress), self.tokens)
         text, ordinary = [ids for ids in text if len(ids) > 1], None
         if text:
-            parts = [ids[:1] for ids in text], [ids[1:] for ids in text], [[]] * len(text)
-            inputs = forcing.continuations(*parts)
+            firsts, rests = [ids[:1] for ids in text], [ids[1:] for ids in text]
+            inputs = forcing.continuations(firsts, rests, [[]] * len(text))
             ordinary = evaluators.runner.evaluator(inputs, forcing.TeacherForcing())
         return Defaults.metric(self, parameters, evaluators, pins, holds, ordinary, progress)
 

@@ -76,8 +76,9 @@ def encoder_cache(model: Any, source: Tensor, room: int) -> PrefixCache | None:
 @contextmanager
 def encoding_once(model: Any) -> Iterator[None]:
     """For several calls on one batch without padding. Whisper alone would encode it twice."""
-    encoder, last = model.get_encoder(), []
+    encoder = model.get_encoder()
     forward = encoder.forward
+    last: list[Any] = []
 
     @wraps(forward)
     def remembering(*args: Any, **named: Any) -> Any:

@@ -5,6 +5,7 @@ while the rest is tuned, so the solver can see it and learn around it.
 """
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,8 @@ from pintune._pins.bound import BoundPins
 
 def with_twins(bound: BoundPins, wanted: Tensor, slack: Tensor) -> tuple[BoundPins, Tensor, Tensor]:
     """The same three, each continued for every runtime that has twins."""
-    each, first = list(bound.evaluators.each), {}
+    each = list(bound.evaluators.each)
+    first: dict[Any, int] = {}
     for runtime in bound.served:
         bound.progress.stage(f"reading the pins in {runtime.name}", len(bound))
         twins = [runtime.twin(evaluator) for evaluator in bound.evaluators.each]

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 from pintune._cli.huggingface.checkpoint import MODULES, Checkpoint, optional_file
@@ -45,7 +45,7 @@ def split_towers(model: Any) -> None:
     """Give an embedder a copy of itself for queries. Documents get the vectors that they had."""
     from sentence_transformers.base.modules import Router
 
-    if query_side(model) is model:
+    if cast(Any, query_side(model)) is model:
         documents = [*model]
         del model[:]
         model.append(Router.for_query_document(copy.deepcopy(documents), documents))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 from pintune._cli.console import note
 from pintune._cli.formats.cells import counted
@@ -82,7 +82,8 @@ def solve(model: Model, given: Given, reference: object = None) -> Solution:
         confirm=False,  # Every pin is run from the saved files.
     )
     # The library refuses two kept pins that disagree. Where one is the ledger's, that one stands.
-    stated, kept, overruled = defaultdict(list), [*pinned], []
+    stated: defaultdict[Any, list[Any]] = defaultdict(list)
+    kept, overruled = [*pinned], []
     for pin in pinned:
         stated[pin.sample.key] += [] if pin.recorded else [pin.answer]
     for pin in keep:

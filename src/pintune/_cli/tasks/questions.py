@@ -109,7 +109,7 @@ class QuestionTask(Pretrained):
     def pin_set(self, samples: Sequence[Sample], answers: Sequence[Span], recorded: bool) -> Spans:
         given = [own.answer for own in answers], [own.answer_start for own in answers]
         with located(samples):
-            options = {"unanswerable": bool(self.reading.unanswerable)}
+            options: dict[str, Any] = {"unanswerable": bool(self.reading.unanswerable)}
             pins = Spans(self.processor, *self._texts(samples), *given, **options)
         pins.recorded = recorded
         return pins

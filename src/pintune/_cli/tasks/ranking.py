@@ -128,11 +128,11 @@ class RankingTask(Task):
     def pin_set(
         self, samples: Sequence[Sample], answers: Sequence[Any], recorded: bool
     ) -> Rankings:
-        texts = ([str(sample.inputs[key]) for sample in samples] for key in COLUMNS)
+        queries, better, worse = ([str(own.inputs[key]) for own in samples] for key in COLUMNS)
         options = {"query_only": self._two_towers, "truncate": bool(self.reading.truncate)}
         try:
             with located(samples):
-                return Rankings(self.module, *texts, **options)
+                return Rankings(self.module, queries, better, worse, **options)
         except ValueError as error:
             raise ValueError(str(error).replace("allow truncation", "pass --truncate")) from error
 

@@ -28,7 +28,7 @@ def of_texts(measure: Callable[[Sequence[str], Sequence[str]], float]) -> Any:
 
 
 class Seq2SeqTask(Generator):
-    auto = models.AutoModelForSeq2SeqLM
+    auto: ClassVar[Any] = models.AutoModelForSeq2SeqLM
     noun = "encoder-decoder"
     input_names: ClassVar[Sequence[set[str]]] = ({PROMPT},)
     pin_type: ClassVar[type[Seq2Seq]] = Seq2Seq

@@ -157,7 +157,8 @@ class TokenTask(Labelling):
         for pin in learn:
             stated[pin.sample.key].append(pin)
         for own in stated.values():
-            unsaid = [not any(tags) for tags in zip(*(p.answer.tags for p in own), strict=True)]
+            said = (cast(WordTags, pin.answer).tags for pin in own)
+            unsaid = [not any(tags) for tags in zip(*said, strict=True)]
             if any(unsaid) and not any(pin.recorded for pin in own):
                 (firsts,) = self._encode([sample := own[0].sample])[1]
                 today = cast(WordTags, self.predict([sample])[0].answer).tags
