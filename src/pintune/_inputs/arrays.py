@@ -77,12 +77,12 @@ def padded(sequences: Tensor, width: int, fill: Tensor | None = None) -> Tensor:
     return result
 
 
-def one_each(name: str, values: Any, count: int | None = None) -> list[Any]:
+def one_each(name: str, values: Any, count: int | None = None, of: str = "rows") -> list[Any]:
     """A list of texts or the like, with ``count`` entries."""
     if isinstance(values, str) or not hasattr(values, "__len__"):
         raise ValueError(f"{name} must be a list, even of one")
     if count is not None and len(values) != count:
-        raise ValueError(f"{name} must be a list with one entry for each of the {count} rows")
+        raise ValueError(f"{name} must be a list with one entry for each of the {count} {of}")
     return list(values)
 
 

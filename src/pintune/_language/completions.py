@@ -66,9 +66,9 @@ class Completions(forcing.TeacherForcing, Said):
         tools: Sequence[Tools] | None = None,
     ) -> None:
         encoded = _encoded(tokenizer, prompts, chat, tools)
-        completions = one_each("completions", completions, len(encoded))
+        completions = one_each("completions", completions, len(encoded), "prompts")
         subjects = [None] * len(encoded) if subjects is None else subjects
-        subjects = one_each("subjects", subjects, len(encoded))
+        subjects = one_each("subjects", subjects, len(encoded), "prompts")
         answers, templates = [], []
         for row, (prompt, completion) in enumerate(zip(encoded, completions, strict=True)):
             with RowError.at(row):
@@ -191,7 +191,7 @@ class Completions(forcing.TeacherForcing, Said):
 
 def _heard(processor: Any, prompts: Any, completions: Any, *, end: bool = True) -> Transcripts:
     prompts, targets = one_each("prompts", prompts), []
-    for row, text in enumerate(one_each("completions", completions, len(prompts))):
+    for row, text in enumerate(one_each("completions", completions, len(prompts), "prompts")):
         with RowError.at(row):
             targets.append(spelling.transcript(processor, text))
     return Transcripts.of(spelling.audio_source(processor, prompts), targets)

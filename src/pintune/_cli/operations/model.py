@@ -129,7 +129,10 @@ def _kind(checkpoint: Checkpoint, is_meant: Callable[[str, Sequence[Names]], boo
     if passed:
         return passed
     what = ", ".join(checkpoint.config.architectures or ()) or checkpoint.config.model_type
-    raise ValueError(f"{checkpoint.name} is a {what}, whose task is not supported. {_IN_PYTHON}")
+    raise ValueError(
+        f"{checkpoint.name} is a {what}, not a trained classifier, and its task is not supported. "
+        f"{_IN_PYTHON}"
+    )
 
 
 def _is_meant(
