@@ -90,6 +90,17 @@ def test_a_bad_row_is_named(messages, message):
     assert f"learn.jsonl, row 2: {message}" in outcome.err
 
 
+def test_a_role_is_read_in_any_case_and_an_unknown_one_is_pointed_out():
+    base = saved("base", *chat_model())
+
+    def verified(*roles):
+        write_lines("a.jsonl", [{"messages": turns("Peru", "Lima", roles=roles)}])
+        return run("verify", base, "--pins", "a.jsonl", "--json", code=1)
+
+    assert verified(" USER ", "Assistant").json == verified("user", "assistant").json
+    assert "the role 'human' is none of" in verified("human", "assistant").err
+
+
 def test_a_template_that_ignores_tools_is_pointed_out():
     with pytest.warns(UserWarning, match="ignores tools"):
         pt.Completions(chat_model(tiny.CHAT)[1], [asked("Oslo")], ["Lima"], tools=[TOOLS])

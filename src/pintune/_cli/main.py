@@ -83,11 +83,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Commands give cautions as notes. transformers imports torchao, which logs as it loads."""
+    """Warnings are notes, and commands give cautions themselves. torchao logs as it loads."""
     for name in ("torchao", "torch.utils._pytree"):
         logging.getLogger(name).addFilter(_is_error)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", Caution)
+        warnings.showwarning = lambda message, *where, **more: note(str(message))
         yield
 
 

@@ -185,7 +185,8 @@ def _calls(message: Message) -> Sequence[Message]:
 
 def _function(call: Message) -> Message:
     function = call.get("function", call)
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+    name = function.get("name") if isinstance(function, Mapping) else None
+    if not (name and isinstance(name, str)):
         raise ValueError("a tool call needs a function with a name")
     return function
 

@@ -1,11 +1,13 @@
 """Chats in the ``messages`` format of fine-tuning files."""
 
+import warnings
 from typing import Any
 
-from pintune._cli.formats.cells import Cell, is_blank
+from pintune._cli.formats.cells import Cell, folded, is_blank
 from pintune._cli.formats.records import structured
 
 MESSAGES, TOOLS = "messages", "tools"
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 Message = dict[str, Any]
 
@@ -17,8 +19,7 @@ def conversation(cell: Cell, where: str) -> tuple[list[Message], Message | None]
         raise ValueError(
             f'{where}: messages must be a list of objects with a "role" and a "content"'
         )
-    # Parquet gives every turn the keys of all the others.
-    turns = [{k: v for k, v in t.items() if v is not None or k == "content"} for t in turns]
+    turns = [*map(_plain, turns)]
     answer = turns.pop() if turns and turns[-1]["role"] == "assistant" else None
     if not turns or turns[-1]["role"] in ("assistant", "system"):
         raise ValueError(f"{where}: the conversation has no turn of a user or a tool to answer")
@@ -30,6 +31,19 @@ def tools(cell: Cell, where: str) -> list[Any]:
     if not (isinstance(found, list) and all(isinstance(tool, dict) for tool in found)):
         raise ValueError(f"{where}: tools must be a list of objects")
     return found
+
+
+def _plain(turn: Message) -> Message:
+    """Most templates write any role as it is, which would pin a prompt that nobody sends."""
+    if (role := folded(turn["role"])) not in ROLES:
+        role = turn["role"]
+        warnings.warn(
+            f"the role {role!r} is none of {', '.join(ROLES)}; the pins are for calls that send it",
+            stacklevel=1,
+        )
+    # Parquet gives every turn the keys of all the others.
+    rest = {k: v for k, v in turn.items() if k != "role" and (v is not None or k == "content")}
+    return {"role": role, **rest}
 
 
 def _is_message(turn: object) -> bool:
