@@ -1,6 +1,7 @@
 """``generate()`` of an encoder-decoder, with the model's own settings, beams included."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,7 +43,8 @@ def opening(model: Any, source: Tensor) -> list[int]:
         raise _Seen(tokens[0].tolist())
 
     try:
-        with encoding_once(model):
+        with encoding_once(model), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Using the model-agnostic default `max_length`")
             _generate(model, source, num_beams=1, logits_processor=_processors(watch))
     except _Seen as seen:
         return [*seen.args[0], *_forced(model)]
