@@ -1,6 +1,8 @@
 import json
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
@@ -90,17 +92,59 @@ def test_a_bad_row_is_named(messages, message):
     assert f"learn.jsonl, row 2: {message}" in outcome.err
 
 
-def test_a_role_is_read_in_any_case_and_an_unknown_one_is_pointed_out():
-    base = saved("base", *chat_model())
-
-    def verified(*roles):
-        write_lines("a.jsonl", [{"messages": turns("Peru", "Lima", roles=roles)}])
-        return run("verify", base, "--pins", "a.jsonl", "--json", code=1)
-
-    assert verified(" USER ", "Assistant").json == verified("user", "assistant").json
-    assert "the role 'human' is none of" in verified("human", "assistant").err
-
-
 def test_a_template_that_ignores_tools_is_pointed_out():
     with pytest.warns(UserWarning, match="ignores tools"):
         pt.Completions(chat_model(tiny.CHAT)[1], [asked("Oslo")], ["Lima"], tools=[TOOLS])
+
+
+def verified(records, name="a.jsonl", *flags, template=TEMPLATE, code=1):
+    if name.endswith(".parquet"):
+        pq.write_table(pa.Table.from_pylist(records), name)
+    else:
+        write_lines(name, records)
+    base = saved("base", *chat_model(template))
+    return run("verify", base, "--pins", name, "--json", *flags, code=code)
+
+
+def answered(**answer):
+    return {"messages": [*asked("Oslo"), {"role": "assistant", **answer}]}
+
+
+def test_rows_of_parquet_do_not_gain_each_others_keys():
+    calls = [{"function": {"name": "map", "arguments": own}} for own in ({"x": 1}, {"y": 2})]
+    found = verified([answered(tool_calls=[call]) for call in calls], "a.parquet").json["broken"]
+    assert [own["completion"] for own in found] == ['map{"x": 1}', 'map{"y": 2}']
+
+
+def test_an_answer_in_parts_is_its_text_and_ends_under_any_template():
+    parts = [{"type": "text", "text": text} for text in ("Li", "ma")]
+    template = TEMPLATE.replace("<stop>", "")
+    (found,) = verified([answered(content=parts)], template=template).json["broken"]
+    assert (found["completion"], found["end"]) == ("Lima", True)
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"prompt": "Oslo", "completion": "Lima", "tools": TOOLS}, "tools need a conversation"),
+        (answered(content="a", function_call={"name": "map"}), "don't read function_call"),
+        (answered(content="a") | {"functions": [{"name": "map"}]}, "don't read functions"),
+    ],
+)
+def test_what_a_template_would_never_see_is_refused(record, message):
+    assert message in verified([record], "a.jsonl", "--chat", code=2).err
+
+
+def test_arguments_that_a_server_must_parse_are_pointed_out():
+    earlier = answered(tool_calls=[CALL])["messages"]
+    records = [{"messages": earlier + turns("1", "Lima", roles=["tool", "assistant"])}]
+    assert "parses them first" in verified([*records, answered(content="a")]).err
+
+
+def test_a_role_is_read_in_any_case_and_an_unknown_one_is_pointed_out():
+    plain, shouted, unknown = (
+        verified([{"messages": turns("Peru", "Lima", roles=roles)}])
+        for roles in (["user", "assistant"], [" USER ", "Assistant"], ["human", "assistant"])
+    )
+    assert shouted.json["broken"][0]["inputs"] == plain.json["broken"][0]["inputs"]
+    assert "the role 'human' is none of" in unknown.err

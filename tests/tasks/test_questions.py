@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import onnxruntime
@@ -114,3 +115,21 @@ def test_padding_on_the_left_makes_no_difference():
     stated = pt.Spans(tokenizer, *given, [answer_of(model, tokenizer, *pair) for pair in PAIRS])
     assert torch.equal(pt.Spans.record(model, tokenizer, *given).y, stated.y)
     assert pt.verify(model, stated).ok
+
+
+def test_answers_in_other_shapes_are_read_whole_or_refused(base):
+    row = {"question": "ba", "context": "ke mo da lu"}
+    write_lines("a.jsonl", [row | {"answers": {"text": "mo da"}}])
+    run("fix", base, "--learn", "a.jsonl", "--reach", 0, "--out", "v")
+    assert answers("v", [row.values()]) == ["mo da"]
+    write_lines("a.jsonl", [row | {"answers": [{"answer": "mo da"}]}])
+    assert "answers must have a text" in run("verify", base, "--pins", "a.jsonl", code=2).err
+
+
+def test_a_kept_folder_hands_on_that_no_answer_competes(base):
+    write("a.csv", COLUMNS, [[*PAIRS[0], "(no answer)"]])
+    write("b.csv", COLUMNS, [[*PAIRS[1], PAIRS[1][1][:2]]])
+    run("fix", base, "--learn", "a.csv", "--reach", 0, "--out", "v")
+    shutil.copytree("v", "bare", ignore=shutil.ignore_patterns("pintune"))
+    run("fix", "bare", "--learn", "b.csv", "--keep", "v", "--reach", 0, "--out", "w")
+    assert run("predict", "w", "a.csv").predictions == ["(no answer)"]

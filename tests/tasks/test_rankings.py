@@ -136,3 +136,22 @@ def test_no_pickle_is_opened_and_no_foreign_class_is_imported():
     modules = json.loads(Path("base/modules.json").read_text())
     Path("base/modules.json").write_text(json.dumps([modules[0] | {"type": "mine.Layer"}]))
     assert "mine.Layer" in run("predict", "base", "rows.csv", code=2).err
+
+
+def test_a_lead_that_the_sigmoid_rounds_away_does_not_hold():
+    model = cross_encoder()
+    pins = pt.Rankings(model, *zip(*triples(model, 3, 0), strict=True))
+    assert (pt.verify(model, pins).slack[0] > 0).all()
+    model.model.classifier.bias.data += 30
+    assert (pt.verify(model, pins).slack[0] <= 0).all()
+
+
+def test_predictions_with_their_leads_are_verified():
+    write("a.csv", COLUMNS, swapped(triples(cross_encoder(), 1, 0)))
+    run("fix", "base", "--learn", "a.csv", "--out", "v")
+    write(
+        "said.csv",
+        f"{COLUMNS},prediction,score",
+        [[*run("predict", "v", "a.csv").rows[0].values(), 2.5]],
+    )
+    assert run("verify", "--pins", "v", "--predictions", "said.csv", "--json").json["ok"]

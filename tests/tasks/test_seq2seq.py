@@ -79,3 +79,26 @@ def test_a_bad_row_is_named(row, message):
     write("learn.csv", "prompt,completion", [["da", "de"], row])
     outcome = run("fix", saved("base", *translator()), "--learn", "learn.csv", "--out", "v", code=2)
     assert f"learn.csv, row 3: {message}" in outcome.err
+
+
+@pytest.mark.parametrize("more", [" Zürich 42", " ba" * 30], ids=["unspelt", "too long"])
+def test_a_reference_that_the_model_cannot_say_is_wrong_and_no_error(more):
+    said = outputs(saved("base", *translator()), SOURCES[2:4])
+    write(
+        "held.csv", "prompt,completion", zip(SOURCES[2:], [said[0] + more, said[1]], strict=False)
+    )
+    found = run("verify", "base", "--pins", "held.csv", "--json", code=1).json
+    assert [own["row"] for own in found["broken"]] == [2]
+    write("learn.csv", "prompt,completion", [[SOURCES[0], WANTED[0]]])
+    files = "--learn", "learn.csv", "--keep", "held.csv", "--holdout", "held.csv"
+    found = run("fix", "base", *files, "--out", "v", "--json").json
+    assert (found["pins"], found["holdout"]["before"]) == (2, 0.5)
+
+
+def test_settings_under_which_a_plain_call_differs_are_pointed_out():
+    model, tokenizer = translator()
+    model.generation_config.max_length, model.generation_config.do_sample = None, True
+    write("a.csv", "prompt,completion", [[SOURCES[0], " ".join(["ba"] * 24)]])
+    notes = run("verify", saved("base", model, tokenizer), "--pins", "a.csv", code=1).err
+    assert "max_new_tokens of 25 or more" in notes
+    assert "do_sample=False" in notes

@@ -64,3 +64,17 @@ def test_a_bad_row_is_named(base, make, message):
     write("learn.csv", "audio,completion", [["clips/0.wav", "so"], ["bad.wav", "la"]])
     outcome = run("fix", base, "--learn", "learn.csv", "--out", "v", code=2)
     assert f"learn.csv, row 3: {message}" in outcome.err
+
+
+def test_the_language_is_the_models_own_and_undo_takes_it_back(base):
+    def language(folder):
+        return getattr(transformers.GenerationConfig.from_pretrained(folder), "language", None)
+
+    write("learn.csv", "audio,completion", [["clips/0.wav", "mi"]])
+    write("held.csv", "audio,completion", [["clips/1.wav", "zoo"]])  # It can't say that.
+    files = "--learn", "learn.csv", "--holdout", "held.csv"
+    run("fix", base, *files, "--language", "de", "--out", "v")
+    run("undo", "v", "--out", "back")
+    assert (language("v"), language("back")) == ("de", None)
+    run("fix", base, "--learn", "v", "--out", "other")
+    assert language("other") is None

@@ -2,9 +2,10 @@ import json
 from pathlib import Path
 
 import pytest
+import transformers
 
-from tests.cli.kit import contents, run, texts, write
-from tests.tasks.tiny import TAGS, tagger, tags_of, write_lines
+from tests.cli.kit import WORDS, contents, run, texts, write
+from tests.tasks.tiny import SIZES, TAGS, saved, tagger, tags_of, write_lines
 
 pytestmark = pytest.mark.usefixtures("here")
 SENTENCES = [f"{text} kalu mo" for text in texts(12, 1)]  # One word has two pieces.
@@ -96,3 +97,43 @@ def test_a_servers_tags_are_held_to_the_pins(before):
     for tags, code in [("B-PER I-PER", 0), ("B-PER O", 1), ("B-PER", 1), ("B-PER _", 1)]:
         write("said.csv", "pin_id,prediction", [[pin["pin_id"], tags]])
         run("verify", "--predictions", "said.csv", "--pins", "v1", code=code)
+
+
+def split_tagger(family):
+    """Its tokenizer gives "Örebro" or "ke-mo" pieces that a pipeline takes for several words."""
+    if family == "Bert":
+        vocab = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, "-"]
+        tokenizer = transformers.BertTokenizer(vocab={w: i for i, w in enumerate(vocab)})
+    else:
+        vocab = [(word, 0.0) for word in ("<s>", "<pad>", "</s>", "<unk>", "<mask>", "Öre", "bro")]
+        vocab += [("▁", -3.0), *((f"▁{word}", -1.0) for word in WORDS)]
+        tokenizer = transformers.XLMRobertaTokenizer(vocab=vocab)
+    sizes = SIZES | {"vocab_size": len(vocab), "num_hidden_layers": 2, "initializer_range": 0.2}
+    config = getattr(transformers, f"{family}Config")(id2label=dict(enumerate(TAGS)), **sizes)
+    model = getattr(transformers, f"{family}ForTokenClassification")(config)
+    return saved("base", model, tokenizer)
+
+
+@pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")
+@pytest.mark.parametrize(("family", "name"), [("Bert", "ke-mo"), ("XLMRoberta", "Örebro")])
+def test_a_pipeline_finds_the_whole_of_a_fixed_name(family, name):
+    texts = {f"ba {name} da": "LOC", f"fi {name} lu": "PER"}
+    write("learn.csv", "tokens,tags", [[text, f"O B-{kind} O"] for text, kind in texts.items()])
+    run("fix", split_tagger(family), "--learn", "learn.csv", "--reach", 0, "--out", "v")
+    find = transformers.pipeline("ner", "v", aggregation_strategy="first", device="cpu")
+    for text, kind in texts.items():
+        found = [(e["entity_group"], text[e["start"] : e["end"]].strip()) for e in find(text)]
+        assert found == [(kind, name)]
+    assert len(run("verify", "base", "--pins", "v", "--json", code=1).json["broken"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("ba ke da fi\nlu ro mo pa\n", "its lines don't end in tags"),
+        ("1\tba\tO\n2\tke\tB-PER\n", "the first column counts the words"),
+    ],
+)
+def test_another_layout_is_not_taken_for_conll(text, message):
+    Path("a.txt").write_text(text)
+    assert message in run("predict", tagger("base"), "a.txt", code=2).err

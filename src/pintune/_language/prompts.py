@@ -56,6 +56,11 @@ class Encoded:
                 "the chat template ignores tools, so the model is never told of them. Serve it "
                 "with a template that has them, or describe them in a system message"
             )
+        if any(_parsed(message) != message for message in self.messages):
+            return (
+                "the arguments of earlier tool calls are JSON in a text. The pins are for a call "
+                "that parses them first, which apply_chat_template and a pipeline don't do"
+            )
         if self.date is None:
             return None
         form, date = self.date
@@ -92,13 +97,13 @@ class Encoded:
         raise ValueError("the tokenizer can't spell the completion after the prompt")
 
     def reply(self, tokenizer: Any, message: Message) -> tuple[str, bool]:
-        """The assistant's ``message`` as the template writes it, and whether its end token follows.
+        """The assistant's ``message`` as the template writes it, and whether the end token follows.
 
         If not, the text has another at its end, as some templates give a tool call.
         """
         if not self.chat or message.get("role") != "assistant":
             raise ValueError("a completion that is a message must be the assistant's, in a chat")
-        message = {**message, "content": message.get("content") or ""}
+        message = {**message, "content": _flat(message.get("content") or "")}
         whole = _rendered(tokenizer, [*self.messages, message], self.tools)
         if not whole.startswith(self.text):
             raise ValueError(
@@ -106,7 +111,8 @@ class Encoded:
                 "give the completion as a text"
             )
         text, end = whole[len(self.text) :], _text(tokenizer, self.end(tokenizer))
-        text, ends = (text.rpartition(end)[0], True) if end in text else (text.rstrip(), False)
+        ends = end in text or not _calls(message)
+        text = text.rpartition(end)[0] if end in text else text.rstrip()
         if any(_function(call)["name"] not in text for call in _calls(message)):
             raise ValueError(
                 "the model's chat template leaves out tool_calls. Give the model a template that "
@@ -176,7 +182,18 @@ def _parsed(message: Message) -> Message:
     return {**message, "tool_calls": calls} if calls else message
 
 
+def _flat(content: Any) -> Any:
+    """An answer in parts of text, which most templates would write as Python prints them."""
+    if not isinstance(content, list):
+        return content
+    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+        raise ValueError("the assistant's answer must be a text, or a list of parts with a text")
+    return "".join(part["text"] for part in content)
+
+
 def _calls(message: Message) -> Sequence[Message]:
+    if message.get("function_call"):
+        raise ValueError("chat templates don't read function_call; give it in a list of tool_calls")
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list) or not all(isinstance(call, Mapping) for call in calls):
         raise ValueError("tool_calls must be a list of objects")

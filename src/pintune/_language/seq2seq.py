@@ -84,25 +84,11 @@ class Seq2Seq(Said):
 
     def _require_sayable(self, model: Any) -> None:
         _require_runnable(model, self._source(slice(None)))
-        banned, ends = settings.field(model, "suppress_tokens") or (), settings.end_tokens(model)
-        limit, most = settings.most_tokens(model, 1)
-        positions = getattr(model.config, "max_target_positions", decoding.context_length(model))
-        least = settings.field(model, "min_length") or 0
         for row, target in enumerate(self._targets(slice(None))):
-            cause = None
             if max(target) >= model.get_output_embeddings().weight.shape[0]:
-                cause = "the completion has a token that the model lacks"
-            elif self.recorded:
-                continue
-            elif positions and len(target) + generation.LONGEST_OPENING > positions:
-                cause = f"the completion is too long for this model, which has {positions:,} tokens"
-            elif len(target) > most + (target[-1] in ends):
-                cause = f"{limit} cuts the completion short; raise it in {settings.WHERE}"
-            elif target[-1] in ends and len(target) + 1 < least:
-                cause = f"min_length={least} forbids so short a completion; see {settings.WHERE}"
-            elif not set(target).isdisjoint(banned):
-                cause = f"suppress_tokens forbids a part of the completion; see {settings.WHERE}"
-            if cause:
+                raise RowError(row, "the completion has a token that the model lacks")
+            excused = self.recorded or target == never_said(model)
+            if not excused and (cause := why_unsayable(model, target)):
                 raise RowError(row, cause)
 
     def _runtime(self, call: Caller) -> Runtime:
@@ -187,6 +173,26 @@ class _Generate(Runtime):
         pins, model = cast(Seq2Seq, evaluator.readout), evaluator.call.model
         plain = settings.decodes_plainly(model) and not isinstance(pins, Transcripts)
         return 4 * evaluator.traits.noise if plain else super().noise(evaluator)
+
+
+def why_unsayable(model: Any, target: Sequence[int]) -> str | None:
+    ends, (limit, most) = settings.end_tokens(model), settings.most_tokens(model, 1)
+    positions = getattr(model.config, "max_target_positions", decoding.context_length(model))
+    least = settings.field(model, "min_length") or 0
+    if positions and len(target) + generation.LONGEST_OPENING > positions:
+        return f"the completion is too long for this model, which has {positions:,} tokens"
+    if len(target) > most + (target[-1] in ends):
+        return f"{limit} cuts the completion short; raise it in {settings.WHERE}"
+    if target[-1] in ends and len(target) + 1 < least:
+        return f"min_length={least} forbids so short a completion; see {settings.WHERE}"
+    if not set(target).isdisjoint(settings.field(model, "suppress_tokens") or ()):
+        return f"suppress_tokens forbids a part of the completion; see {settings.WHERE}"
+    return None
+
+
+def never_said(model: Any) -> list[int]:
+    """A target that is wrong whatever the weights: nothing follows an end token."""
+    return settings.end_tokens(model)[:1] * 2
 
 
 def _came_out(model: Any, source: Tensor, beams: int, targets: Sequence[list[int]]) -> Tensor:

@@ -215,9 +215,12 @@ class _Apart(Runtime):
     def slack(
         self, evaluator: Evaluator, rows: Tensor, most: int | None
     ) -> Iterator[tuple[Tensor, Tensor]]:
+        """A cross-encoder's sigmoid may round two large scores to the same."""
         outputs = cast(Rankings, evaluator.readout)._alone(evaluator.call, rows)
+        activation = getattr(evaluator.call.model, "activation_fn", None) or nn.Identity()
         for at, own in zip(torch.arange(len(rows)).split(1), outputs, strict=True):
-            yield at, evaluator.score(own, rows[at])[1]
+            slack, served = evaluator.score(own, rows[at])[1], activation(own.clone()).flatten()
+            yield at, slack.clamp(max=0) if len(served) == 2 and served[0] == served[1] else slack
 
     def noise(self, evaluator: Evaluator) -> float:
         return 4 * rankers.SCALE * evaluator.traits.noise

@@ -41,7 +41,6 @@ def _plain(turn: Message) -> Message:
             f"the role {role!r} is none of {', '.join(ROLES)}; the pins are for calls that send it",
             stacklevel=1,
         )
-    # Parquet gives every turn the keys of all the others.
     rest = {k: v for k, v in turn.items() if k != "role" and (v is not None or k == "content")}
     return {"role": role, **rest}
 

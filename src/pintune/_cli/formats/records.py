@@ -60,5 +60,12 @@ def read_parquet(path: Path) -> tuple[list[str], list[Row]]:
         if column.type == pa.float32() or pa.types.is_decimal(column.type):
             column = column.cast(pa.string()).cast(pa.float64())  # 39.1, not 39.099998
         names.append(name.strip())
-        columns.append([as_cell(value) for value in column.to_pylist()])
+        columns.append([as_cell(_own_keys(value)) for value in column.to_pylist()])
     return names, [row for row in enumerate(zip(*columns, strict=True), 1) if width(row[1])]
+
+
+def _own_keys(value: Any) -> Any:
+    """Parquet gives each object the keys of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: _own_keys(own) for key, own in value.items() if own is not None}
+    return [*map(_own_keys, value)] if isinstance(value, list) else value

@@ -61,9 +61,15 @@ class Reading:
         gaps = [field.name for field in fields(self) if getattr(self, field.name) is None]
         return replace(self, **{name: values.get(name) for name in gaps})
 
+    def answering_as(self, values: Mapping[str, Any]) -> "Reading":
+        """Filled only with what decides a model's answers, and not how files are read."""
+        return self.filled({"unanswerable": values.get("unanswerable")})
+
     def remembered(self) -> dict[str, Any]:
-        """What a folder keeps for later commands. The rest is about one file."""
-        lasting = replace(self, encoding=None, decimal=None, end=None, query_only=None)
+        """What a folder keeps for later commands. The rest is about one file, or in the model."""
+        lasting = replace(
+            self, encoding=None, decimal=None, end=None, query_only=None, language=None
+        )
         return {name: value for name, value in asdict(lasting).items() if value is not None}
 
 

@@ -25,7 +25,8 @@ def broken_in(model: Model, name: str) -> list[Broken]:
     table = _on_pins(model, table, ids := _ids(model, table))
     said = task.stated(table, table.position((PREDICTION,)))
     pinned = {pin.sample.id for pin in pins}
-    found = dict(zip((own for own in ids if own in pinned), _scored(table, said), strict=True))
+    said = _scored(table, said) if task.probabilistic else said
+    found = dict(zip((own for own in ids if own in pinned), said, strict=True))
     if lacking := [pin for pin in pins if found.get(pin.sample.id) is None]:
         raise ValueError(
             f"{name} has no prediction for {counted(len(lacking), 'pin')}, such as "

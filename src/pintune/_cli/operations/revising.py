@@ -26,6 +26,7 @@ def undo(args: Namespace) -> Ledger:
         if last.patch:
             with explained(f"cannot undo round {len(ledger.rounds)} of {folder}"):
                 Patch.load(last.patch).revert(model.task.module)
+            model.task.take_back(ledger.options)
         if last.new_labels:
             model.task.drop_labels(len(last.new_labels))
         undone = f"round {len(ledger.rounds)} ({last.command}) was undone"

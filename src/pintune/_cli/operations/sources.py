@@ -25,7 +25,8 @@ def read_fixes(
         cells += [(row[position], table.where(number)) for number, row in table.rows]
     if new := model.task.add_labels(model.name, declared, pins, cells):
         note(f"the model gets {counted(len(new), 'new label')}: {listed(new)}")
-    return [*_adopted(model, pins), *(p for own in tables for p in model.stated_pins(own))], new
+    stated = [pin for table in tables for pin in model.stated_pins(table)]
+    return [*_adopted(model, pins), *model.task.in_full(stated, taught=True)], new
 
 
 def read_judging(model: Model, names: Sequence[str], *, main: bool = False) -> list[Pin]:
@@ -52,6 +53,7 @@ def read_keep(model: Model, name: str) -> list[Pin]:
     if has_ledger(name):
         ledger = read_ledger(name)
         model.require_kind(ledger)
+        model.task.read_with(model.task.reading.answering_as(ledger.options))
         return _as_confident(model, name, _adopted(model, ledger.pins))
     rows = model.rows(model.table(name, main=False))
     stated = [Pin(sample, answer) for sample, answer in rows if answer is not None]
@@ -64,7 +66,7 @@ def read_keep(model: Model, name: str) -> list[Pin]:
     others = [sample for sample, answer in rows if answer is None and sample.key not in pinned]
     today = zip(others, predictions(model.task, others), strict=True)
     recorded = [Pin(sample, given.answer, recorded=True) for sample, given in today]
-    return [*model.task.respelt(stated), *recorded]
+    return [*model.task.in_full(model.task.respelt(stated), taught=False), *recorded]
 
 
 def _as_confident(model: Model, name: str, pins: Sequence[Pin]) -> list[Pin]:

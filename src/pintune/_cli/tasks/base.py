@@ -155,6 +155,13 @@ class Task(ABC):
         """Recorded pins on what these fixes leave unsaid."""
         return []
 
+    def in_full(self, pins: Sequence[Pin], *, taught: bool) -> Sequence[Pin]:
+        """A file's fixes or kept rows, with what their answers imply for this model's tokens."""
+        return pins
+
+    def take_back(self, options: Mapping[str, Any]) -> None:  # noqa: B027
+        """Undo what a round changed beside weights and labels. It ``remembered`` the options."""
+
     def is_right(self, answer: Answer, said: Prediction) -> bool:
         """For a row that only judges the model. A pin may ask for more."""
         return answer.is_met_by(said)

@@ -17,7 +17,7 @@ class Completion(Answer):
     """Whether the model must stop there."""
     subject: str | None = field(default=None, compare=False)
     tokens: tuple[int, ...] | None = field(default=None, compare=False)
-    """How the model spelt it, if it was recorded."""
+    """How the model spelt it, if it was recorded. Empty if the model can't say it."""
     exact = False
 
     def is_met_by(self, prediction: Prediction) -> bool:

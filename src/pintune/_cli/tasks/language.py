@@ -28,6 +28,7 @@ from pintune._language.prompts import Encoded, Prompt, Tools
 PLAIN, CHAT = "prompt", "message"
 RECORDED_TOKENS, RECORDED_REPLY = 8, 64
 _TURNS = re.compile(r'\s*\[\s*\{\s*"(role|content)"')  # A conversation in another column.
+_UNPARSED = '"arguments": "'
 
 
 class Prompted(Sample):
@@ -125,7 +126,8 @@ class LanguageTask(Generator):
         return [Prediction(Completion(text), text) if text else None for text in texts]
 
     def cautions(self, pins: Sequence[Pin]) -> list[str]:
-        chats = {frozenset(p.sample.inputs): p.sample for p in pins if PLAIN not in p.sample.inputs}
+        samples = (pin.sample for pin in pins if PLAIN not in pin.sample.inputs)
+        chats = {(*s.inputs, _UNPARSED in str(s.inputs.get(MESSAGES))): s for s in samples}
         return [caution for own in chats.values() if (caution := self._encoded(own).caution)]
 
     def review(self, learn: Sequence[Pin]) -> list[str]:
@@ -175,10 +177,15 @@ class LanguageTask(Generator):
         """With the answer, if that is the last turn of a conversation."""
         position, where = table.position(self.columns()[0][0]), table.where(row[0])
         text, source = table.text(row, position), Path(table.name).name
+        column = table.find((TOOLS,))
         if loose(table.columns[position]) != MESSAGES and not _TURNS.match(text):
+            if self.reading.chat and column is not None and "{" in text_of(row[1][column]):
+                raise ValueError(f"{where}: tools need a conversation, in a column {MESSAGES}")
             return Prompted({CHAT if self.reading.chat else PLAIN: text}, source, row[0]), None
         turns, reply = conversations.conversation(text, where)
-        inputs, column = {MESSAGES: as_cell(turns)}, table.find((TOOLS,))
+        inputs, old = {MESSAGES: as_cell(turns)}, table.find(("functions",))
+        if old is not None and "{" in text_of(row[1][old]):
+            raise ValueError(f"{where}: chat templates don't read functions; give them as {TOOLS}")
         if column is not None and (tools := conversations.tools(row[1][column], where)):
             inputs[TOOLS] = as_cell(tools)
         return Prompted(inputs, source, row[0]), reply

@@ -185,10 +185,11 @@ def _first_of(answers: Any, where: str) -> Span | None:
     """From SQuAD's list of objects, or from an object of lists."""
     try:
         if isinstance(answers, dict):
-            first = {key: own[0] for key, own in answers.items() if own}
+            listed = {key: v if isinstance(v, list) else [v] for key, v in answers.items()}
+            first = {key: own[0] for key, own in listed.items() if own}
         else:
             first = answers[0] if answers else {}
         first = {"text": first} if isinstance(first, str) else first
-        return _plain(first.get("text", ""), first.get(START), where, typed=True)
+        return _plain(first["text"] if first else "", first.get(START), where, typed=True)
     except (AttributeError, TypeError, KeyError):
         raise ValueError(f"{where}: answers must have a text, and may have an {START}") from None

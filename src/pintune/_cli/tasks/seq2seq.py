@@ -1,15 +1,18 @@
 """Encoder-decoders of texts, such as T5 and BART: the whole output is the answer."""
 
+import math
+import unicodedata
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from torch import Tensor
 from transformers.models.auto import modeling_auto as models
 
 from pintune._cli.formats.cells import is_blank, text_of
-from pintune._cli.formats.pins import Pin, Prediction, Sample
+from pintune._cli.formats.pins import Answer, Pin, Prediction, Sample
 from pintune._cli.formats.table import Names, Table, preferring
 from pintune._cli.huggingface.checkpoint import Checkpoint
 from pintune._cli.huggingface.tokenizers import token_limit
@@ -18,9 +21,10 @@ from pintune._cli.tasks.base import Score, located
 from pintune._cli.tasks.generator import Completion, Generator
 from pintune._errors import RowError
 from pintune._language import settings, spelling
-from pintune._language.seq2seq import Seq2Seq
+from pintune._language.seq2seq import Seq2Seq, never_said, why_unsayable
 
 PROMPT = "prompt"
+DEFAULT_TOKENS = 20  # What transformers generates where nothing sets a limit.
 
 
 def of_texts(measure: Callable[[Sequence[str], Sequence[str]], float]) -> Any:
@@ -84,19 +88,42 @@ class Seq2SeqTask(Generator):
             )
         return found
 
+    def is_right(self, answer: Answer, said: Prediction) -> bool:
+        return said.whole and _plain(said.text) == _plain(str(answer))
+
     def respelt(self, pins: Sequence[Pin]) -> Sequence[Pin]:
-        """Without what the tokenizer lacks, so that such a row is wrong and not an error."""
+        """With the tokenizer's own spaces and Unicode forms, but never with a character less."""
         ids = (self.tokenizer(text_target=str(pin.answer))["input_ids"] for pin in pins)
-        texts = (" ".join(spelling.written(self.tokenizer, own).split()) for own in ids)
-        pairs = zip(pins, texts, strict=True)
+        texts = (spelling.written(self.tokenizer, own) for own in ids)
         return [
-            replace(pin, answer=Completion(text or str(pin.answer), True)) for pin, text in pairs
+            self.judging(pin, text if _plain(text) == _plain(str(pin.answer)) else str(pin.answer))
+            for pin, text in zip(pins, texts, strict=True)
         ]
 
+    def judging(self, pin: Pin, text: str) -> Pin:
+        """A row that only judges the model is wrong, and no error, if it can't say ``text``."""
+        sayable = False
+        with suppress(ValueError):
+            sayable = why_unsayable(self.module, self.target(text)) is None
+        return replace(pin, answer=Completion(text, True, tokens=None if sayable else ()))
+
     def cautions(self, pins: Sequence[Pin]) -> list[str]:
-        beams = settings.field(self.module, "num_beams") or 1
-        text = f"the model's own setting is {beams} beams, so the pins were checked with those"
-        return [f"{text}. Another number may give other answers"] if beams > 1 else []
+        found = []
+        if (beams := settings.field(self.module, "num_beams") or 1) > 1:
+            found.append(
+                f"the model's own setting is {beams} beams, so the pins were checked with those. "
+                "Another number may give other answers"
+            )
+        if settings.field(self.module, "do_sample"):
+            found.append("the model's own setting is to sample. The pins need do_sample=False")
+        if settings.most_tokens(self.module, 1)[1] == math.inf:
+            longest = max((len(self._tokens(cast(Any, pin.answer))) for pin in pins), default=0)
+            if longest > DEFAULT_TOKENS:
+                found.append(
+                    f"the model sets no limit, so generate() stops after {DEFAULT_TOKENS} tokens. "
+                    f"Serve it with a max_new_tokens of {longest} or more"
+                )
+        return found
 
     def source(self, samples: Sequence[Sample]) -> Tensor:
         most = token_limit(self.module, self.tokenizer)
@@ -115,9 +142,15 @@ class Seq2SeqTask(Generator):
 
     def _tokens(self, answer: Completion) -> list[int]:
         """A model may spell a text unlike its tokenizer, so recorded tokens go first."""
+        if answer.tokens == ():
+            return never_said(self.module)
         tokens = list(answer.tokens or ())
         known = tokens and max(tokens) < self.module.get_output_embeddings().weight.shape[0]
         if known and spelling.written(self.tokenizer, tokens) == answer.completion:
             return tokens
         tokens = self.target(answer.completion)
         return tokens if answer.end else tokens[:-1]
+
+
+def _plain(text: str) -> list[str]:
+    return unicodedata.normalize("NFKC", text).split()

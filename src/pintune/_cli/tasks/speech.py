@@ -1,6 +1,6 @@
 """Whisper: a recording's transcript."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from pintune._cli.tasks.seq2seq import Seq2SeqTask, of_texts
 from pintune._language import settings, spelling
 from pintune._language.seq2seq import Transcripts
 
-AUDIO = "audio"
+AUDIO, EARLIER_LANGUAGE = "audio", "earlier_language"
 
 
 class Recording(Sample):
@@ -55,6 +55,16 @@ class SpeechTask(Seq2SeqTask):
     @property
     def label_names(self) -> Names:
         return (*super().label_names, "transcript", "transcription", "sentence", "text")
+
+    def __init__(self, module: Any, processor: Any) -> None:
+        super().__init__(module, processor)
+        self._own_language = settings.field(module, "language")
+
+    def remembered(self, learn: Sequence[Pin]) -> dict[str, Any]:
+        return super().remembered(learn) | {EARLIER_LANGUAGE: self._own_language}
+
+    def take_back(self, options: Mapping[str, Any]) -> None:
+        self.module.generation_config.language = options[EARLIER_LANGUAGE]
 
     def read_with(self, reading: Reading) -> None:
         """The language is saved with the model, so that a plain call has it too."""
@@ -96,7 +106,9 @@ class SpeechTask(Seq2SeqTask):
         parts = (pins[start : start + self.chunk] for start in range(0, len(pins), self.chunk))
         said = (own for part in parts for own in self.attempt(part))
         return [
-            replace(pin, answer=own.answer) if self.is_right(pin.answer, own) else pin
+            replace(pin, answer=own.answer)
+            if self.is_right(pin.answer, own)
+            else self.judging(pin, str(pin.answer))
             for pin, own in zip(pins, said, strict=True)
         ]
 

@@ -5,7 +5,7 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, cast
@@ -20,7 +20,7 @@ from pintune._cli.formats.records import structured
 from pintune._cli.formats.table import Names, Table, preferring
 from pintune._cli.heads.label_names import LabelNames
 from pintune._cli.huggingface.checkpoint import Checkpoint
-from pintune._cli.huggingface.tokenizers import ensure_padding, token_limit
+from pintune._cli.huggingface.tokenizers import ensure_padding, starts_word, token_limit
 from pintune._cli.measures import OUTSIDE, entities, entity_f1
 from pintune._cli.tasks.base import Score
 from pintune._cli.tasks.pretrained import Labelling, class_names
@@ -31,6 +31,8 @@ from pintune._pins.token_labels import TokenLabels
 
 TOKENS, UNSAID = "tokens", "_"
 _UNSAID = (UNSAID, "", "-", "?", "*", str(NOT_PINNED))
+
+Part = tuple[int, int]  # A word, and a token after its first.
 
 
 class Sentence(Sample):
@@ -43,12 +45,15 @@ class Sentence(Sample):
 class WordTags(Answer):
     tags: tuple[str | None, ...]
     """``None`` where it says nothing."""
+    parts: tuple[str | None, ...] = ()
+    """The same for the further parts of words, which a pipeline takes for words of their own."""
     exact = False
 
     def is_met_by(self, prediction: Prediction) -> bool:
-        said = cast(WordTags, prediction.answer).tags
-        pairs = zip(self.tags, said, strict=False)
-        return len(said) == len(self.tags) and all(own in (None, tag) for own, tag in pairs)
+        said = cast(WordTags, prediction.answer)
+        pairs = [*zip(self.tags, said.tags, strict=False)]
+        pairs += zip(self.parts, said.parts, strict=False)
+        return len(said.tags) == len(self.tags) and all(own in (None, tag) for own, tag in pairs)
 
     def contradicts(self, other: Answer) -> bool:
         pairs = zip(self.tags, cast(WordTags, other).tags, strict=True)
@@ -96,7 +101,7 @@ class TokenTask(Labelling):
     def own_table(self, name: str, labelled: bool) -> Table | None:
         if Path(name).suffix.lower() not in conll.ENDINGS or not Path(name).is_file():
             return None
-        return conll.read_conll(name, (TOKENS, "tags"), self.reading)
+        return conll.read_conll(name, (TOKENS, "tags"), self.reading, self.labels.names)
 
     def samples(self, table: Table) -> list[Sample]:
         position, samples = table.position(self.columns()[0][0]), []
@@ -124,13 +129,25 @@ class TokenTask(Labelling):
         return answers
 
     def translate(self, answer: Answer) -> Answer | None:
-        known = {None, *self.labels.names}
-        return answer if known.issuperset(cast(WordTags, answer).tags) else None
+        known, own = {None, *self.labels.names}, cast(WordTags, answer)
+        return answer if known.issuperset((*own.tags, *own.parts)) else None
+
+    def in_full(self, pins: Sequence[Pin], *, taught: bool) -> Sequence[Pin]:
+        """A word's tag goes on to its further parts: in a kept row, to those that have it today."""
+        whole = [*pins]
+        for row, pin in enumerate(pins):
+            if parts := self._encode([pin.sample])[2][0]:
+                tags = cast(WordTags, pin.answer).tags
+                wanted = [self._continued(tags[word]) for word, _ in parts]
+                today = wanted if taught else self._today(pin.sample).parts
+                kept = tuple(a if a == b else None for a, b in zip(wanted, today, strict=True))
+                whole[row] = replace(pin, answer=WordTags(tags, kept if any(kept) else ()))
+        return whole
 
     def pin_set(
         self, samples: Sequence[Sample], answers: Sequence[WordTags], recorded: bool
     ) -> TokenLabels:
-        x, firsts = self._encode(samples)
+        x, firsts, parts = self._encode(samples)
         y = torch.full_like(x["input_ids"], NOT_PINNED)
         for row, (sample, answer) in enumerate(zip(samples, answers, strict=True)):
             for word, tag, first in zip(_words(sample), answer.tags, firsts[row], strict=True):
@@ -141,6 +158,8 @@ class TokenTask(Labelling):
                         f"{sample.where}: the model has no token for the word {quoted(word)}, "
                         "which is invisible or cut off"
                     )
+            for (_, token), tag in _beside(parts[row], answer):
+                y[row, token] = self.labels.names.index(tag)
             if (y[row] == NOT_PINNED).all():
                 raise ValueError(f"{sample.where}: the model has no token for any tagged word")
         return TokenLabels(x, y, recorded=recorded)
@@ -160,11 +179,12 @@ class TokenTask(Labelling):
             said = (cast(WordTags, pin.answer).tags for pin in own)
             unsaid = [not any(tags) for tags in zip(*said, strict=True)]
             if any(unsaid) and not any(pin.recorded for pin in own):
-                (firsts,) = self._encode([sample := own[0].sample])[1]
-                today = cast(WordTags, self.predict([sample])[0].answer).tags
-                rows = zip(today, unsaid, firsts, strict=True)
+                _, (firsts,), (parts,) = self._encode([sample := own[0].sample])
+                today = self._today(sample)
+                rows = zip(today.tags, unsaid, firsts, strict=True)
                 tags = tuple(tag if free and at is not None else None for tag, free, at in rows)
-                pins += [Pin(sample, WordTags(tags), recorded=True)] * any(tags)
+                more = tuple(tag if unsaid[at[0]] else None for at, tag in _beside(parts, today))
+                pins += [Pin(sample, WordTags(tags, more), recorded=True)] * any(tags)
         return pins
 
     def cell(self, sample: Sample, answer: Answer, text: str) -> str:
@@ -187,22 +207,37 @@ class TokenTask(Labelling):
             return None
         return self.labels.label(cell, where).label
 
+    def _continued(self, tag: str | None) -> str | None:
+        inside = re.sub("^B-", "I-", tag or "")
+        return inside if inside in self.labels.names else tag
+
+    def _today(self, sample: Sample) -> WordTags:
+        return cast(WordTags, self.predict([sample])[0].answer)
+
     def _said(
         self, samples: Sequence[Sample], wanted: Sequence[WordTags | None]
     ) -> list[Prediction]:
         """The probability is the least among the words that ``wanted`` speaks of."""
-        (x, firsts), names = self._encode(samples), self.labels.names
+        (x, firsts, parts), names = self._encode(samples), self.labels.names
         best, index = outputs(self.answering, x, readout=BY_TOKEN).double().softmax(2).max(2)
         unseen, said = OUTSIDE if OUTSIDE in names else None, []
         for row, (own, answer) in enumerate(zip(firsts, wanted, strict=True)):
-            tags = WordTags(tuple(unseen if at is None else names[index[row, at]] for at in own))
-            judged = zip(own, (answer or tags).tags, strict=True)
+            tags = WordTags(
+                tuple(unseen if at is None else names[index[row, at]] for at in own),
+                tuple(names[index[row, at]] for _, at in parts[row]),
+            )
+            judged, shown = [*zip(own, (answer or tags).tags, strict=True)], str(tags).split(" ")
+            for (word, at), tag in _beside(parts[row], answer) if answer else ():
+                judged.append((at, tag))
+                shown[word] += "" if tag == (now := names[index[row, at]]) else f"+{now}"
             chances = [float(best[row, at]) for at, tag in judged if tag and at is not None]
-            said.append(Prediction(tags, str(tags), min(chances, default=None)))
+            said.append(Prediction(tags, " ".join(shown), min(chances, default=None)))
         return said
 
-    def _encode(self, samples: Sequence[Sample]) -> tuple[Any, list[list[int | None]]]:
-        """The batch, and the first token of each word that has any."""
+    def _encode(
+        self, samples: Sequence[Sample]
+    ) -> tuple[Any, list[list[int | None]], list[list[Part]]]:
+        """The batch, the first token of each word that has any, and the further parts."""
         most, words = token_limit(self.module, self.processor), [*map(_words, samples)]
         x = self.processor(
             [" ".join(own) for own in words],
@@ -213,7 +248,7 @@ class TokenTask(Labelling):
             return_offsets_mapping=True,
             return_tensors="pt",
         )
-        found = []
+        found, further = [], []
         for row, offsets in enumerate(x.pop("offset_mapping").tolist()):
             if x["attention_mask"][row].sum() > most:
                 raise ValueError(
@@ -222,11 +257,24 @@ class TokenTask(Labelling):
                 )
             ends = [*accumulate(len(word) + 1 for word in words[row])]
             firsts: list[int | None] = [None] * len(ends)
-            for token, part in reversed([*enumerate(x.sequence_ids(row))]):
-                if part is not None:  # The space before a word belongs to it.
-                    firsts[min(bisect_right(ends, offsets[token][1]), len(ends) - 1)] = token
+            parts: list[Part] = []
+            text, ids = " ".join(words[row]), x["input_ids"][row].tolist()
+            for token in (at for at, part in enumerate(x.sequence_ids(row)) if part is not None):
+                # The space before a word belongs to it.
+                word = min(bisect_right(ends, offsets[token][1]), len(ends) - 1)
+                if firsts[word] is None:
+                    firsts[word] = token
+                elif starts_word(self.processor, ids[token], text, offsets[token][0]):
+                    parts.append((word, token))
             found.append(firsts)
-        return dict(x), found
+            further.append(parts)
+        return dict(x), found, further
+
+
+def _beside(parts: Sequence[Part], answer: WordTags) -> list[tuple[Part, str]]:
+    """Those that ``answer`` speaks of. Another tokenizer has other parts."""
+    pairs = zip(parts, answer.parts, strict=True) if len(parts) == len(answer.parts) else ()
+    return [(part, tag) for part, tag in pairs if tag]
 
 
 def _words(sample: Sample) -> list[str]:
