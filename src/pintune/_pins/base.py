@@ -65,7 +65,7 @@ class PinSet(Readout, ABC):
 
     kind: ClassVar[str | None] = None
     headroom: ClassVar[float] = 0.5
-    _probabilistic: ClassVar[bool] = False  # It has `_odds`.
+    _probabilistic = False  # It has `_odds`.
     _padding: ClassVar[int] = NOT_PINNED
     _joinable: ClassVar[bool] = False  # `settings` tell all. A subclass must say so again.
     _confidence: Tensor | None = None

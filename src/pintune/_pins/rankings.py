@@ -109,7 +109,7 @@ class Rankings(PinSet):
     def _adopt(self, similarity: str | None, dimensions: int | None, roles: list[Any]) -> None:
         self._similarity, self._dimensions, self._roles = similarity, dimensions, roles
         self._names = ("sentence_embedding",) if similarity else ("logits",)
-        self._sequences = len(roles)
+        self._sequences, self._probabilistic = len(roles), similarity is None
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -159,6 +159,10 @@ class Rankings(PinSet):
     def margins(self, outputs: Tensor, y: Tensor) -> Tensor:
         scores = self._scores(outputs, y)
         return scores[:, :1] - scores[:, 1:]
+
+    def _odds(self, outputs: Tensor, rows: Tensor) -> Tensor | None:
+        """A cross-encoder's lead. The least change would shrink all leads, to turn a few."""
+        return self._margins(outputs, rows)[:, 0] if self._probabilistic else None
 
     def _scores(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Of the positives and the negatives: ``(samples, 2)``."""

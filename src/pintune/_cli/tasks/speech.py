@@ -16,7 +16,7 @@ from pintune._cli.huggingface.checkpoint import Checkpoint
 from pintune._cli.measures import spoken, word_error_rate
 from pintune._cli.tasks.base import Score
 from pintune._cli.tasks.seq2seq import Seq2SeqTask, of_texts
-from pintune._language import settings, spelling
+from pintune._language import generation, settings, spelling
 from pintune._language.seq2seq import Transcripts
 
 AUDIO, EARLIER_LANGUAGE = "audio", "earlier_language"
@@ -107,10 +107,18 @@ class SpeechTask(Seq2SeqTask):
         said = (own for part in parts for own in self.attempt(part))
         return [
             replace(pin, answer=own.answer)
-            if self.is_right(pin.answer, own)
+            if self.is_right(pin.answer, own) and not self._is_pipelines(pin, own)
             else self.judging(pin, str(pin.answer))
             for pin, own in zip(pins, said, strict=True)
         ]
+
+    def _is_pipelines(self, pin: Pin, said: Prediction) -> bool:
+        """Whether only a pipeline's beams spell it as the row does. That spelling then stands."""
+        if said.text == str(pin.answer):
+            return False
+        beams = generation.beam_counts(self.module, source := self.source([pin.sample]))[1:]
+        found = (generation.said(self.module, source, count)[0] for count in beams)
+        return any(spelling.written(self.tokenizer, own) == str(pin.answer) for own in found)
 
     def review(self, learn: Sequence[Pin]) -> list[str]:
         config = self.module.generation_config
