@@ -46,7 +46,6 @@ LEAST_GAIN = -1.0
 STEPS = 12  # Besides those that the worst fix needs. Then it ends once so many steps in a row
 CALM, MOST_STEPS = 3, 40  # have met no broken pin.
 FEWEST_DRAWN, MOST_DRAWN = 128, 256  # An eighth of the pins is drawn for each step, within these.
-DRAWN_TOKENS, FEWEST_LONG = 8192, 32  # Fewer of long pins, if every token of theirs has to run.
 WITHHELD, MOST_WITHHELD, FEWEST_WITHHELD = 0.2, 2000, 10
 MOST_CANDIDATES = 2**17  # The tightest pins. Others would seldom be drawn.
 LAST_STEPS = 4  # The withheld pins take part in these.
@@ -141,8 +140,6 @@ class _Descent:
         self._linearise = Lineariser(evaluators, own.tape, own.metric, own.budget)
         self._generator = torch.Generator().manual_seed(0)
         self.read = partial(read, evaluators)
-        whole = (e for e in given.each if not (e.cache and e.cache.prefix.width))
-        self._tokens = max(1, sum(int(e.lengths.sum()) for e in whole) / len(solver.bound))
         self.variations = torch.arange(len(solver.bound), len(self._weight))
         self.goal = torch.full_like(self._weight, math.nan)
         self.pressed = fixes[:0]  # The pins that resisted the last step most.
@@ -154,7 +151,6 @@ class _Descent:
         """Tight pins are drawn more often: they stand for the inputs that flip."""
         solver, calm = self._solver, 0
         size = min(max(len(pins) // 8, FEWEST_DRAWN, len(self._fixes)), MOST_DRAWN, len(pins))
-        size = min(size, max(FEWEST_LONG, int(DRAWN_TOKENS / self._tokens)))
         pins = pins[solver.working.slack[pins].argsort()][:MOST_CANDIDATES]
         chance = 1 / (torch.arange(len(pins), dtype=torch.float64) + size)
         for number in range(max(fewest, most)):
