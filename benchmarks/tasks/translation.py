@@ -25,7 +25,7 @@ class Generating(Task):
 
 class Translation(Generating):
     model, auto = "google-t5/t5-small", transformers.AutoModelForSeq2SeqLM
-    measure, rates = "BLEU", (1e-3, 3e-3)  # At 1e-4 it isn't done after 350 steps.
+    measure = "BLEU"
 
     def split(self, draw):
         rows, held = (
