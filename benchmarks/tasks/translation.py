@@ -25,7 +25,7 @@ class Generating(Task):
 
 class Translation(Generating):
     model, auto = "google-t5/t5-small", transformers.AutoModelForSeq2SeqLM
-    measure = "BLEU"
+    measure, rates = "BLEU", (1e-3,)  # Even at this rate it takes hundreds of steps.
 
     def split(self, draw):
         rows, held = (
