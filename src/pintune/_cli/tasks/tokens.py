@@ -226,7 +226,8 @@ class TokenTask(Labelling):
                 tuple(unseen if at is None else names[index[row, at]] for at in own),
                 tuple(names[index[row, at]] for _, at in parts[row]),
             )
-            judged, shown = [*zip(own, (answer or tags).tags, strict=True)], str(tags).split(" ")
+            judged = [*zip(own, (answer or tags).tags, strict=True)]
+            shown = [tag or UNSAID for tag in tags.tags]
             for (word, at), tag in _beside(parts[row], answer) if answer else ():
                 judged.append((at, tag))
                 shown[word] += "" if tag == (now := names[index[row, at]]) else f"+{now}"
