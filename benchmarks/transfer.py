@@ -8,16 +8,24 @@ import contextlib
 import copy
 import statistics
 import sys
+import time
 
 import texts
 import torch
-from common import Table, arguments, timed
+from common import Table, arguments
 from torch.nn.functional import cross_entropy
 
 import pintune as pt
 
 BATCH, RATE, REPLAYED = 16, 2e-5, 4
 METHODS = ("fine-tuning", "fine-tuning, then tune", "protect", "replay, then tune")
+
+
+def timed(function, *args, **kwargs):
+    """The CPU seconds of a call."""
+    start = time.process_time()
+    function(*args, **kwargs)
+    return time.process_time() - start
 
 
 def labelled(tokenizer, path):
@@ -70,21 +78,21 @@ def one_seed(base, reviews, films, seed, args):
         return {method: tuple(map(float, row))}
 
     def repaired(method, model, seconds):
-        return scored(method, model, seconds + timed(pt.tune, model, keep, reach=0)[1])
+        return scored(method, model, seconds + timed(pt.tune, model, keep, reach=0))
 
     rows = {}
     if "fine-tuning" in args.method:
         model = copy.deepcopy(base)
-        seconds = timed(train, model, new, args.epochs, seed)[1]
+        seconds = timed(train, model, new, args.epochs, seed)
         rows |= scored("fine-tuning", model, seconds)
         if "fine-tuning, then tune" in args.method:
             rows |= repaired("fine-tuning, then tune", model, seconds)
     if "protect" in args.method:
         model = copy.deepcopy(base)
-        rows |= scored("protect", model, timed(train, model, new, args.epochs, seed, keep=keep)[1])
+        rows |= scored("protect", model, timed(train, model, new, args.epochs, seed, keep=keep))
     if "replay, then tune" in args.method:
         model = copy.deepcopy(base)
-        seconds = timed(train, model, new, args.epochs, seed, replay=old)[1]
+        seconds = timed(train, model, new, args.epochs, seed, replay=old)
         rows |= repaired("replay, then tune", model, seconds)
     return rows
 
@@ -103,12 +111,13 @@ def main():
     films = labelled(tokenizer, args.data / "sentiment" / "sst2_train.csv")
     seeds = range(args.first_seed, args.first_seed + args.seeds)
     results = [one_seed(base, reviews, films, seed, args) for seed in seeds]
-    table = Table("method", "time", "pins broken", "customer reviews")
+    first = statistics.mean(next(iter(result.values()))[0] for result in results)
+    table = Table("method", "CPU time", "pins broken", "customer reviews")
     for method in results[0]:
         seconds, broken, accuracy = zip(*(result[method] for result in results), strict=True)
         table.row(
             method,
-            f"{statistics.mean(seconds):.0f} s",
+            f"{statistics.mean(seconds) / first:.2f}×",
             ", ".join(f"{count:.0f}" for count in broken),
             f"{statistics.mean(accuracy):.1f}% ± {statistics.pstdev(accuracy):.1f}",
         )

@@ -1,5 +1,6 @@
 """``protect`` for the transformers ``Trainer``."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,8 @@ from pintune._model.budget import DEFAULT_BYTES
 from pintune._model.calling import Forward
 from pintune._pins.base import Pins, as_sets
 from pintune._protect.protection import Guard
+from pintune._protect.team import unwrapped
+from pintune._tune.link import excused
 from pintune._tune.options import Options
 from pintune._tune.result import Result
 
@@ -67,21 +70,19 @@ class PinCallback(TrainerCallback):
         self._end(error or RuntimeError("training did not finish"))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if args.world_size > 1 or args.deepspeed:
-            raise ValueError("PinCallback works in one process, without DeepSpeed or FSDP")
-        resume = None
-        if state.global_step:
-            resume = Path(self._resume or _checkpoint(args, state)) / _STATE_FILE
-            if not resume.is_file():
-                raise ValueError(
-                    f"{resume} is missing. If the checkpoint lies elsewhere, name its folder in "
-                    "PinCallback(resume=...); it must have been written with this callback"
-                )
-        elif self._guard and self._guard.result is None and self._guard._model is kwargs["model"]:
+        model, distributed = unwrapped(kwargs["model"]), args.world_size > 1
+        if args.deepspeed or args.fsdp or _sharded(model):
+            raise ValueError(
+                "PinCallback needs the whole model in each process: no DeepSpeed or FSDP"
+            )
+        still_open = self._guard and self._guard.result is None and self._guard._model is model
+        if still_open and not state.global_step:
             return  # A run that was cut short goes on, with the pins that it began with.
+        with excused(distributed):
+            resume = self._state_file(args, state) if state.global_step else None
         progress = False if args.disable_tqdm else None
-        options = replace(self._options, resume=resume, progress=progress)
-        guard = Guard(kwargs["model"], options, keep=self._keep)
+        options = replace(self._options, resume=resume, progress=progress, distributed=distributed)
+        guard = Guard(model, options, keep=self._keep)
         guard._begin()
         self._guard = guard
 
@@ -111,10 +112,27 @@ class PinCallback(TrainerCallback):
             raise ValueError("add PinCallback to the Trainer before training begins")
         return self._guard
 
+    def _state_file(self, args: Any, state: Any) -> Path:
+        path = Path(self._resume or _checkpoint(args, state)) / _STATE_FILE
+        if not path.is_file():
+            raise ValueError(
+                f"{path} is missing. If the checkpoint lies elsewhere, name its folder in "
+                "PinCallback(resume=...); it must have been written with this callback"
+            )
+        return path
+
     def _end(self, error: BaseException) -> None:
         """Roll back a run that is still open."""
         if self._guard is not None:
             self._guard._end(error)
+
+
+def _sharded(model: Any) -> bool:
+    """accelerate's own settings can shard a model, and the Trainer's arguments don't show that."""
+    return any(type(p).__name__ == "DTensor" for p in model.parameters()) or any(
+        os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true"
+        for name in ("FSDP", "DEEPSPEED")
+    )
 
 
 def _checkpoint(args: Any, state: Any) -> Path:

@@ -188,7 +188,7 @@ def protected():
     model = mlp()
 
     def run():
-        with pt.protect(model, pt.Labels.record(model, normal(0, 20, 6))) as guard:
+        with pt.protect(model, pt.Labels.record(model, normal(0, 20, 6)), rehearse=0) as guard:
             train(model, guard, range(8))
 
     return model, run

@@ -1,42 +1,20 @@
 """Gloo processes on the loopback interface."""
 
 import json
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.cli.kit import run, write
+from tests.team.kit import launch, torchrun
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
-LOCAL = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 CASES = "solves", "half", "impossible", "other pins", "raises", "dies"
-
-
-def launch(folder, size, cases):
-    script = Path(__file__).with_name("rank.py")
-    processes = [
-        subprocess.Popen(
-            [sys.executable, script, folder, str(size), *cases],
-            env=os.environ | LOCAL | {"RANK": str(rank)},
-        )
-        for rank in range(size)
-    ]
-    try:
-        codes = [process.wait(240) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert codes == [9 * (rank == 1) for rank in range(size)]
-    reports = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
-    return {case: [report[case] for report in reports if case in report] for case in cases}
 
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    return launch(tmp_path_factory.mktemp("ranks"), 2, CASES)
+    return launch("rank.py", tmp_path_factory.mktemp("ranks"), 2, CASES)
 
 
 @pytest.mark.parametrize("case", ["solves", "half"])
@@ -75,7 +53,7 @@ def test_one_ranks_exception_rolls_all_back(two):
 
 
 def test_the_others_roll_back_and_stop_when_one_dies(two, tmp_path):
-    survivors = two["dies"] + launch(tmp_path, 3, ["dies"])["dies"]
+    survivors = two["dies"] + launch("rank.py", tmp_path, 3, ["dies"])["dies"]
     assert [(own["status"], own["unchanged"]) for own in survivors] == [("interrupted", True)] * 3
 
 
@@ -84,12 +62,7 @@ def test_fix_under_torchrun_writes_one_folder(tmp_path, monkeypatch):
     rows = [(i / 10, i % 7, "ab"[i > 50]) for i in range(100)]
     run("fit", write("t.csv", "u,v,y", rows), "--target", "y", "--epochs", 20, "--out", "base")
     write("fix.csv", "u,v,y", [(3.05, 12, "b")])
-    store = "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
-    words = "fix", "base", "--learn", "fix.csv", "--out", "v1", "--json"
-    argv = [sys.executable, "-m", "torch.distributed.run", *store, "--local-addr=127.0.0.1"]
-    done = subprocess.run(
-        [*argv, "-m", "pintune", *words], env=os.environ | LOCAL, capture_output=True, timeout=240
-    )
+    done = torchrun("fix", "base", "--learn", "fix.csv", "--out", "v1", "--json")
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["learned"] == 1
     assert run("predict", "v1", "fix.csv").predictions == ["b"]

@@ -78,7 +78,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "seconds" in promised:
             details["seconds"] = time.perf_counter() - start
         say_json({"ok": False, "status": status, **promised, **details, "error": message})
+    if getattr(args, "distributed", False) and code != INTERRUPTED:
+        _release_the_others()
     return code
+
+
+def _release_the_others() -> None:
+    """Under torchrun they wait for this process, if it has failed before meeting them."""
+    import torch.distributed as dist
+
+    from pintune._tune.link import withdraw
+
+    if not dist.is_initialized():
+        withdraw()
 
 
 @contextmanager

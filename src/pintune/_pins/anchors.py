@@ -1,26 +1,40 @@
-"""Anchors: what rehearsal leads pins back to, as residuals in the units of the model's outputs."""
+"""Anchors: what rehearsal leads pins back to, as residuals in the units of the model's outputs.
+
+``passes`` is how often each pin has been rehearsed so far.
+"""
 
 import math
 from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pintune._model.readout import Readout
 
 # A pin that was barely right is rehearsed towards this share of its set's median slack.
 LIFT = 0.7
 TOLERANCE = 0.07  # Of the spread of a set's outputs.
-# A class without pins can't be learnt unless its logit rises, at the pins too. Where there is one,
-# the tolerance is twice as wide, and this many times wider again for about so many steps.
-GRACE, GRACE_STEPS = 10, 50
+MOST_PULL = 2.0
+
+# For labels:
+WORN_PASSES = 500  # After so many passes, pins are half worn.
+MOST_HASTE = 4  # They wear faster by the square of the pinned classes per new one, up to this.
+LEAD = 6.0  # Logits.
+SOFT, TEMPERATURE = 7.0, 3.0
+PATTERN = 4.0
+USUAL_ERROR = 0.55  # The length of a sample's ``p − y`` in training.
+STRIDE = 10.0  # A step of rehearsal may move the logits by this many times their gradient.
 
 
 class Anchor(Protocol):
-    def tolerance(self, step: int) -> float:
+    def tolerance(self, passes: float) -> float:
         """The residual at which rehearsal pulls as hard as training does."""
 
-    def residuals(self, values: Tensor, rows: Tensor) -> Tensor:
+    def most_pull(self, passes: float) -> float:
+        """In lengths of the training gradient."""
+
+    def residuals(self, values: Tensor, rows: Tensor, passes: float) -> Tensor:
         """What to bring to zero. ``values`` are those of the set's readout."""
 
 
@@ -32,56 +46,79 @@ class TargetAnchor:
         spread = float(targets.double().std(correction=0)) or math.inf
         self._tolerance = min(atol / 2, TOLERANCE * spread)
 
-    def tolerance(self, step: int) -> float:
+    def tolerance(self, passes: float) -> float:
         return self._tolerance
 
-    def residuals(self, values: Tensor, rows: Tensor) -> Tensor:
+    def most_pull(self, passes: float) -> float:
+        return MOST_PULL
+
+    def residuals(self, values: Tensor, rows: Tensor, passes: float) -> Tensor:
         return values - self._targets[rows].reshape(values.shape)
 
 
 class MarginAnchor:
-    """The margins over all rivals go back to what they were, or to a larger multiple of that.
+    """Labels are replayed at first, and distilled more and more as the pins wear.
 
-    A label alone stops pulling once it holds, and the inputs around it are then forgotten. The
-    whole pattern of margins says much more about them. Allowing a multiple lets a model grow more
-    confident as it trains. ``pinned`` are the classes that have pins, if the margins are rivals'.
+    Fresh pins stand for their classes, so cross-entropy on them is right, and anything firmer only
+    slows learning. But the model learns them by heart. They then stop pulling, and the inputs
+    around them are forgotten. So with wear ``a``, from 0 to 1, the gradient at the logits ``z`` is
+
+        softmax(z + a lead) − y  +  a SOFT (softmax(z/T) − softmax(z₀/T))  +  a PATTERN (z − γ z₀)/s
+
+    where ``z₀`` are the old logits, ``s`` their usual length, and ``γ ≥ 1`` lets a model grow more
+    confident. The last two terms leave out the classes without pins, whose logits must be free to
+    rise. ``pinned`` are the others, or ``None`` if each logit is a decision of its own.
     """
 
-    def __init__(self, margins: Tensor, slack: Tensor, pinned: Tensor | None) -> None:
-        self._margins = margins.clamp_(min=_least(slack))
-        some = self._margins[:: 1 + len(margins) // 1024].nan_to_num(0, 0, 0)
-        self._classes = pinned is not None
-        some = some - some.mean(1, keepdim=True) if self._classes else some
-        self._tolerance = TOLERANCE * float(some.square().mean().sqrt()) or 1.0
-        pinned = torch.arange(margins.shape[1]) if pinned is None else pinned
-        unpinned = ~torch.isin(torch.arange(margins.shape[1]), pinned)
-        self._new_classes = bool(unpinned.any())
-        if self._new_classes and len(pinned) > 1:
-            # Training has pushed such classes far down. They may come up among the pinned rivals.
-            rivals = margins[:, ~unpinned]
-            rivals = rivals.where(rivals.isfinite(), torch.nan)
-            usual = (rivals.nanmedian(1).values - (-rivals).nanmedian(1).values)[:, None] / 2
-            margins[:, unpinned] = margins[:, unpinned].fmin(usual)
+    def __init__(self, margins: Tensor, pinned: Tensor | None) -> None:
+        self._margins, self._rivals = margins, 1 if pinned is None else margins.shape[1]
+        rivals = torch.arange(self._rivals)
+        known = torch.isin(rivals, rivals if pinned is None else pinned)
+        self._known = pad(known, (1, 0), value=True)
+        some = self._logits(margins[:: 1 + len(margins) // 1024])
+        shown = some.isfinite() & self._known
+        self._length = float(_centred(some, shown).square().sum(1).mean().sqrt()) or 1.0
+        leads = -some.where(shown, -math.inf)[:, 1:].amax(1)
+        usual = leads[leads.isfinite() & (leads > 0)].median().nan_to_num(0)
+        self._lead = pad(LEAD + usual * ~known, (1, 0))
+        new = int((~known).sum())
+        self._haste = min(max(int(known.sum()) / new, 1), MOST_HASTE) ** 2 if new else 1
+        width = margins.shape[1] // self._rivals * (1 + self._rivals)
+        self._tolerance = USUAL_ERROR / math.sqrt(width)
 
-    def tolerance(self, step: int) -> float:
-        if not self._new_classes:
-            return self._tolerance
-        return 2 * self._tolerance * (1 + GRACE / (1 + (step / GRACE_STEPS) ** 2))
+    def tolerance(self, passes: float) -> float:
+        return self._stride(passes) * self._tolerance
 
-    def residuals(self, values: Tensor, rows: Tensor) -> Tensor:
-        now, before = values.flatten(1), self._margins[rows].double()
-        # A pin's own class, and classes that the model rules out, have infinite margins.
-        finite = now.isfinite() & before.isfinite()
-        now, before = now.where(finite, 0), before.where(finite, 0)
-        growth = (now.detach() * before).sum() / before.square().sum().clamp(min=1e-300)
-        growth = growth.clamp(min=1)
-        residuals = now - growth * before
-        # A model that has outgrown its past has less to learn from it: the target comes nearer.
-        residuals = residuals - (1 - growth**-3) * residuals.detach()
-        if not self._classes:
-            return residuals
-        # Centred, these are the changes of the logits, and every class counts alike.
-        return residuals - residuals.mean(1, keepdim=True)
+    def most_pull(self, passes: float) -> float:
+        return 1 + MOST_PULL * self._wear(passes)
+
+    def residuals(self, values: Tensor, rows: Tensor, passes: float) -> Tensor:
+        logits, wear = self._logits(values), self._wear(passes)
+        now, before = logits.detach(), self._logits(self._margins[rows]).to(values.dtype)
+        error = (now + wear * self._lead).softmax(1)
+        error[:, 0] -= 1
+        shown = now.isfinite() & before.isfinite() & self._known
+        soft, was = ((z / TEMPERATURE).where(shown, -math.inf).softmax(1) for z in (now, before))
+        pattern, old = _centred(now, shown), _centred(before, shown)
+        growth = ((pattern * old).sum() / old.square().sum().clamp(min=1e-30)).clamp(min=1)
+        error += wear * (SOFT * (soft - was) + PATTERN * (pattern - growth * old) / self._length)
+        logits = logits.where(now.isfinite(), 0)
+        # The sum of squares of these has the gradient above, times the stride.
+        return self._stride(passes) * error + (logits - logits.detach())
+
+    def _wear(self, passes: float) -> float:
+        return passes / (passes + WORN_PASSES / self._haste)
+
+    def _stride(self, passes: float) -> float:
+        """It shortens as the added terms make the loss stiffer, or large steps would overshoot."""
+        return STRIDE / (1 + (2 * self._wear(passes)) ** 2)
+
+    def _logits(self, margins: Tensor) -> Tensor:
+        """``(decisions, 1 + rivals)``: the answer's at 0, then its rivals'.
+
+        Among those, its own class and any that the model rules out are at −∞.
+        """
+        return pad(-margins.reshape(-1, self._rivals), (1, 0))
 
 
 class SlackAnchor:
@@ -91,11 +128,19 @@ class SlackAnchor:
         self._readout, self._slack = readout, slack.clamp(min=_least(slack))
         self._tolerance = TOLERANCE * float(self._slack.nan_to_num(0, 0, 0).mean()) or 1.0
 
-    def tolerance(self, step: int) -> float:
+    def tolerance(self, passes: float) -> float:
         return self._tolerance
 
-    def residuals(self, values: Tensor, rows: Tensor) -> Tensor:
+    def most_pull(self, passes: float) -> float:
+        return MOST_PULL
+
+    def residuals(self, values: Tensor, rows: Tensor, passes: float) -> Tensor:
         return (self._slack[rows] - self._readout._slack(values, rows)).relu()
+
+
+def _centred(logits: Tensor, shown: Tensor) -> Tensor:
+    logits = logits.where(shown, 0)
+    return (logits - logits.sum(1, keepdim=True) / shown.sum(1, keepdim=True)) * shown
 
 
 def _least(slack: Tensor) -> float:

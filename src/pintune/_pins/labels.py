@@ -107,6 +107,4 @@ class Labels(PinSet):
             return super()._anchor(values, slack, held)
         pinned = [pins.y.flatten() for pins in held if isinstance(pins, Labels)]
         classes = torch.cat([self.y.flatten()[:0], *pinned]).unique()
-        return MarginAnchor(
-            values, slack, None if self.y[0].numel() == values.shape[1] else classes
-        )
+        return MarginAnchor(values, None if self.y[0].numel() == values.shape[1] else classes)

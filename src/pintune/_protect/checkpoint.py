@@ -11,8 +11,8 @@ from pintune._model.snapshot import Snapshot, tensors_of
 from pintune._pins.base import PinSet
 from pintune._protect.keeper import Keeper
 
-KIND, VERSION = "guard", 1
-ORIGINAL = "original."
+KIND, VERSION = "guard", 2  # Version 1 had no recent batches.
+ORIGINAL, RECENT = "original.", "recent."
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,17 +20,27 @@ class Saved:
     original: dict[str, Tensor]  # The tensors that training had changed, as they were before it.
     slack: Tensor
     state: dict[str, Any]
+    recent: list[list[Tensor]]  # The last batches of training, oldest first.
 
 
-def save(path: _files.FilePath, snapshot: Snapshot, keeper: Keeper, keep: Sequence[PinSet]) -> None:
+def save(
+    path: _files.FilePath,
+    snapshot: Snapshot,
+    keeper: Keeper,
+    keep: Sequence[PinSet],
+    recent: Sequence[Sequence[Tensor]],
+) -> None:
     changed = snapshot.changed()
     body = {
         "pins": [pins._fingerprint() for pins in keep],
         "model": _digest(snapshot.values),
         "state": keeper.state(),
+        "recent": list(map(len, recent)),
     }
     body["trained"] = _trained(snapshot, changed)
     tensors = {ORIGINAL + name: value for name, value in changed.items()}
+    for i, batch in enumerate(recent):
+        tensors |= {f"{RECENT}{i}.{j}": part for j, part in enumerate(batch)}
     _files.save(path, KIND, VERSION, body, tensors | {"slack": keeper.watch.slack})
 
 
@@ -38,6 +48,8 @@ def load(path: _files.FilePath, snapshot: Snapshot, keep: Sequence[PinSet]) -> S
     """Refuses other pins, and a model that the file doesn't take back to where the run began."""
     with _files.opened(path, KIND, VERSION) as (body, tensors):
         slack = tensors.pop("slack")
+        sizes = enumerate(body.get("recent", ()))
+        recent = [[tensors.pop(f"{RECENT}{i}.{j}") for j in range(size)] for i, size in sizes]
         original = {name.removeprefix(ORIGINAL): value for name, value in tensors.items()}
         if body["pins"] != [pins._fingerprint() for pins in keep]:
             raise ValueError("it was saved with other pins")
@@ -50,7 +62,7 @@ def load(path: _files.FilePath, snapshot: Snapshot, keep: Sequence[PinSet]) -> S
             raise ValueError("it was saved with another model; load that run's weights first")
         if body["trained"] != _trained(snapshot, original):
             raise ValueError("the model's weights are not those at the save; load those first")
-        return Saved(original, slack, body["state"])
+        return Saved(original, slack, body["state"], recent)
 
 
 def _trained(snapshot: Snapshot, changed: Mapping[str, Tensor]) -> str:

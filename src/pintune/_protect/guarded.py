@@ -2,21 +2,28 @@
 
 import math
 import warnings
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import astuple, replace
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.jit import ScriptModule
 
+from pintune._files import FilePath
 from pintune._model.state import borrowed, finish
 from pintune._pins.bound import BoundPins
+from pintune._pins.labels import Labels
 from pintune._progress import Progress
 from pintune._protect import checkpoint
 from pintune._protect.keeper import Keeper
-from pintune._protect.repair import repair
+from pintune._protect.recent import MOST_SAMPLES, Recent
+from pintune._protect.repair import mend_sparing, repair
+from pintune._protect.team import Team
 from pintune._protect.watch import Diverged, Watch
-from pintune._solver.outcome import Reason, Stuck
+from pintune._solver.outcome import Iteration, Reason, Stuck
+from pintune._tune.distributed import assembled
+from pintune._tune.link import LinkLost
 from pintune._tune.problem import Problem
 from pintune._tune.result import Result
 
@@ -30,22 +37,31 @@ MOST_VALUES = 2**26  # Of one set. Beyond that, only each pin's slack is remembe
 class GuardedTraining:
     """Only ``close`` changes the model. The other endings just describe it."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, snapshot = problem, problem.snapshot
+    def __init__(self, problem: Problem, team: Team) -> None:
+        self.problem, self.team = problem, team
+        batches = []
         if problem.options.resume is None:
             self.keeper = self._first_look()
-            return
-        # Which pins count, and what rehearsal aims at, is a matter of the weights before training.
-        saved = checkpoint.load(problem.options.resume, snapshot, problem.keep)
-        present = {name: snapshot.values[name] for name in saved.original}
-        try:
-            snapshot.write(saved.original)
-            self.keeper = self._first_look()
-        finally:
-            finish(partial(snapshot.write, present))
-        snapshot.values |= saved.original
-        self.keeper.watch.slack = saved.slack
-        self.keeper.resume(saved.state)
+        else:
+            batches = self._resume(problem.options.resume).recent
+        team.meet("the start")
+        self._recent = self._listen()
+        if self._recent is not None:
+            for batch in batches:
+                self._recent.add(batch)
+
+    def save(self, path: FilePath) -> None:
+        if self.team.leads:
+            batches = [] if self._recent is None else self._recent.batches
+            checkpoint.save(path, self.problem.snapshot, self.keeper, self.problem.keep, batches)
+
+    def unheard(self) -> AbstractContextManager[None]:
+        """For the guard's own calls of the model, which are not training."""
+        return nullcontext() if self._recent is None else self._recent.deaf()
+
+    def stop_listening(self) -> None:
+        if self._recent is not None:
+            self._recent.remove()
 
     def close(self) -> Result:
         """Check every pin, and repair those that are broken."""
@@ -53,6 +69,12 @@ class GuardedTraining:
         problem.snapshot.require_same_layout()
         try:
             self.keeper.require_finite({name for name, _ in model.named_parameters()})
+            self.team.meet("the end")
+            self.team.spread_changes(problem.snapshot)
+            steps = self.team.lead("the end", self._mend_gently)
+            problem.history += [Iteration(*step) for step in steps]
+            self.team.spread_changes(problem.snapshot)
+            self.team.spread([watch.slack])
             with borrowed(model):
                 count = int(TIGHTEST * len(watch.held))
                 if count and watch.work[watch.held].sum() >= COSTLY_SWEEP:
@@ -62,8 +84,13 @@ class GuardedTraining:
                     self._repair(watch.held)
                 with Progress(problem.options.progress) as problem.unseen.progress:
                     problem.score_holdout()
-        except Diverged as cause:
-            return self.diverged(cause)
+            result = problem.solved(
+                f"{len(watch.held):,} kept through {self.keeper.steps:,} training steps, "
+                "all checked on the model"
+            )
+            self.team.meet("the end")
+        except (Diverged, LinkLost) as cause:
+            return self.stopped(cause)
         except Stuck as stuck:
             message = (
                 "training broke pins, and no repair was found for "
@@ -71,15 +98,13 @@ class GuardedTraining:
                 "guard.step() after every step, or let the guard change more with params=. "
             )
             return problem.failed(stuck.reason, message + ROLLED_BACK, stuck.pins)
-        result = problem.solved(
-            f"{len(watch.held):,} kept through {self.keeper.steps:,} training steps, "
-            "all checked on the model"
-        )
         if result.patch and not result.patch.names:
             return replace(result, message=f"{result.message}; no weight of this model changed")
         return result
 
-    def diverged(self, cause: Diverged) -> Result:
+    def stopped(self, cause: Diverged | LinkLost) -> Result:
+        if isinstance(cause, LinkLost):
+            return self.problem.failed(Reason.PROCESS_LOST, f"{cause} {ROLLED_BACK}")
         message = (
             f"training diverged after {self.keeper.steps:,} steps: {cause}. Lower the learning "
             f"rate, clip the gradients, or look for NaN in the data. {ROLLED_BACK}"
@@ -91,34 +116,91 @@ class GuardedTraining:
         message = f"{type(error).__name__} after {self.keeper.steps:,} steps. {ROLLED_BACK}"
         return self.problem.failed(Reason.EXCEPTION, message)
 
+    def _resume(self, path: FilePath) -> checkpoint.Saved:
+        problem, snapshot = self.problem, self.problem.snapshot
+        # Which pins count, and what rehearsal aims at, is a matter of the weights before training.
+        saved = checkpoint.load(path, snapshot, problem.keep)
+        present = {name: snapshot.values[name] for name in saved.original}
+        try:
+            snapshot.write(saved.original)
+            self.keeper = self._first_look()
+        finally:
+            finish(partial(snapshot.write, present))
+        snapshot.values |= saved.original
+        self.keeper.watch.slack = saved.slack
+        self.keeper.resume(saved.state)
+        return saved
+
     def _first_look(self) -> Keeper:
         problem = self.problem
-        with borrowed(problem.model), Progress(problem.options.progress) as bar:
-            problem.bind(bar)
+        with (
+            assembled(problem.options.distributed) as processes,
+            borrowed(problem.model),
+            Progress(problem.options.progress) as bar,
+        ):
+            problem.bind(bar, processes)
             bound = problem.bound
             slack, values = _sweep(bound)
+            self.team.spread([slack])
             slack = problem.look(slack)
         bound.progress = Progress()
         if len(bound) and not len(problem.wanted):
             warnings.warn("none of the pins holds now, so none is protected", stacklevel=5)
         held, parts = bound.subsets(problem.wanted), slack.split(bound.numbering.sizes)
         anchors = [p._anchor(values.get(i), parts[i], held) for i, p in enumerate(bound.sets)]
-        return Keeper(problem, Watch(bound, slack), anchors)
+        return Keeper(problem, Watch(bound, slack), anchors, self.team)
+
+    def _listen(self) -> Recent | None:
+        """For a classifier that is cheap to run, and is called as its pins are."""
+        problem, watch = self.problem, self.keeper.watch
+        sets = watch.bound.subsets(watch.held)
+        like = next((pins for pins in sets if type(pins) is Labels), None)
+        hooked = problem.options.forward is None and not isinstance(problem.model, ScriptModule)
+        if like is None or not hooked or not self.team.leads:
+            return None
+        work = watch.work[watch.held]
+        cheap = work.sum() + MOST_SAMPLES * work.mean() < COSTLY_SWEEP
+        return Recent(problem.model, like) if cheap else None
+
+    def _mend_gently(self) -> list[tuple[float, ...]]:
+        """Mend the pins, if that can be done and training's last inputs keep their answers."""
+        problem, held, model = self.problem, self.keeper.watch.held, self.problem.model
+        if self._recent is None:
+            return []
+        with borrowed(model):
+            self._look_again()
+            if (self.keeper.watch.slack[held] > 0).all():
+                return []
+            # Training's inputs were never checked. If they won't do, the plain repair follows.
+            with suppress(ValueError):
+                if spared := self._recent.answers():
+                    names = next(filter(None, self._choices()))
+                    return list(map(astuple, mend_sparing(problem, held, spared, names)))
+        return []
 
     def _repair(self, pins: Tensor) -> None:
-        """With the usual few of the trained parameters if they can do it, and else with all."""
-        problem, watch = self.problem, self.keeper.watch
-        choices = [list(problem.tuned)]
+        try:
+            repair(self.problem, pins, self._choices())
+        except ValueError:
+            # The pins were sound at the start. Unless their outputs are lost, the cause is another.
+            self._look_again()
+            raise
+
+    def _choices(self) -> list[list[str]]:
+        """The usual few of the trained parameters, and if those can't do it, all."""
+        problem = self.problem
         if problem.options.params is None:
             changed = problem.snapshot.changed()
             if trained := [name for name, _ in problem.model.named_parameters() if name in changed]:
-                choices = [[name for name in trained if name in problem.tuned], trained]
-        try:
-            repair(problem, pins, choices)
-        except ValueError:
-            # The pins were sound at the start. Unless their outputs are lost, the cause is another.
-            watch.note(watch.held, watch.bound.slack(watch.held))
-            raise
+                return [[name for name in trained if name in problem.tuned], trained]
+        return [list(problem.tuned)]
+
+    def _look_again(self) -> None:
+        watch = self.keeper.watch
+        slack = torch.empty(len(watch.held), dtype=torch.float64)
+        for batch in watch.bound.sweep(watch.held, padded=False):
+            slack[batch.at] = batch.slack
+        watch.note(watch.held, slack)
 
 
 def _sweep(bound: BoundPins) -> tuple[Tensor, dict[int, Tensor]]:

@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from torch.optim import LBFGS, SGD, Optimizer
 
 from pintune._model.precision import is_half
 from pintune._model.state import borrowed, read
-from pintune._pins.anchors import Anchor
+from pintune._pins.anchors import Anchor, MarginAnchor
 from pintune._protect.lbfgs import told
 from pintune._protect.projection import Account, Projection
 from pintune._protect.rates import Rates
 from pintune._protect.rehearsal import Pace, Pull, Rehearsal, norm
+from pintune._protect.team import Team
 from pintune._protect.watch import Diverged, Watch
 from pintune._tune.problem import Problem
 
@@ -33,7 +35,10 @@ class Keeper:
     Of the latter, projection prefers the usual ones.
     """
 
-    def __init__(self, problem: Problem, watch: Watch, anchors: Sequence[Anchor]) -> None:
+    def __init__(
+        self, problem: Problem, watch: Watch, anchors: Sequence[Anchor], team: Team
+    ) -> None:
+        self._team, self._budget = team, problem.budget
         self._snapshot, self._model, self.watch = problem.snapshot, problem.model, watch
         self._named = None if problem.options.params is None else problem.tuned
         self._usual, rehearse = problem.tuned, problem.options.rehearse
@@ -42,6 +47,8 @@ class Keeper:
         self._rehearsal = Rehearsal(watch, anchors, rehearse)
         # A correction would mostly be lost in rounding to half precision.
         self._projects = not is_half(self._model)
+        # Forcing every label in mid-training holds back what overlaps them. The end mends them.
+        self._replays = rehearse != 0 and all(isinstance(own, MarginAnchor) for own in anchors)
         self._projection = Projection(watch, problem.budget)
         self._rates = Rates()
         self._moving: set[str] = set()
@@ -82,7 +89,9 @@ class Keeper:
             # A gradient scaler will skip this step. Otherwise it is the last chance for a copy.
             self.last_finite = self.last_finite or self._snapshot.state_dict()
         elif own:
-            self._rehearse_into(own, length if len(own) == len(trained) else norm(_grads(own)))
+            length = length if len(own) == len(trained) else norm(_grads(own))
+            if self._team.lead("optimizer.step()", partial(self._rehearse_into, own, length)):
+                self._team.spread(_grads(own))
         self._served = weakref.ref(first), first._version
 
     def after_step(self) -> None:
@@ -93,13 +102,8 @@ class Keeper:
         self.require_finite(self._moving if self._heard else set(self._parameters))
         self.last_finite = None
         with told(self._lbfgs):
-            if not self._heard:
-                self._rehearse_directly()
-            tuned = list(self._tuned().values())
-            waits = self._patient and self.steps % PATIENCE
-            if self._projects and tuned and not waits and len(pins := self._projection.due()):
-                with borrowed(self._model, tuned):
-                    self._projection.project(pins, tuned)
+            moved = self._team.lead("guard.step()", self._correct)
+            self._team.spread([self._parameters[name] for name in moved])
         if not self._heard:
             self.remember_weights()
 
@@ -133,6 +137,19 @@ class Keeper:
         self._projection.account = Account(**state["account"])
         self.remember_weights()
 
+    def _correct(self) -> list[str]:
+        """Returns the names of the parameters that it may have moved."""
+        moved = [] if self._heard else self._rehearse_directly()
+        waits = (self._heard and self._replays) or (self._patient and self.steps % PATIENCE)
+        if not self._projects or waits or not (tuned := self._tuned()):
+            return moved
+        if len(pins := self._projection.due()):
+            project = partial(self._projection.project, pins, list(tuned.values()))
+            with borrowed(self._model, list(tuned.values())):
+                self._budget.fitting(project)
+            moved += [name for name in tuned if name not in moved]
+        return moved
+
     def _tuned(self) -> Named:
         if self._named is not None:
             return self._named
@@ -143,12 +160,14 @@ class Keeper:
         pins, by_turn = self._rehearsal.draw()
         if not len(pins):
             return None
-        with borrowed(self._model, list(parameters.values())):
-            return self._rehearsal.pull(pins, by_turn, list(parameters.values()))
+        tuned = list(parameters.values())
+        with borrowed(self._model, tuned):
+            return self._budget.fitting(partial(self._rehearsal.pull, pins, by_turn, tuned))
 
     @torch.no_grad()
-    def _rehearse_into(self, own: Named, length: float) -> None:
-        name, grads = next(iter(own)), _grads(own)
+    def _rehearse_into(self, own: Named, length: float) -> bool:
+        """Returns whether the gradients may have changed."""
+        name, grads, pull = next(iter(own)), _grads(own), None
         binding, rate = self._projection.account.binding, self._rates.of(name)
         if rate is not None and len(binding) < len(self.watch.held) and (pull := self._pull(own)):
             weight = pull.weight(rate, length)
@@ -157,12 +176,14 @@ class Keeper:
                     grad.add_(extra, alpha=weight)
         tuned = self._tuned() if binding else {}
         if tuned and tuned.keys() <= own.keys() and not any(grad.is_sparse for grad in grads):
+            deflect = partial(self._projection.deflect, list(tuned.values()), _grads(tuned))
             with borrowed(self._model, list(tuned.values())):
-                self._projection.deflect(list(tuned.values()), _grads(tuned))
+                self._budget.fitting(deflect)
         self._rates.before(name, list(own.values()), grads)
+        return bool(pull or tuned)
 
     @torch.no_grad()
-    def _rehearse_directly(self) -> None:
+    def _rehearse_directly(self) -> list[str]:
         """For steps taken by hand or by a line search, rehearsal is a step of its own."""
         steps = {
             name: p - self._last.get(name, self._snapshot.values[name]).to(p.device)
@@ -176,6 +197,8 @@ class Keeper:
                 if grad is not None:
                     parameter.data.add_(grad, alpha=-pull.weight(1.0, length))
             torch.clear_autocast_cache()
+            return list(own)
+        return []
 
 
 def _grads(parameters: Named) -> list[Tensor]:

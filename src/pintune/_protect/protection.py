@@ -1,6 +1,7 @@
 """``protect``: train as usual, and lose no pin."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from types import TracebackType
 from typing import NoReturn
 
@@ -12,10 +13,11 @@ from pintune._files import FilePath
 from pintune._model.budget import DEFAULT_BYTES
 from pintune._model.calling import Forward
 from pintune._pins.base import Pins, as_sets
-from pintune._protect import checkpoint
 from pintune._protect.guarded import GuardedTraining
 from pintune._protect.listening import listen
+from pintune._protect.team import Team, require_all_ranks, unchanged, unwrapped
 from pintune._protect.watch import Diverged
+from pintune._tune.link import Link, LinkLost, excused
 from pintune._tune.options import Options
 from pintune._tune.problem import Problem
 from pintune._tune.result import Result, TuningError
@@ -33,6 +35,7 @@ def protect(
     check: bool = True,
     progress: bool | None = None,
     memory: int = DEFAULT_BYTES,
+    distributed: bool = False,
 ) -> "Guard":
     """Guard ``keep`` while your own loop trains ``model``::
 
@@ -57,15 +60,20 @@ def protect(
         check: If false, divergence or a failed repair ends the block and doesn't raise.
         progress: Show a bar for the first and last checks. By default, only on a terminal.
         memory: Bytes of working memory for running and mending the pins.
+        distributed: Every rank of ``torch.distributed`` trains this model, on averaged gradients.
+            All end with the same weights. A model in ``DistributedDataParallel`` implies it.
 
     Raises:
         TuningError: Training diverged, or broke pins beyond repair.
         ValueError: The input is malformed.
     """
-    options = Options(
-        params, forward, holdout, progress=progress, memory=memory, rehearse=rehearse, resume=resume
-    )
-    return Guard(model, options, check=check, keep=keep)
+    inner = unwrapped(model)
+    distributed = distributed or inner is not model
+    with excused(distributed):
+        require_all_ranks(model)
+        options = Options(params, forward, holdout, progress=progress, memory=memory)
+        options = replace(options, rehearse=rehearse, resume=resume, distributed=distributed)
+        return Guard(inner, options, check=check, keep=keep)
 
 
 class Guard:
@@ -84,6 +92,7 @@ class Guard:
         self._training: GuardedTraining | None = None
         self._hook: RemovableHandle | None = None
         self._failure: TuningError | None = None
+        self._own_link: Link | None = None
 
     def __enter__(self) -> "Guard":
         self._begin()
@@ -106,25 +115,46 @@ class Guard:
         """Call after each step of the optimizer. It brings back the pins that the step broke."""
         training = self._running("step")
         try:
-            training.keeper.after_step()
-        except Diverged as cause:
-            self._diverged(training, cause)
+            with training.unheard():
+                training.keeper.after_step()
+        except (Diverged, LinkLost) as cause:
+            self._stopped(training, cause)
 
     def save(self, path: FilePath) -> None:
-        """Write what ``protect(..., resume=path)`` needs. Save the model and optimizer with it."""
-        training = self._running("save")
-        checkpoint.save(path, training.problem.snapshot, training.keeper, self._keep)
+        """Write what ``protect(..., resume=path)`` needs. Save the model and optimizer with it.
+
+        Among several processes, only the first writes.
+        """
+        self._running("save").save(path)
 
     def _begin(self) -> None:
         if self._training is not None or self.result is not None:
             raise ValueError("a guard serves one block; call protect() again for the next")
         try:
-            self._training = GuardedTraining(
-                Problem(self._model, None, self._keep, self._options, trains=True)
-            )
-        except TuningError as error:
-            self.result = error.result
+            self._training = self._assemble()
+        except BaseException as error:
+            self._part()
+            if isinstance(error, LinkLost):
+                failure = unchanged(error)
+                self.result = failure.result
+                raise failure from None
+            if isinstance(error, TuningError):
+                self.result = error.result
             raise
+
+    def _assemble(self) -> GuardedTraining:
+        """The link comes first, so that a process that fails a check can break it."""
+        options, link = self._options, self._options.distributed or None
+        if link is not None and not isinstance(link, Link):
+            link = self._own_link = Link()
+        team = Team(link)
+        shown = options.progress if team.leads else False
+        options = replace(options, distributed=link or False, progress=shown)
+        return GuardedTraining(Problem(self._model, None, self._keep, options, trains=True), team)
+
+    def _part(self) -> None:
+        if self._own_link is not None:
+            self._own_link.close()
 
     def _running(self, method: str) -> GuardedTraining:
         if self._failure is not None:
@@ -136,13 +166,15 @@ class Guard:
     def _before_step(self, optimizer: Optimizer) -> None:
         if (training := self._training) is not None:
             try:
-                training.keeper.before_step(optimizer)
-            except Diverged as cause:
-                self._diverged(training, cause)
+                with training.unheard():
+                    training.keeper.before_step(optimizer)
+            except (Diverged, LinkLost) as cause:
+                self._stopped(training, cause)
 
-    def _diverged(self, training: GuardedTraining, cause: Diverged) -> NoReturn:
+    def _stopped(self, training: GuardedTraining, cause: Diverged | LinkLost) -> NoReturn:
         """The model stays with the loop until the block ends, in case the loop catches this."""
-        self.result = training.diverged(cause)
+        self._part()
+        self.result = training.stopped(cause)
         self._failure = TuningError(self.result.message, self.result)
         raise self._failure from None
 
@@ -151,6 +183,7 @@ class Guard:
         if training is None:
             return
         try:
+            training.stop_listening()
             if self.result is None:
                 self.result = training.close() if error is None else training.interrupted(error)
                 if error is None and not self.result.ok:
@@ -162,3 +195,4 @@ class Guard:
             self._training = None
             if self.result is None or not self.result.ok:
                 training.problem.roll_back()
+            self._part()

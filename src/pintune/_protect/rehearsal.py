@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from pintune._pins.anchors import Anchor
+from pintune._protect.graphs import graphs
 from pintune._protect.watch import Watch
 
-MOST_PULL = 2.0  # Times the length of the training gradient.
 WORK = 8e8  # For the forward passes of one step, within these numbers of pins:
 FEWEST_PINS, MOST_PINS = 2, 128
 # A costly model rehearses more while its pins are breaking: this many per step if half of them are.
@@ -40,11 +40,11 @@ class Pull:
     grads: Sequence[Tensor | None]
     polyak: float
     length: float
-    urgency: float  # The root mean square of the residuals, in tolerances.
+    urgency: float  # The root mean square of the residuals in tolerances, up to the anchors' cap.
 
     def weight(self, rate: float, training: float) -> float:
         """Beside a gradient of length ``training``, for steps ``rate`` times their gradient."""
-        most = min(MOST_PULL, self.urgency) * training / self.length
+        most = self.urgency * training / self.length
         return min(most, self.polyak / rate) if rate else most
 
 
@@ -75,18 +75,19 @@ class Rehearsal:
 
     def pull(self, pins: Tensor, by_turn: int, parameters: Sequence[nn.Parameter]) -> Pull | None:
         """Run ``pins`` on the borrowed model. ``None`` if there is nothing to gain."""
-        bound = self._watch.bound
+        bound, held = self._watch.bound, len(self._watch.held)
+        passes = self.pace.steps * min((self._per_step or self._usual) / held, 1)
         total: list[Tensor | None] = [None] * len(parameters)
         slack, squares, strain = torch.empty(len(pins), dtype=torch.float64), 0.0, 0.0
-        for batch in bound.differentiable(pins):
+        for batch in graphs(bound, pins):
             slack[batch.at] = batch.slack
             with torch.enable_grad():
                 loss = batch.values.new_zeros(())
                 for number, own, rows in bound.numbering.split(pins[batch.at]):
                     anchor = self._anchors[number]
-                    errors = anchor.residuals(batch.values[own], rows).square()
+                    errors = anchor.residuals(batch.values[own], rows, passes).square()
                     loss += errors.sum()
-                    tolerance = anchor.tolerance(self.pace.steps)
+                    tolerance = anchor.tolerance(passes)
                     strain += len(rows) * float(errors.detach().mean()) / tolerance**2
                 loss = loss / 2
             squares += 2 * float(loss.detach())
@@ -98,7 +99,8 @@ class Rehearsal:
         length = norm(grad for grad in total if grad is not None)
         if not 0 < length < torch.inf:
             return None
-        return Pull(total, squares / length**2, length, (strain / len(pins)) ** 0.5)
+        most = max(anchor.most_pull(passes) for anchor in self._anchors)
+        return Pull(total, squares / length**2, length, min(most, (strain / len(pins)) ** 0.5))
 
     def _next(self, count: int) -> Tensor:
         held, parts = self._watch.held, []

@@ -2,7 +2,8 @@
 
 import glob
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,9 +19,13 @@ from pintune._model.state import borrowed, finish, read, write
 from pintune._pins.base import Pins
 from pintune._pins.bound import BoundPins, named
 from pintune._progress import Progress
-from pintune._protect.protection import protect
+from pintune._protect.graphs import graphs
+from pintune._protect.protection import Guard
 from pintune._protect.repair import repair
-from pintune._solver.outcome import Stuck
+from pintune._protect.team import Team, unchanged
+from pintune._solver.outcome import Reason, Stuck
+from pintune._tune.distributed import assembled
+from pintune._tune.link import Link, LinkLost
 from pintune._tune.options import Options
 from pintune._tune.problem import Problem
 from pintune._tune.result import Result, TuningError
@@ -40,13 +45,26 @@ ADAPTER, LARGE = _Schedule(3e-4, 16, 3, 30), _Schedule(2e-5, 16, 3, 30)
 
 def train(model: nn.Module, learn: Pins, keep: Pins, options: Options) -> Result:
     """Ends as ``tune`` does. ``options.params`` serve for the last corrections."""
-    problem = Problem(model, learn, keep, options, trains=True)
-    with problem.undone_on_error():
+    try:
+        with closing(Link()) if options.distributed else nullcontext() as link:
+            team = Team(link)
+            shown = options.progress if team.leads else False
+            options = replace(options, distributed=link or False, progress=shown)
+            problem = Problem(model, learn, keep, options, trains=True)
+            with problem.undone_on_error():
+                return _train(problem, team)
+    except LinkLost as lost:
+        raise unchanged(lost) from None
+
+
+def _train(problem: Problem, team: Team) -> Result:
+    model, options = problem.model, problem.options
+    with assembled(options.distributed) as processes:
         with borrowed(model), Progress(options.progress) as bar:
-            problem.bind(bar)
+            problem.bind(bar, processes)
             bar.stage("reading the pins", len(problem.bound))
             problem.look(problem.bound.slack(torch.arange(len(problem.bound))))
-        _descend(problem)
+        _descend(problem, team)
         try:
             repair(problem, problem.wanted, [list(problem.tuned)])
         except Stuck as stuck:
@@ -58,7 +76,7 @@ def train(model: nn.Module, learn: Pins, keep: Pins, options: Options) -> Result
         return problem.solved()
 
 
-def _descend(problem: Problem) -> None:
+def _descend(problem: Problem, team: Team) -> None:
     """In eval mode, and in float32 at least."""
     model, options, count = problem.model, problem.options, problem.learned
     trainable = [glob.escape(name) for name, p in model.named_parameters() if p.requires_grad]
@@ -72,13 +90,17 @@ def _descend(problem: Problem) -> None:
     keep, show = problem.bound.subsets(problem.wanted[count:]), options.progress
     with borrowed(model, tuned), widened(model):
         runner = Runner(Caller(model), problem.budget)
-        losses = partial(_losses, BoundPins(runner, named("learn", problem.learn), Progress()))
-        guard = protect(model, keep, check=False, progress=show, memory=options.memory)
+        bound = BoundPins(runner, named("learn", problem.learn), Progress())
+        backward = partial(_backward, bound, batches, tuned, team)
+        guarding = Options(progress=show, memory=options.memory, distributed=options.distributed)
+        guard = Guard(model, guarding, check=False, keep=keep)
         with guard, Progress(show) as bar:
             bar.stage("training", steps)
-            for _ in descend(tuned, lambda: losses(next(batches)), steps, rate, decay=0.01):
+            for _ in descend(tuned, backward, steps, rate, decay=0.01):
                 guard.step()
                 bar.advance(1)
+        if guard.result is not None and guard.result.reason is Reason.PROCESS_LOST:
+            raise LinkLost("another process failed or died.")
         if guard.result is None or not guard.result.ok:
             raise TuningError(
                 f"training at a learning rate of {rate:g} diverged, or broke pins beyond repair; "
@@ -88,6 +110,21 @@ def _descend(problem: Problem) -> None:
     finish(partial(write, tuned, rounded(point, tuned)))
 
 
-def _losses(bound: BoundPins, pins: Tensor) -> Iterator[Tensor]:
-    for batch in bound.differentiable(pins):
-        yield batch.readout._loss(batch.values, batch.rows).sum() / len(pins)
+def _backward(
+    bound: BoundPins, batches: Iterator[Tensor], tuned: list[nn.Parameter], team: Team
+) -> Iterable[Tensor]:
+    """Fill ``.grad`` for the next batch, of which each process takes a share. No loss is left.
+
+    The backward pass is taken here, since that is where memory may run out.
+    """
+    pins = next(batches)
+
+    def attempt() -> None:
+        for parameter in tuned:
+            parameter.grad = None
+        for batch in graphs(bound, team.share(pins)):
+            (batch.readout._loss(batch.values, batch.rows).sum() / len(pins)).backward()
+
+    bound.evaluators.runner.budget.fitting(attempt)
+    team.add_gradients(tuned)
+    return ()

@@ -22,7 +22,7 @@ from pintune._pins.reading import Reading
 from pintune._progress import Progress
 from pintune._runtimes.base import Runtime
 from pintune._solver.outcome import Iteration, Reason, Stuck
-from pintune._tune.link import LEADER, Link
+from pintune._tune.link import Link
 
 SHARD_RUN = 32  # Pins are dealt out in runs, which lie together in a file.
 
@@ -41,17 +41,18 @@ class Processes(Protocol):
 
 
 @contextmanager
-def assembled(distributed: bool) -> Iterator[Processes]:
-    """The block ends well only if it has for all."""
+def assembled(distributed: bool | Link) -> Iterator[Processes]:
+    """The block ends well only if it has for all. A link that is given is left open."""
     if not distributed:
         yield OneProcess()
         return
-    link = Link()
+    link = distributed if isinstance(distributed, Link) else Link()
     try:
         yield Ranks(link)
         link.add(torch.zeros(1))
     finally:
-        link.close()
+        if link is not distributed:
+            link.close()
 
 
 class OneProcess:
@@ -73,7 +74,7 @@ class Ranks:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._bound: list[ShardedPins] = []
-        self.leads = link.rank == LEADER
+        self.leads = link.leads
 
     def require_same(self, model: nn.Module, sets: Sequence[PinSet], options: object) -> None:
         if isinstance(model, DistributedDataParallel):

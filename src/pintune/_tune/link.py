@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -30,43 +31,75 @@ class Link:
                 )
             dist.init_process_group("gloo")
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.leads = self.rank == LEADER
         self._group: Any = None
-        self._attempt(lambda: setattr(self, "_group", dist.new_group(backend="gloo")))
+        _attempt(lambda: setattr(self, "_group", dist.new_group(backend="gloo")))
 
     def close(self) -> None:
         if self._group is not None:
             dist.destroy_process_group(self._group)
         self._group = None
 
+    @contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
     def add(self, tensor: Tensor) -> Tensor:
         """The sum of all ranks' tensors."""
-        self._attempt(lambda: dist.all_reduce(tensor, group=self._group))
+        self._send(lambda: dist.all_reduce(tensor, group=self._group))
         return tensor
 
     def spread(self, tensor: Tensor) -> Tensor:
         """The leader's tensor, in the place of one of its shape."""
-        self._attempt(lambda: dist.broadcast(tensor, LEADER, group=self._group))
+        self._send(lambda: dist.broadcast(tensor, LEADER, group=self._group))
         return tensor
 
     def spread_weights(self, parameters: Sequence[Tensor]) -> None:
         for parameter in parameters:
             values = parameter.detach().cpu().contiguous()
             self.spread(values.view(-1).view(torch.uint8))
-            if self.rank != LEADER:
+            if not self.leads:
                 parameter.data.copy_(values)
 
     def spread_json(self, value: Any = None) -> Any:
         text = bytearray(json.dumps(value).encode())
         size = int(self.spread(torch.tensor([len(text)])))
-        text = text if self.rank == LEADER else bytearray(size)
+        text = text if self.leads else bytearray(size)
         self.spread(torch.frombuffer(text, dtype=torch.uint8))
         return json.loads(text)
 
-    def _attempt(self, collective: Callable[[], object]) -> None:
-        try:
-            collective()
-            return
-        except RuntimeError as error:
-            cause = str(error)
-        # Outside the handler: that traceback holds the group, and would keep its sockets open.
-        raise LinkLost(f"another process failed or died ({cause}).")
+    def _send(self, collective: Callable[[], object]) -> None:
+        if self._group is None:  # torch would take that for the default group.
+            raise LinkLost("the link to the other processes was closed after an error.")
+        _attempt(collective)
+
+
+def withdraw() -> None:
+    """For a process that fails before it has a link: the others are waiting to make theirs."""
+    with suppress(ValueError, RuntimeError, LinkLost):
+        Link().close()
+
+
+@contextmanager
+def excused(distributed: bool | Link) -> Iterator[None]:
+    """Around the checks that come before a call's link. Whoever lent a link will close it."""
+    try:
+        yield
+    except Exception:
+        if distributed and not isinstance(distributed, Link):
+            withdraw()
+        raise
+
+
+def _attempt(collective: Callable[[], object]) -> None:
+    try:
+        collective()
+        return
+    except RuntimeError as error:
+        cause = str(error)
+    # Outside the handler: that traceback holds the group, and would keep its sockets open.
+    raise LinkLost(f"another process failed or died ({cause}).")

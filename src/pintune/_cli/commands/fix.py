@@ -139,8 +139,6 @@ def run(args: argparse.Namespace) -> int:
     flags.read_budget(args, held_out=bool(args.holdout))
     flags.served(args, ())
     args.distributed = "TORCHELASTIC_RUN_ID" in os.environ  # By torchrun.
-    if args.distributed and args.train:
-        raise ValueError("--train works in one process; run it without torchrun")
     if args.distributed and args.device == "cuda":
         args.device = f"cuda:{os.environ['LOCAL_RANK']}"
     from pintune._cli.operations import fixing
