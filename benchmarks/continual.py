@@ -31,8 +31,8 @@ METHODS = {
     "protect, random pins": (methods.Protected, {}),
 }
 WITHOUT_MEMORY = ("fine-tuning", "EWC")
-# This tells the guard's part from that of the choice of pins. The shorter stream does for that.
-SPLIT_ONLY = ("protect, random pins",)
+# These two tell the guard's part from that of the choice of pins. The shorter stream does for that.
+SPLIT_ONLY = ("DER++, select_pins", "protect, random pins")
 SEARCH_SEED = 100
 
 
