@@ -5,7 +5,7 @@ import tempfile
 
 import torch
 from common import Table, arguments, timed
-from counterfact import MODEL, PINS, Judge
+from edits import MODEL, PINS, Judge
 from transformers import AutoModelForCausalLM
 
 import pintune as pt
@@ -46,7 +46,7 @@ def main():
     row("unedited", "", old, RUNTIMES)
     for serve in (None, *RUNTIMES):
         model = AutoModelForCausalLM.from_pretrained(MODEL)
-        _, seconds = timed(pt.tune, model, learn, keep, reference=judge.reference, serve=serve)
+        _, seconds = timed(pt.tune, model, learn, keep, serve=serve)
         call = f'`serve="{serve}"`' if serve else "without `serve`"
         row(call, f"{seconds:.0f} s", model, [serve] if serve else RUNTIMES)
 

@@ -44,7 +44,7 @@ def test_edits_show_in_plain_generate_and_carry_to_the_next_round(speaker):
 
 
 def test_the_report_shows_generations_and_perplexity(speaker, monkeypatch):
-    monkeypatch.setattr("pintune._cli.huggingface.perplexity.WORRYING_RISE", -1.0)
+    monkeypatch.setattr("pintune._tune.result.WORRYING_RISE", -100.0)
     files = "--learn", "edits.csv", "--reference", "text.txt"
     outcome = run("fix", "base", *files, "--out", "v1", "--json")
     model, tokenizer = plain("v1")
@@ -68,6 +68,17 @@ def test_small_rises_of_perplexity_add_up_to_a_warning(speaker, monkeypatch):
         "rose by 7.1% over 2 rounds" in run("fix", "v1", "--learn", "more.csv", "--out", "v2").err
     )
     assert "perplexity 100.00 -> 103.00" in run("log", "v2").out
+
+
+def test_a_budget_on_perplexity_refuses_the_edit(speaker, monkeypatch):
+    readings = iter([100.0, 103.0] * 2)
+    monkeypatch.setattr("pintune._language.corpus.perplexity", lambda *_: next(readings))
+    words = "fix", "base", "--learn", "edits.csv", "--reach", "0.2", "--out", "v1"
+    refused = run(*words, "--max-perplexity-rise", "2%", "--json", code=1).json
+    assert refused["status"] == "over_budget"
+    assert refused["perplexity"] == {"before": 100.0, "after": 103.0}
+    assert not (speaker / "v1").exists()
+    run(*words, "--max-perplexity-rise", "4")
 
 
 def test_chat_prompts_go_through_the_template(speaker):

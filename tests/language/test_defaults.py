@@ -18,7 +18,7 @@ def test_more_edits_get_more_blocks_and_recorded_pins_do_not_count(edits, record
     config = transformers.GPT2Config(vocab_size=320, n_embd=8, n_head=2, n_layer=12)
     model, tokenizer = transformers.GPT2LMHeadModel(config), tiny.tokenizer("gpt2")
     sets = [
-        pt.Completions(tokenizer, ["Peru is"] * edits, [" Lima"] * edits),
+        pt.Completions(tokenizer, ["Peru is"] * edits, [" Lima"] * edits, [""] * edits),
         pt.Completions.record(model, tokenizer, ["Chile is"] * recorded, max_new_tokens=1),
     ]
     expected = [f"transformer.h.{block}.mlp.c_proj.weight" for block in range(1, blocks + 1)]

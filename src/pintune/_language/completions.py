@@ -35,8 +35,8 @@ class Completions(forcing.TeacherForcing, Said):
         completions: Texts, verbatim: after ``"... is"`` the next word starts with a space.
             Or lists of token ids. Or the assistant's messages, with or without ``tool_calls``,
             after which the answer ends.
-        subjects: The part of each prompt that an edit is about, or ``None``. The change then
-            lands on that part, and spares other prompts with the same wording.
+        subjects: The part of each prompt that an edit is about, to which the edit is tied.
+            For ``None``, it is the rarest name in a short prompt. ``""`` says that there is none.
         chat: Treat each text prompt as a user's message.
         end: The answer must also stop after the completion.
         tools: For each chat, the tools that its template is given, or ``None``.
@@ -143,7 +143,9 @@ class Completions(forcing.TeacherForcing, Said):
         own = [pins for pins in sets if isinstance(pins, Completions)]
         tokenizer = next((pins._tokenizer for pins in own if pins._tokenizer is not None), None)
         defaults = ReplyDefaults if own[0]._replies else LanguageDefaults
-        return defaults(sum(len(pins) for pins in own if not pins.recorded), tokenizer)
+        stated = [pins for pins in own if not pins.recorded]
+        named = sum(int(pins.x["template"].any(1).sum()) for pins in stated)
+        return defaults(sum(map(len, stated)), named, tokenizer)
 
     def _runtime(self, call: Caller) -> Runtime:
         return decoding.Generate() if decoding.decodes(call) else super()._runtime(call)

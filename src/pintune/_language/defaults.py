@@ -4,21 +4,28 @@ The harm that edits do to ordinary text adds up over edits and rounds. More bloc
 both lessen it, and both cost time that a few edits don't need.
 """
 
-from bisect import bisect_right
+import math
+import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from pintune._jacobian.metric import Metric
+from pintune._errors import Caution
+from pintune._jacobian.metric import Metric, Whitener
 from pintune._language import corpus, decoding, forcing
+from pintune._language.carry import Carrier
+from pintune._language.corpus import MEASURED_TOKENS, Corpus, first
 from pintune._language.forcing import Continued
 from pintune._language.metric import Weighted, whitened_by_tokens
+from pintune._language.neurons import Layer
+from pintune._language.wordings import Edit, Wordings
 from pintune._model.evaluator import Evaluators
 from pintune._model.parameters import SMALL_MODEL, feed_forward, repeated_blocks, size
-from pintune._pins.defaults import Defaults, WithoutReference, draw
+from pintune._pins.defaults import Defaults, Start, WithoutReference, draw
 from pintune._progress import Progress
 
 FEW_EDITS, MANY_EDITS = 50, 150
@@ -33,30 +40,129 @@ TEMPLATE_WEIGHT = 100.0
 OPENING_WEIGHT = 30.0
 # A kept pin's tokens count this many times, so that few such pins break and need mending.
 KEPT_WEIGHT = 10.0
+# The blocks that give neurons, in twelfths of the stack. Below them a subject's last token doesn't
+# yet tell the whole of it, and above them too few blocks are left to read what a neuron writes.
+FEW_NEURONS, MANY_NEURONS = (4, 5), (2, 3, 4, 5, 6, 7)
+MOSTLY = 0.8
+DETECTOR_TOKENS = 1536  # Of ordinary text, and again of the pins, that a neuron learns to ignore.
 
 # A completion's tokens after its prompt's, the length of the prompt, and its template.
 Pinned = tuple[list[int], int, list[int]]
 
 
 class LanguageDefaults(Defaults):
-    """``edits`` counts the stated completions, old and new."""
+    """``edits`` counts the stated completions, old and new, and ``named`` those with a subject."""
 
-    def __init__(self, edits: int, tokenizer: Any) -> None:
+    starts = True
+
+    def __init__(self, edits: int, named: int, tokenizer: Any) -> None:
+        self._edits, self._named, self._tokenizer = edits, named, tokenizer
+
+    def _effort(self, carried: bool = False) -> tuple[int, ...]:
+        """An edit that gets a neuron does little harm, and needs no more text."""
+        edits = self._edits - self._named * carried
         share = min(1, max(0, edits - FEW_EDITS) / (MANY_EDITS - FEW_EDITS))
-        effort = (round(a + share * (b - a)) for a, b in zip(LEAST, MOST, strict=True))
-        self.blocks, self.tokens, self.gradient_tokens = effort
-        self._tokenizer = tokenizer
+        return tuple(round(a + share * (b - a)) for a, b in zip(LEAST, MOST, strict=True))
 
     def parameters(self, model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:
         """Facts are recalled at the subject's tokens, by feed-forward layers low in the stack."""
         blocks = repeated_blocks(model)
         if not blocks or size(trainable) <= size(model.parameters()) / 2:
             return super().parameters(model, trainable)
-        chosen = {feed_forward(block)[-1] for block in blocks[len(blocks) // 8 :][: self.blocks]}
-        return (chosen & trainable) or trainable
+        return (self._usual(blocks) & trainable) or trainable
 
-    def reference(self, evaluators: Evaluators, given: Any) -> list[list[int]]:
-        return corpus.windows(given, self._tokenizer, 2 * TEXT_TOKENS)
+    def _usual(self, blocks: Sequence[nn.Module]) -> set[nn.Parameter]:
+        return self._writers(blocks).union(*(layer.weights for layer in self._spare(blocks)))
+
+    def _writers(self, blocks: Sequence[nn.Module]) -> set[nn.Parameter]:
+        """The last matrices of some blocks, for the least change."""
+        chosen = blocks[len(blocks) // 8 :][: self._effort()[0]]
+        return {feed_forward(block)[-1] for block in chosen}
+
+    def _spare(self, blocks: Sequence[nn.Module]) -> list[Layer]:
+        """The layers that may give neurons."""
+        twelfths = MANY_NEURONS if self._named > 2 * FEW_EDITS else FEW_NEURONS
+        places = sorted({k * len(blocks) // 12 for k in twelfths} if self._named and blocks else ())
+        return [layer for place in places if (layer := Layer.of(blocks[place]))]
+
+    def _ready(self, model: nn.Module) -> list[Layer]:
+        """Those that are being tuned."""
+        layers = self._spare(repeated_blocks(model))
+        return [layer for layer in layers if all(w.requires_grad for w in layer.weights)]
+
+    def stepped(self, model: nn.Module, tuned: list[Any], mild: bool) -> list[nn.Parameter]:
+        """Where neurons do most of the work, their own layers are enough for the rest."""
+        blocks, given = repeated_blocks(model), set(tuned)
+        if given != self._usual(blocks):
+            return tuned
+        chosen = {layer.weights[-1] for layer in self._spare(blocks) if mild}
+        if not chosen or self._named < MOSTLY * self._edits:
+            chosen |= self._writers(blocks)
+        return [parameter for parameter in tuned if parameter in chosen]
+
+    def reference(self, evaluators: Evaluators, given: Any) -> Corpus:
+        return Corpus.given(given, self._tokenizer, 2 * TEXT_TOKENS)
+
+    def usual_reference(self, evaluators: Evaluators, progress: Progress, mild: bool) -> Corpus:
+        call, budget = evaluators.runner.call, evaluators.runner.budget
+        if not decoding.decodes(call):
+            words = (
+                "no text can be sampled with forward= or without generate(), so nothing spares "
+                "ordinary text and its perplexity isn't measured; pass some as reference="
+            )
+            warnings.warn(words, Caution, stacklevel=2)
+            return Corpus([], [])
+        progress.stage("sampling text", 1)
+        pins = draw(torch.arange(len(evaluators.lengths)), evaluators.lengths, 3 * TEXT_TOKENS)
+        openings = [token for ids, _, _ in _texts(evaluators, pins) for token in ids[:-1]]
+        tokens = (
+            min(TEXT_TOKENS, self._effort(mild and bool(self._ready(call.model)))[1])
+            + MEASURED_TOKENS
+        )
+
+        def sampled() -> list[list[int]]:
+            rows = int(corpus.SAMPLING_ROWS * budget.share)
+            return corpus.sampled(call.model, openings or [0], tokens, rows)
+
+        text = budget.fitting(sampled)
+        measured = first(text, MEASURED_TOKENS)
+        return Corpus(text[len(measured) :], measured)
+
+    def perplexity(self, evaluators: Evaluators, reference: Corpus) -> float | None:
+        runner, text = evaluators.runner, reference.measured
+        return runner.budget.fitting(partial(corpus.perplexity, runner, text)) if text else None
+
+    def start(
+        self,
+        metric: Mapping[Tensor, Whitener],
+        evaluators: Evaluators,
+        pins: Tensor,
+        holds: Tensor,
+        reference: Corpus,
+        progress: Progress,
+        reach: float,
+    ) -> Start | None:
+        runner, lengths = evaluators.runner, evaluators.lengths
+        layers = [layer for layer in self._ready(runner.call.model) if layer.weights[-1] in metric]
+        fixes = _texts(evaluators, pins[~holds])
+        edits = [e for ids, n, marks in fixes if (e := Edit.of(ids[:n], ids[n:], marks))]
+        if not (layers and edits and reference.spared):
+            return None
+        kept = [(ids[:n], ids[n:]) for ids, n, _ in _texts(evaluators, pins[holds])]
+        others = first(reference.spared, DETECTOR_TOKENS)
+        others += corpus.scrambled(first(others, DETECTOR_TOKENS // 2), runner.call.model)
+        others += [ids for ids, _, _ in _texts(evaluators, draw(pins, lengths, DETECTOR_TOKENS))]
+        longest = decoding.context_length(runner.call.model) or math.inf
+        wordings = Wordings(self._tokenizer, reference.spared, longest)
+        whiteners = {layer: metric[layer.weights[-1]] for layer in layers}
+        carrier = Carrier(runner, whiteners, wordings, progress)
+        if not (carried := carrier.carry(edits, kept, others, reach)):
+            return None
+        remark = (
+            f"; {len(carried):,} will follow their subjects into other wordings, "
+            "and into other questions about them that have no pin"
+        )
+        return Start(remark, *carrier.survival(carried))
 
     def metric(
         self,
@@ -69,13 +175,13 @@ class LanguageDefaults(Defaults):
         mild: bool = False,
     ) -> Metric:
         """From ordinary text, the kept pins, and the wording of the edits."""
-        call, lengths, text = evaluators.runner.call, evaluators.lengths, reference or []
+        call, lengths, text = evaluators.runner.call, evaluators.lengths, reference.spared
+        _, tokens, gradient_tokens = self._effort(mild and bool(self._ready(call.model)))
         edits = list(_texts(evaluators, draw(pins[~holds], lengths, TEXT_TOKENS)))
         kept = list(_texts(evaluators, draw(pins[holds], lengths, 2 * TEXT_TOKENS)))
-        text = text or self._sampled(evaluators, edits + kept, progress)
         counts = Counter(token for ids in text for token in ids)
-        text = _first(text, self.tokens)
-        share = TEXT_TOKENS / max(self.tokens // 2, sum(map(len, text)))
+        text = first(text, tokens)
+        share = TEXT_TOKENS / max(tokens // 2, sum(map(len, text)))
         weighted: list[Weighted] = [(ids, [share] * len(ids)) for ids in text]
         for ids, length, template in kept:
             if any(template):  # An earlier edit lives on the last token of its subject.
@@ -86,22 +192,13 @@ class LanguageDefaults(Defaults):
         for ids, length, template in edits:
             marks = template[:length] if any(template) else _common(ids[:length], counts)
             weighted.append((ids[:length], _weights(marks)))
-        text = [ids for ids in _first(text, self.gradient_tokens) if len(ids) > 1]
+        text = [ids for ids in first(text, gradient_tokens) if len(ids) > 1]
         continued: list[Continued] = [(ids[:1], ids[1:]) for ids in text]
-        some = _texts(evaluators, draw(pins[~holds], lengths, self.gradient_tokens))
+        some = _texts(evaluators, draw(pins[~holds], lengths, gradient_tokens))
         continued += [(ids[:length], ids[length:]) for ids, length, _ in some]
         progress.stage("measuring the metric", len(weighted) + len(continued))
         budget = evaluators.runner.budget
         return whitened_by_tokens(call, parameters, weighted, continued, budget, progress)
-
-    def _sampled(
-        self, evaluators: Evaluators, pinned: Sequence[Pinned], progress: Progress
-    ) -> list[list[int]]:
-        if not decoding.decodes(call := evaluators.runner.call):
-            return []
-        progress.stage("sampling text", 1)
-        openings = [token for ids, _, _ in pinned for token in ids[:-1]]
-        return corpus.sampled(call.model, openings, min(TEXT_TOKENS, self.tokens))
 
 
 class ReplyDefaults(LanguageDefaults):
@@ -109,6 +206,8 @@ class ReplyDefaults(LanguageDefaults):
 
     Each token needs a backward pass. From the last block that costs little, and the rest is cached.
     """
+
+    starts = False
 
     def parameters(self, model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:
         return Defaults.parameters(self, model, trainable)
@@ -124,8 +223,7 @@ class ReplyDefaults(LanguageDefaults):
         mild: bool = False,
     ) -> Metric:
         """From the pins' answers and ordinary text."""
-        some = list(_texts(evaluators, draw(pins, evaluators.lengths, TEXT_TOKENS)))
-        text = _first(reference or self._sampled(evaluators, some, progress), self.tokens)
+        text = first(reference.spared, self._effort()[1])
         text, ordinary = [ids for ids in text if len(ids) > 1], None
         if text:
             firsts, rests = [ids[:1] for ids in text], [ids[1:] for ids in text]
@@ -150,10 +248,6 @@ class DecoderDefaults(WithoutReference):
             else feed_forward(blocks[-1])
         )
         return ({p for p in chosen if p.ndim > 1} & trainable) or trainable
-
-
-def _first(text: list[list[int]], tokens: int) -> list[list[int]]:
-    return text[: bisect_right(list(accumulate(map(len, text))), tokens)]
 
 
 def _weights(template: list[int]) -> list[float]:

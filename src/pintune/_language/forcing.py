@@ -2,7 +2,7 @@
 
 Inputs of the structure ``CONTINUATION`` are right-padded token ids with two more sequences:
 ``answer`` has one more than the wanted next token at each position that must predict one, and
-``template`` marks the prompt's tokens outside its subject. Both are zero elsewhere.
+``template`` marks the prompt's tokens outside its subject, if it has one. Both are zero elsewhere.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,9 +15,11 @@ from torch import Tensor, nn
 
 from pintune._inputs.arrays import MASK
 from pintune._inputs.inputs import Inputs
-from pintune._language.leads import Leads, Tokens, padded
+from pintune._language.leads import Leads, Tokens, leads, padded
+from pintune._model.calling import Caller
 
 CONTINUATION = "continuation"
+SUBJECT, WORDING, FRAME = range(3)  # A frame is what a tokenizer or a chat's template adds.
 
 Continued = tuple[list[int], list[int]]  # A prompt, and its completion.
 
@@ -41,6 +43,16 @@ def continuations(
     width = max(map(len, columns[MASK]), default=1)
     leaves = tuple(padded(rows, width, 0) for rows in columns.values())
     return Inputs(leaves, CONTINUATION, tuple(columns), torch.arange(len(prompts)))
+
+
+def scored(
+    call: Caller, texts: Sequence[Continued], read: Callable[..., Tensor] = leads
+) -> tuple[Tensor, Tensor]:
+    """``(texts, tokens, ...)`` of what ``read`` gives for each token, and which aren't repeats."""
+    (prompts, completions), readout = zip(*texts, strict=True), TeacherForcing()
+    readout._read, inputs = read, continuations(prompts, completions, [[]] * len(texts))
+    found = call(inputs, torch.arange(len(texts)), readout)
+    return found, torch.arange(found.shape[1]) < torch.tensor([*map(len, completions)])[:, None]
 
 
 def forced(

@@ -109,7 +109,7 @@ class Said(Leads, PinSet):
         found = torch.empty(len(self), dtype=torch.float64)
         with borrowed(model):
             pins: Any = copy.copy(self._for(model))
-            pins._read, rows = _log_probabilities, torch.arange(len(self))
+            pins._read, rows = log_probabilities, torch.arange(len(self))
             counts = pins._counts(rows)
             first = counts - (pins.y != NO_TOKEN).sum(1)
             evaluator = Runner(Caller(model), Budget()).evaluator(pins._inputs, pins)
@@ -120,5 +120,5 @@ class Said(Leads, PinSet):
         return found.exp().tolist()
 
 
-def _log_probabilities(logits: Tensor, target: Tensor) -> Tensor:
+def log_probabilities(logits: Tensor, target: Tensor) -> Tensor:
     return logits.float().log_softmax(2).gather(2, target[..., None])

@@ -34,7 +34,7 @@ Weighted = tuple[Sequence[int], Sequence[float]]  # Token ids, and the weight of
 Key = tuple[int, bool]  # A parameter's position, and whether it is stored input first.
 
 
-class _FarEnough(Exception):
+class FarEnough(Exception):
     """Carries the output of the last tuned layer. What follows it needn't run."""
 
 
@@ -51,14 +51,14 @@ def whitened_by_tokens(
     inputs: dict[Key, Moments] = {}
     outputs: dict[Key, Moments] = {}
     size = max(1, int(BATCH_TOKENS * budget.share))
-    for rows in _batches([len(ids) for ids, _ in texts], size):
+    for rows in batches([len(ids) for ids, _ in texts], size):
         for key, a in _inputs(call, parameters, [texts[row] for row in rows]):
             shape = parameters[key[0]].shape
             width = shape[0] if key[1] else math.prod(shape[1:])
             inputs.setdefault(key, Moments(width, room)).add(a)
         progress.advance(len(rows))
     draw = torch.Generator().manual_seed(0)
-    for rows in _batches([len(prompt) + len(rest) - 1 for prompt, rest in continued], size // 2):
+    for rows in batches([len(prompt) + len(rest) - 1 for prompt, rest in continued], size // 2):
         for key, g in _gradients(call, parameters, [continued[row] for row in rows], draw):
             outputs.setdefault(key, Moments(g.shape[1], room)).add(g)
         progress.advance(len(rows))
@@ -78,7 +78,7 @@ def _output_ridge(diagonal: Tensor) -> float:
     return GRADIENT_SHRINKAGE * float(diagonal.mean())
 
 
-def _batches(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
+def batches(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
     order, start = sorted(range(len(lengths)), key=lambda row: -lengths[row]), 0
     while start < len(order):
         count = max(1, tokens // lengths[order[start]])
@@ -110,11 +110,9 @@ def _gradients(
     call: Caller, parameters: Sequence[Tensor], batch: list[Continued], draw: torch.Generator
 ) -> list[tuple[Key, Tensor]]:
     """Of the margins with random signs. They are scaled so that all batches count alike."""
-    prompts, completions = zip(*batch, strict=True)
-    inputs = forcing.continuations(prompts, completions, [[]] * len(batch))
     with torch.enable_grad():
-        margins = call(inputs, torch.arange(len(batch)), forcing.TeacherForcing())[..., leads.SOFT]
-        own = torch.arange(margins.shape[1]) < torch.tensor([*map(len, completions)])[:, None]
+        scores, own = forcing.scored(call, batch)
+        margins = scores[..., leads.SOFT]
         total = (margins * (torch.randn(own.shape, generator=draw).sign() * own).to(margins)).sum()
     uses = [(k, u) for k, u in _products(margins, parameters) if u.inputs().is_floating_point()]
     grads = gradients_at([use for _, use in uses], [total])
@@ -127,7 +125,7 @@ def _gradients(
 def _up_to_tuned(call: Caller, parameters: Sequence[Tensor], inputs: Inputs) -> Tensor:
     def stop(module: nn.Module, args: Any, output: Any) -> None:
         if isinstance(output, Tensor):
-            raise _FarEnough(output)
+            raise FarEnough(output)
 
     owners = [
         m for m in call.model.modules() if any(p is parameters[-1] for p in m.parameters(False))
@@ -135,5 +133,5 @@ def _up_to_tuned(call: Caller, parameters: Sequence[Tensor], inputs: Inputs) -> 
     try:
         with owners[-1].register_forward_hook(stop), torch.enable_grad():
             return call(inputs, torch.arange(len(inputs)))
-    except _FarEnough as reached:
+    except FarEnough as reached:
         return reached.args[0]

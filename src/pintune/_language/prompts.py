@@ -9,7 +9,9 @@ from datetime import datetime
 from typing import Any
 
 from pintune._errors import Caution
+from pintune._language.forcing import FRAME, SUBJECT, WORDING
 from pintune._language.spelling import spelt
+from pintune._language.subjects import subject_of
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
@@ -123,15 +125,38 @@ class Encoded:
         return text, ends
 
     def template(self, tokenizer: Any, subject: str | None) -> list[int]:
-        """1 for each token outside ``subject``. Without a subject, nothing is marked."""
-        if not subject:
-            return []
-        start = self.text.rfind(subject) if isinstance(subject, str) else -1
-        if start < 0:
-            raise ValueError(f"the subject {subject!r} is not in its prompt")
+        """Each token's part in the prompt. Without a subject, nothing is marked.
+
+        For ``None`` it is guessed.
+        """
+        first, last = self._question()
+        if subject:
+            start = self.text.rfind(subject) if isinstance(subject, str) else -1
+            if start < 0:
+                raise ValueError(f"the subject {subject!r} is not in its prompt")
+            stop = start + len(subject)
+        else:
+            guessing = subject is None and getattr(tokenizer, "is_fast", False)
+            if not (span := guessing and subject_of(tokenizer, self.text[first:last])):
+                return []
+            start, stop = first + span[0], first + span[1]
+
+        def mark(begin: int, end: int) -> int:
+            if end > start and begin < stop:
+                return SUBJECT
+            return WORDING if end > max(begin, first) and begin < last else FRAME
+
         options = {"add_special_tokens": not self.chat, "return_offsets_mapping": True}
-        spans = tokenizer(self.text, **options)["offset_mapping"]
-        return [int(end <= start or begin >= start + len(subject)) for begin, end in spans]
+        return [mark(*span) for span in tokenizer(self.text, **options)["offset_mapping"]]
+
+    def _question(self) -> tuple[int, int]:
+        """Where the user's own words are: the whole text, or a chat's last question."""
+        if not self.chat:
+            return 0, len(self.text)
+        asked = [turn.get("content") for turn in self.messages if turn.get("role") == "user"]
+        words = asked[-1].strip() if asked and isinstance(asked[-1], str) else ""
+        start = self.text.rfind(words) if words else -1
+        return (start, start + len(words)) if start >= 0 else (0, 0)
 
     def end(self, tokenizer: Any) -> list[int]:
         """The token that ends an answer: the chat template's, or else the tokenizer's."""

@@ -1,13 +1,14 @@
 """What a call tunes, and what it takes a change to cost, unless the user says otherwise."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pintune._inputs.inputs import Inputs
-from pintune._jacobian.metric import Metric, whitened
+from pintune._jacobian.metric import Metric, Whitener, whitened
 from pintune._model.evaluator import Evaluators
 from pintune._model.parameters import last_block
 from pintune._progress import Progress
@@ -17,8 +18,19 @@ MILD_TOKENS = 6000  # Its ridge falls as they grow.
 SAMPLES = 1024  # But at least this many sequences, as often only one token of each counts.
 
 
+@dataclass(frozen=True)
+class Start:
+    """What became of weights that were changed before the solver's first step."""
+
+    remark: str
+    varied: int  # Variations of the fixes that played no part in it,
+    right: int  # and those that get their answer.
+
+
 class Defaults:
     """These suit any model. A kind of pin may bring a subclass."""
+
+    starts = False  # `reach` goes to `start`, and the solver makes the least change from there.
 
     def parameters(self, model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:
         return last_block(model, trainable)
@@ -31,6 +43,30 @@ class Defaults:
             if inputs and evaluators.each
             else None
         )
+
+    def stepped(self, model: nn.Module, tuned: list[Any], mild: bool) -> list[nn.Parameter]:
+        """Those that the solver's steps change. Any others are for ``start``."""
+        return tuned
+
+    def usual_reference(self, evaluators: Evaluators, progress: Progress, mild: bool) -> Any:
+        """In place of a ``reference`` that the user didn't give."""
+        return None
+
+    def perplexity(self, evaluators: Evaluators, reference: Any) -> float | None:
+        return None
+
+    def start(
+        self,
+        metric: Mapping[Tensor, Whitener],
+        evaluators: Evaluators,
+        pins: Tensor,
+        holds: Tensor,
+        reference: Any,
+        progress: Progress,
+        reach: float,
+    ) -> Start | None:
+        """Change the tuned parameters in a way that is known to carry this kind of fix over."""
+        return None
 
     def metric(
         self,

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 Z = 1.96  # Intervals are of 95%.
 SIGNIFICANT = 0.05
+WORRYING_RISE = 5.0  # Of perplexity, in percent.
 SURE = 0.9  # The threshold of `unsure`, unless a confidence was asked for.
 
 
@@ -127,6 +128,28 @@ class Survival:
 
     def __str__(self) -> str:
         return f"{self.right:,} of {self.size:,} unseen variations of the fixes are right"
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    """On ordinary text that the solver never saw."""
+
+    before: float
+    after: float
+
+    @property
+    def rise(self) -> float:
+        """In percent."""
+        return 100 * (self.after / self.before - 1)
+
+    def __str__(self) -> str:
+        return f"{self.before:.2f} -> {self.after:.2f} ({self.rise:+.1f}%)"
+
+    def excess(self, max_rise: float | None) -> str | None:
+        """In words, how this is over the budget."""
+        if max_rise is None or self.rise <= max_rise:
+            return None
+        return f"perplexity on ordinary text went {self}, and the budget is {max_rise:g}%"
 
 
 def allowed_flips(max_flips: float | str, size: int) -> int:

@@ -25,6 +25,7 @@ class Options:
     holdout: Pins = None
     max_flips: int | str | None = None
     max_drop: float | None = None
+    max_perplexity_rise: float | None = None
     confidence: float | None = None
     replace: bool = False
     progress: bool | None = None
@@ -62,6 +63,10 @@ class Options:
             allowed_flips(self.max_flips, 0)
         if self.max_drop is not None and not 0 <= self.max_drop <= 100:
             raise ValueError(f"max_drop is in points, from 0 to 100; got {self.max_drop}")
+        if (rise := self.max_perplexity_rise) is not None and not (
+            isinstance(rise, numbers.Real) and 0 <= rise < math.inf
+        ):
+            raise ValueError(f"max_perplexity_rise is in percent, 0 or more; got {rise!r}")
         count: Any = self.rehearse
         whole = isinstance(count, numbers.Integral) and count is not True
         if count is not None and not (whole and count >= 0):

@@ -23,7 +23,7 @@ from pintune._progress import Progress
 from pintune._solver.outcome import Iteration, Reason, Status
 from pintune._tune.cautions import cautions
 from pintune._tune.distributed import OneProcess, Processes
-from pintune._tune.holdout import SURE, Estimate, Holdout, Survival
+from pintune._tune.holdout import SURE, Estimate, Holdout, Perplexity, Survival
 from pintune._tune.options import Options
 from pintune._tune.patch import Patch
 from pintune._tune.result import Confidence, ConflictError, Result, TuningError
@@ -71,6 +71,7 @@ class Problem:
         self._skipped: list[PinRef] = []
         self._holdout: Holdout | None = None
         self.survival: Survival | None = None
+        self.perplexity: Perplexity | None = None
         self.remark = ""
         self.cautions: list[str] = []
         self._served_holdout: dict[str, Holdout] = {}
@@ -240,6 +241,7 @@ class Problem:
             history=history,
             holdout=self._holdout,
             served_holdout=self._served_holdout,
+            perplexity=self.perplexity,
             skipped=self._skipped,
             seconds=seconds,
             **more,

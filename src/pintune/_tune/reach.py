@@ -18,12 +18,13 @@ MOST_CLIMBED = 64  # Answers whose ceiling is sought at once.
 def reach_of(problem: Problem) -> float | None:
     """``None`` for the least change, and nothing more."""
     options, sets = problem.options, problem.bound.sets
-    if other := next((pins for pins in sets if not pins._probabilistic), None):
-        if options.reach or options.variations:
-            raise ValueError(f"reach and vary have no meaning for {type(other).__name__}")
-        return None
     usual = options.reach is None and options.headroom is None and not options.shrink
     reach = USUAL_REACH if usual else options.reach or 0
+    if other := next((pins for pins in sets if not pins._probabilistic), None):
+        if options.variations or (options.reach and not problem.defaults.starts):
+            what = "vary has" if problem.defaults.starts else "reach and vary have"
+            raise ValueError(f"{what} no meaning for {type(other).__name__}")
+        return reach if reach and problem.defaults.starts else None
     wide = any((options.headroom or 0) > pins.headroom for pins in sets)
     varied = options.variations and options.reach != 0
     return reach if reach or wide or varied or options.confidence else None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pintune._runtimes.names import not_promised
 from pintune._solver.outcome import Iteration, Reason, Status
-from pintune._tune.holdout import Estimate, Holdout, Survival
+from pintune._tune.holdout import WORRYING_RISE, Estimate, Holdout, Perplexity, Survival
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -55,6 +55,7 @@ class Result:
     served_holdout: Mapping[str, Holdout] = field(default_factory=dict)
     cautions: Sequence[str] = ()  # Usual ways of serving under which the pins may not hold.
     diagnosis: str = ""  # After the solver gave up: the message, less the pins at fault.
+    perplexity: Perplexity | None = None  # Of a causal language model.
 
     @property
     def ok(self) -> bool:
@@ -71,6 +72,9 @@ class Result:
                 return f"the pins hold, but the model got worse on the held-out set{place}: {held}"
         if self.estimate and not self.holdout and self.estimate.interval[0] > WORRYING_ESTIMATE:
             return f"the pins hold, but {self.estimate}"
+        if self.ok and self.perplexity and self.perplexity.excess(WORRYING_RISE):
+            rise = f"{self.perplexity.rise:.1f}%"
+            return f"the pins hold, but perplexity on ordinary text rose by {rise}"
         return None
 
     @property
@@ -95,6 +99,8 @@ class Result:
             lines.append(f"median confidence: {', '.join(medians)}")
         if self.variations:
             lines.append(str(self.variations))
+        if self.perplexity:
+            lines.append(f"perplexity on ordinary text: {self.perplexity}")
         lines += [f"held out{place}: {held}" for place, held in self._holdouts.items()]
         if self.estimate and not self.holdout:
             lines.append(f"estimate: {self.estimate}")

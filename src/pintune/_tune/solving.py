@@ -1,5 +1,6 @@
 """Solve a problem by Gauss-Newton steps, from the first look at the pins to commit or rollback."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,8 +11,8 @@ from torch import Tensor, nn
 from pintune._jacobian.linearise import Lineariser
 from pintune._jacobian.metric import Metric
 from pintune._jacobian.tape import Tape
-from pintune._model.precision import is_half, widened
-from pintune._model.state import borrowed
+from pintune._model.precision import is_half, rounded, widened
+from pintune._model.state import borrowed, read, write
 from pintune._pins.base import Pins
 from pintune._pins.clashes import equal_targets
 from pintune._pins.twins import with_twins
@@ -25,7 +26,7 @@ from pintune._solver.shrink import Shrink
 from pintune._solver.solve import Solver
 from pintune._solver.working import WorkingSet
 from pintune._tune.distributed import Processes, assembled
-from pintune._tune.holdout import Estimate, Survival
+from pintune._tune.holdout import Estimate, Perplexity, Survival
 from pintune._tune.link import LinkLost
 from pintune._tune.memo import recall, remember
 from pintune._tune.options import Options
@@ -83,10 +84,13 @@ def _tune(problem: Problem, processes: Processes) -> Tensor:
             unseen.evaluators.hasten()
     slack = problem.look(_first_slack(problem, half))
     unseen.require_sound(torch.arange(len(unseen)), problem.unseen_before)
-    work = partial(_minimise, problem, slack, reference)
+    work = partial(_measured, problem, slack, reference)
     try:
         processes.lead(work, list(problem.tuned.values()), problem.history)
     except Stuck as stuck:
+        if stuck.reason is Reason.OVER_BUDGET:
+            message = f"every pin could hold, but {stuck}. {UNCHANGED}"
+            raise TuningError(message, problem.failed(stuck.reason, message)) from None
         stuck.pins = torch.tensor([*dict.fromkeys((stuck.pins % len(bound)).tolist())])  # Twins.
         sentences = [*bound.obstacles(stuck.pins), str(stuck) + equal_targets(bound, stuck.pins)]
         diagnosis = " ".join(filter(None, sentences))
@@ -114,6 +118,27 @@ def _first_slack(problem: Problem, half: bool) -> Tensor:
     return slack
 
 
+def _measured(problem: Problem, slack: Tensor, reference: Any) -> None:
+    """``_minimise``, between two measurements of perplexity if the model has any."""
+    bound, defaults, budget = problem.bound, problem.defaults, problem.options.max_perplexity_rise
+    mild = reach_of(problem) is not None
+    if reference is None:
+        with widened(problem.model):
+            reference = defaults.usual_reference(bound.evaluators, bound.progress, mild)
+    before = defaults.perplexity(bound.evaluators, reference)
+    if before is None and budget is not None:
+        raise ValueError(
+            "max_perplexity_rise needs Completions of a causal language model, and text to measure "
+            "on: the model's own, or a reference with a second half"
+        )
+    _minimise(problem, slack, reference)
+    if before is not None:
+        after = defaults.perplexity(bound.evaluators, reference)
+        problem.perplexity = Perplexity(before, after or math.nan)
+        if excess := problem.perplexity.excess(budget):
+            raise Stuck(Reason.OVER_BUDGET, problem.wanted[:0], excess)
+
+
 def _minimise(problem: Problem, slack: Tensor, reference: Any) -> None:
     """Brings ``slack`` up to date. The least change may succeed where a longer way fails."""
     reach = reach_of(problem)
@@ -121,23 +146,28 @@ def _minimise(problem: Problem, slack: Tensor, reference: Any) -> None:
         _attempt(problem, slack, reference, reach)
     except Stuck as stuck:
         too_coarse = stuck.reason is Reason.NOT_CONFIRMED and problem.options.runtimes
-        if reach is None or stuck.reason is Reason.ROW_LIMIT or too_coarse:
+        # A start may be what a coarse runtime can't follow.
+        hopeless = too_coarse and not problem.remark
+        if reach is None or stuck.reason is Reason.ROW_LIMIT or hopeless:
             raise
         stuck.__traceback__ = None  # It holds the last Jacobian.
         problem.roll_back()
         problem.history.clear()
+        problem.survival = None
         _attempt(problem, slack, reference, None)
         problem.remark = "; only the least change could meet them, so it may not carry over"
 
 
 def _attempt(problem: Problem, slack: Tensor, reference: Any, reach: float | None) -> None:
-    bound, options, parameters = problem.bound, problem.options, list(problem.tuned.values())
+    bound, options, starts = problem.bound, problem.options, problem.defaults.starts
+    tuned = list(problem.tuned.values())
+    parameters = problem.defaults.stepped(problem.model, tuned, reach is not None)
     wide, wanted, first = bound, problem.wanted, slack
     if not options.distributed:
         with widened(problem.model):
             wide, wanted, first = with_twins(bound, wanted, slack)
     # Under `LeastHarm`, headroom is a goal that may be missed. Forcing it wrecks a model.
-    goals = Goals.of(wide, first, options.headroom if reach_of(problem) is None else None)
+    goals = Goals.of(wide, first, options.headroom if starts or reach_of(problem) is None else None)
     working = WorkingSet(wide, wanted, first, goals, problem.budget.most_rows)
     working.start()
     if not (len(working.pins) or ((options.shrink or options.runtimes) and len(working.wanted))):
@@ -155,7 +185,14 @@ def _attempt(problem: Problem, slack: Tensor, reference: Any, reach: float | Non
         seen.evaluators.add_caches()
         seen.evaluators.hasten()
     harm = None
-    if reach is not None:
+    if reach is not None and starts:
+        whiteners = {parameters[i]: whitener for i, whitener in metric.whiteners.items()}
+        if _start(problem, whiteners, slack[pins] > 0, reference, reach):
+            with widened(problem.model):
+                first = first.index_put((wanted,), wide.slack(wanted))
+            working = WorkingSet(wide, wanted, first, goals, problem.budget.most_rows)
+            working.start()
+    elif reach is not None:
         harm = LeastHarm(metric, reach, options.headroom or 0, seen.evaluators.each)
     solver = Solver(
         working,
@@ -174,6 +211,20 @@ def _attempt(problem: Problem, slack: Tensor, reference: Any, reach: float | Non
         bound.progress.stage("running unseen variations", len(unseen))
         slack = unseen.slack(torch.arange(len(unseen)), unseen.native)
         problem.survival = Survival(len(unseen), int((slack > 0).sum()))
+
+
+def _start(problem: Problem, metric: Any, holds: Tensor, reference: Any, reach: float) -> bool:
+    """Let the kind of pin change the weights first. False if it didn't."""
+    bound, tuned = problem.bound, list(problem.tuned.values())
+    given = metric, bound.evaluators, problem.wanted, holds, reference, bound.progress, reach
+    with widened(problem.model):
+        if not (start := problem.defaults.start(*given)):
+            return False
+        point = read(tuned)
+    write(tuned, rounded(point, tuned))
+    problem.remark = start.remark
+    problem.survival = Survival(start.varied, start.right) if start.varied else None
+    return True
 
 
 def objectives_for(problem: Problem, metric: Metric, harm: LeastHarm | None) -> list[Objective]:

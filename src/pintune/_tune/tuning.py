@@ -40,6 +40,7 @@ def tune(
     max_flips: int | str | None = None,
     max_drop: float | None = None,
     serve: Serve = None,
+    max_perplexity_rise: float | None = None,
 ) -> Result:
     """Change ``model`` in place so that ``learn`` holds, and ``keep`` goes on holding.
 
@@ -51,7 +52,7 @@ def tune(
         keep: Likewise, but those that don't hold now are left out and reported.
         params: Glob patterns over ``named_parameters()``. By default, all trainable parameters
             of a small model, and the feed-forward weights of the last block of a large one. For
-            ``Completions``, those that write to the stream in three early blocks.
+            ``Completions``, feed-forward weights of some early blocks.
         metric: ``"whitened"`` spares the directions that the kept inputs use. ``"euclidean"``
             measures a change by its plain length.
         holdout: Pins that the solver never sees, scored before and after.
@@ -70,13 +71,16 @@ def tune(
         confidence: Every fix ends with at least this probability, and a kept pin that has it keeps
             it. The pins that are returned remember it.
         reach: From 0, the least change, to 1, which learns the pattern behind the fixes and flips
-            the most other inputs. It is 0.5 for labels; other kinds get the least change.
+            the most other inputs. It is 0.5 for labels and for a causal model's completions; other
+            kinds get the least change.
         vary: ``vary(x)`` gives a harmless variation of a batch of fixes, or a list of them. The
             fixes should carry over to these. They are goals, and not pins.
         max_flips: How many of ``holdout`` may go from right to wrong, or a share such as ``"1%"``.
         max_drop: By how many points its score may fall. Past either, the call fails.
         serve: Runtimes in which the pins must hold too: ``"onnx"``, ``"onnx-int8"``, ``"int8"``,
             ``"int4"``, ``"bf16"``, or a function from a copy of the model to a callable on batches.
+        max_perplexity_rise: By how many percent a causal language model's perplexity on ordinary
+            text may rise. Past that, the call fails.
 
     Raises:
         TuningError: No solution was found, or none within the budget.
@@ -100,12 +104,13 @@ def tune(
         variations=None if vary is None else from_function(vary, as_sets(learn, "learn")),
         max_flips=max_flips,
         max_drop=max_drop,
+        max_perplexity_rise=max_perplexity_rise,
         runtimes=runtimes(serve),
     )
     result = solve(model, learn, keep, options, check=check)
     if result.patch:
         try:
-            if result.holdout and result.warning:
+            if (result.holdout or result.perplexity) and result.warning:
                 warnings.warn(result.warning, stacklevel=2)
             for caution in result.cautions:
                 warnings.warn(caution, Caution, stacklevel=2)

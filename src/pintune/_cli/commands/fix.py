@@ -122,6 +122,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="ordinary text to spare, and to measure perplexity on (default: the model's own)",
     )
+    language.add_argument(
+        "--max-perplexity-rise",
+        type=lambda text: flags.positive(text.removesuffix("%")),
+        metavar="PERCENT",
+        help="how far that perplexity may rise (past it, nothing is written)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

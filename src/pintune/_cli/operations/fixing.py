@@ -38,12 +38,12 @@ def fix(args: Namespace) -> tuple[Round, Findings]:
             )
         notes += task.review(given.learn)
         note(*notes)
-        measured = Measured(task, given, args.reference)
+        reference = None if args.reference is None else task.reference(args.reference)
+        measured = Measured(task, given)
 
-        solution = solve(model, given, measured.reference)
+        solution = solve(model, given, reference)
 
-        held = len(given.learn) + len(given.keep) + len(model.ledger.pins)
-        measures, warnings = measured.again(rounds, args.max_drop, held)
+        measures, warnings = measured.again(model, solution.result.perplexity)
         note(*warnings)
         notes += warnings
         step = replace(_round(model, given, solution), measures=measures)
@@ -97,7 +97,10 @@ def _read(model: Model, args: Namespace) -> Given:
     model.serve = served(args, model.ledger.serve)
     if args.train and model.task.why_no_training:
         raise ValueError(model.task.why_no_training)
-    for flag, value in {"--confidence": args.confidence, "--reach": args.reach}.items():
+    if args.max_perplexity_rise is not None and not model.task.writes_text:
+        raise ValueError("--max-perplexity-rise is for causal language models")
+    reach = None if model.task.writes_text else args.reach
+    for flag, value in {"--confidence": args.confidence, "--reach": reach}.items():
         if value and not model.task.probabilistic:
             raise ValueError(f"{flag} is for models that choose labels, and {model.name} does not")
     shapes = {key: p.shape for key, p in model.task.module.named_parameters()}

@@ -20,19 +20,6 @@ SHOWN = 600  # Characters of a text in the report.
 
 
 @dataclass(frozen=True)
-class Measurement:
-    """A number that ``fix`` takes before and after, and that the folder keeps under ``name``."""
-
-    name: str
-    title: str
-    take: Callable[[], float]
-    warn: Callable[[Sequence[Mapping[str, float]]], list[str]] = lambda rounds: []
-    """Notes, given each round's ``before`` and ``after``."""
-    reference: Any = None
-    """Inputs for the solver to spare."""
-
-
-@dataclass(frozen=True)
 class Score:
     """A field's own measure of the held-out rows, in points."""
 
@@ -70,6 +57,8 @@ class Task(ABC):
     """How many samples to encode at once where they need not all be in memory."""
     most_varied: ClassVar[int] = 0
     """How many fixes of a round get ``variations``."""
+    writes_text: ClassVar[bool] = False
+    """It has a perplexity, and ``--reach`` though it chooses no label."""
     runtimes: ClassVar[Sequence[str]] = tuple(NAMED)
     """What ``--serve`` may name."""
     exported: ClassVar[Sequence[str]] = ()
@@ -215,11 +204,9 @@ class Task(ABC):
         """What the user should know about their fixes."""
         return []
 
-    def measurement(self, learn: Sequence[Pin], reference: str | None) -> Measurement | None:
-        """``reference`` is the file of ``--reference``."""
-        if reference is not None:
-            raise ValueError("--reference is for language models")
-        return None
+    def reference(self, file: str) -> Any:
+        """The inputs in the file of ``--reference``, for the solver to spare."""
+        raise ValueError("--reference is for language models")
 
     def cell(self, sample: Sample, answer: Answer, text: str) -> str:
         """An answer in the report. It is escaped, unless it is a ``markupsafe.Markup``."""

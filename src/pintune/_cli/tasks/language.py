@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,20 +12,21 @@ from transformers.models.auto import modeling_auto as models
 from pintune._cli.formats import conversations
 from pintune._cli.formats.cells import as_cell, counted, is_blank, listed, loose, text_of
 from pintune._cli.formats.conversations import MESSAGES, TOOLS
+from pintune._cli.formats.foreign import explained
 from pintune._cli.formats.pins import Answer, Pin, Prediction, Sample
 from pintune._cli.formats.table import Names, Row, Table, preferring
-from pintune._cli.huggingface import perplexity
 from pintune._cli.huggingface.checkpoint import Checkpoint
-from pintune._cli.tasks.base import Measurement, located
+from pintune._cli.tasks.base import located
 from pintune._cli.tasks.generator import Completion, Generator
 from pintune._errors import RowError
-from pintune._language import corpus, decoding, settings
+from pintune._language import decoding, settings
 from pintune._language.completions import Completions
 from pintune._language.prompts import Encoded, Prompt, Tools
 
 # A sample's one input is named for how it reaches the model: as it is, or by the chat template.
 PLAIN, CHAT = "prompt", "message"
 RECORDED_TOKENS, RECORDED_REPLY = 8, 64
+MOST_REFERENCE_CHARACTERS = 2_000_000
 _TURNS = re.compile(r'\s*\[\s*\{\s*"(role|content)"')  # A conversation in another column.
 _UNPARSED = '"arguments": "'
 
@@ -50,10 +50,13 @@ class LanguageTask(Generator):
     auto = models.AutoModelForCausalLM
     noun = "language model"
     sample_type = Prompted
+    writes_text = True
     input_names = ({PLAIN}, {CHAT}, {MESSAGES}, {MESSAGES, TOOLS})
     caveats = (
         "Only greedy decoding of the pinned prompts is checked. Sampling, beam search and any "
         "other wording may give other answers.",
+        "An edit follows its subject into other prompts, also those that ask something else. Pin "
+        "what else must stay true of it, or lower --reach.",
     )
 
     @classmethod
@@ -94,7 +97,7 @@ class LanguageTask(Generator):
             for row, (sample, answer) in enumerate(zip(samples, answers, strict=True)):
                 with RowError.at(row):
                     tokens.append(self._tokens(self._encoded(sample), answer))
-            subjects = [answer.subject for answer in answers]
+            subjects = [answer.subject or ("" if recorded else None) for answer in answers]
             pins = Completions(self.processor, prompts, tokens, subjects, **options)
             pins._for(self.module)
         pins.recorded, pins._replies = recorded, MESSAGES in samples[0].inputs and not any(subjects)
@@ -146,17 +149,15 @@ class LanguageTask(Generator):
             "Start a completion with a space if it begins a new word"
         ]
 
-    def measurement(self, learn: Sequence[Pin], reference: str | None) -> Measurement:
-        for pin in learn:  # Refuses bad rows before the slow part.
-            self.pin_set([pin.sample], [cast(Completion, pin.answer)], pin.recorded)
-        if reference is None:
-            prompts = [pin.sample.texts[-1] for pin in learn]
-            spared, text = None, perplexity.own_text(self.module, self.processor, prompts)
-        else:
-            spared, text = perplexity.read_text(reference, self.reading.encoding, self.processor)
-        take = partial(corpus.perplexity, self.module, text)
-        title = "perplexity on ordinary text"
-        return Measurement("perplexity", title, take, perplexity.worry, spared)
+    def reference(self, file: str) -> list[str]:
+        with (
+            explained(f"cannot read {file} as text"),
+            Path(file).open(encoding=self.reading.encoding or "utf-8-sig") as text,
+        ):
+            lines = [own for own in text.read(MOST_REFERENCE_CHARACTERS).split("\n") if own.strip()]
+        if len(lines) < 2:
+            raise ValueError(f"{file}: the reference needs at least two lines of text")
+        return lines
 
     def cell(self, sample: Sample, answer: Answer, text: str) -> str:
         """Whether a completion starts with a space decides whether it is right."""

@@ -1,0 +1,170 @@
+"""Edit facts in a language model, with 100 other prompts pinned, beside two peers."""
+
+import json
+import sys
+import tempfile
+from functools import partial
+
+import editors
+import torch
+from common import Table, arguments, isolated, timed
+from texts import by_length
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import pintune as pt
+
+MODEL, PINS = "openai-community/gpt2", 100
+SCORED = 200  # Other prompts are scored for at most this many edits.
+ZSRE = {"prompt": "src", "target_new": "alt", "paraphrase_prompt": "rephrase", "subject": "subject"}
+
+
+def cases_of(data, name):
+    lines = (data / "text" / f"{name}.jsonl").read_text("utf-8").splitlines()
+    cases = [json.loads(line) for line in lines]
+    if name == "counterfact":
+        return cases
+    usable = (c for c in cases if c["alt"] and c["subject"] in c["src"] and c["alt"] != c["pred"])
+    return [{key: case[own] for key, own in ZSRE.items()} for case in usable]
+
+
+class Judge:
+    """Measures a model with plain transformers."""
+
+    def __init__(self, data, model=MODEL):
+        self.tokenizer = AutoTokenizer.from_pretrained(model, pad_token="<|endoftext|>")
+        lines = (data / "text" / "wikitext2_valid.txt").read_text("utf-8").splitlines(True)
+        ids = self.tokenizer("".join(lines[len(lines) // 2 :]), verbose=False)["input_ids"]
+        every = torch.tensor(ids).unfold(0, 128, 128)
+        self.held_out = every[torch.linspace(0, len(every) - 1, 16).long()]
+
+    def perplexity(self, model):
+        losses = [model(ids, labels=ids).loss for ids in self.held_out.split(4)]
+        return torch.stack(losses).mean().exp().item()
+
+    def says(self, model, prompts, tokens):
+        said = [""] * len(prompts)
+        for rows in by_length(torch.tensor([len(prompt) // 4 for prompt in prompts])):
+            own = [prompts[row] for row in rows]
+            batch = self.tokenizer(own, padding=True, padding_side="left", return_tensors="pt")
+            output = model.generate(**batch, do_sample=False, max_new_tokens=tokens, pad_token_id=0)
+            for row, ids in zip(rows, output[:, batch["input_ids"].shape[1] :], strict=True):
+                said[row] = self.tokenizer.decode(ids)
+        return said
+
+    def answered(self, model, prompts, cases):
+        """How many prompts get their case's new answer."""
+        wanted = [" " + case["target_new"] for case in cases]
+        longest = max(map(len, self.tokenizer(wanted)["input_ids"]))
+        return sum(map(str.startswith, self.says(model, prompts, longest), wanted))
+
+    def losses(self, model, texts):
+        """Of each continuation, per token."""
+        losses = torch.empty(len(texts))
+        for rows, found, wanted in editors.forced(model, texts):
+            each = torch.nn.functional.cross_entropy(found, wanted, reduction="none")
+            parts = each.split([len(texts[row][1]) for row in rows])
+            losses[rows] = torch.stack([part.mean() for part in parts])
+        return losses
+
+    def prefers(self, model, cases, prompt, one, other):
+        """The share of prompts after which target ``one`` is likelier per token than ``other``."""
+        encode = self.tokenizer.encode
+        first, second = (
+            self.losses(model, [(encode(c[prompt]), encode(" " + c[key])) for c in cases])
+            for key in (one, other)
+        )
+        return (first < second).float().mean().item()
+
+    def after_subjects(self, model, cases):
+        """The perplexity of 16 tokens of unrelated text that follow a mention of each subject."""
+        rests = self.held_out[:, 16:].reshape(-1, 16).tolist()
+        mentions = [self.tokenizer.encode(f"Yesterday, {case['subject']}") for case in cases]
+        return self.losses(model, [*zip(mentions, rests, strict=False)]).mean().exp().item()
+
+    @torch.no_grad()
+    def __call__(self, model, cases, pinned, old):
+        some = cases[:: max(1, len(cases) // SCORED)]
+        pairs = zip(some[7:] + some[:7], some, strict=True)
+        others = [other["prompt"].replace(other["subject"], c["subject"]) for other, c in pairs]
+        reworded = [case["paraphrase_prompt"] for case in some]
+        found = {
+            "edits that hold": self.answered(model, [case["prompt"] for case in cases], cases),
+            "pins broken": sum(map(str.__ne__, self.says(model, pinned, 1), old)),
+            "said": f"{self.answered(model, reworded, some) / len(some):.2f}",
+        }
+        if "target_true" in cases[0]:
+            new, true, prefers = "target_new", "target_true", partial(self.prefers, model, some)
+            found["paraphrase"] = f"{prefers('paraphrase_prompt', new, true):.2f}"
+            found["neighbours"] = f"{prefers('neighborhood_prompt', true, new):.2f}"
+        return found | {
+            "perplexity": f"{self.perplexity(model):.2f}",
+            "spills": f"{self.answered(model, others, some) / len(some):.2f}",
+            "after the subject": f"{self.after_subjects(model, some):,.0f}",
+        }
+
+
+class Pinned:
+    def __init__(self, model, tokenizer, pinned, subjects=True, **options):
+        self.model, self.tokenizer, self.subjects, self.options = (
+            model,
+            tokenizer,
+            subjects,
+            options,
+        )
+        self.pins = pt.Completions.record(model, tokenizer, pinned, max_new_tokens=1)
+
+    def __call__(self, prompts, completions, subjects):
+        subjects = subjects if self.subjects else None
+        learn = pt.Completions(self.tokenizer, prompts, completions, subjects)
+        result = pt.tune(self.model, learn, self.pins, **self.options)
+        self.pins = result.pins
+        print(result.summary().rpartition("\n")[0], file=sys.stderr)
+
+
+METHODS = {
+    "unedited": lambda *_: lambda *_: None,
+    "pintune": Pinned,
+    "pintune, without subjects": partial(Pinned, subjects=False),
+    "pintune, reach 0.1": partial(Pinned, reach=0.1),
+    "pintune, reach 0": partial(Pinned, reach=0),
+    "fine-tuning": editors.FineTuning,
+    "null-space editor": editors.NullSpace,
+}
+
+
+def run(name, args, first):
+    torch.manual_seed(0)
+    cases, each = cases_of(args.data, args.facts), args.edits
+    cases, pinned = cases[first:][: args.rounds * each], [case["prompt"] for case in cases[-PINS:]]
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    judge, seconds = Judge(args.data, args.model), 0.0
+    old, edit = judge.says(model, pinned, 1), METHODS[name](model, judge.tokenizer, pinned)
+    for start in range(0, len(cases), each):
+        own = [(c["prompt"], " " + c["target_new"], c["subject"]) for c in cases[start:][:each]]
+        seconds += timed(edit, *map(list, zip(*own, strict=True)))[1]
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return seconds, judge(AutoModelForCausalLM.from_pretrained(folder), cases, pinned, old)
+
+
+def main():
+    parser = arguments(__doc__, seeds=0)
+    parser.add_argument("--facts", choices=("counterfact", "zsre"), default="counterfact")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--edits", type=int, default=50, help="in each round")
+    parser.add_argument("--first", type=int, nargs="+", default=[0], help="cases to start from")
+    parser.add_argument("--method", choices=METHODS, action="append")
+    parser.add_argument("--untimed", action="store_true", help="on a machine that is busy")
+    args, table = parser.parse_args(), None
+    for first in args.first:
+        for name in args.method or ("unedited", "pintune", "fine-tuning", "null-space editor"):
+            (seconds, scores), peak = isolated(run, name, args, first)
+            cells = {"from case": first, "method": name, **scores, "memory": f"{peak:.1f} GB"}
+            cells |= {} if args.untimed else {"time": f"{seconds:.0f} s"}
+            table = table or Table(*cells)
+            table.row(*cells.values())
+
+
+if __name__ == "__main__":
+    main()

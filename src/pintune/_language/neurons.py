@@ -1,0 +1,124 @@
+"""Free some neurons of a feed-forward layer, and make each fire on one subject alone.
+
+A change to the layer's last matrix alone is linear in the layer's activations, so every token gets
+a share of it: about ``√(edits / neurons)`` of what a subject gets. A neuron has a threshold. Below
+it nothing gets through, however large the change. The price is what the neuron did before.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from pintune._jacobian.moments import Factor, Moments
+from pintune._model.parameters import feed_forward
+
+THRESHOLD = 0.62  # Of a detector that gives 1 for its subject, and 0 on average for other tokens.
+DRIVE = 8.0  # The neuron's input at its subject. For other tokens it is about −13.
+SILENT = -6.0  # A neuron with a lower mean input is an earlier edit's.
+RIDGE = 0.3  # In units of the median diagonal entry.
+FIRMNESS = 60.0  # The weight of a subject's placings, beside that of all other tokens.
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A feed-forward layer: the matrices that feed its neurons, and the one that they feed."""
+
+    readers: tuple[nn.Module, ...]
+    writer: nn.Module
+
+    @classmethod
+    def of(cls, block: nn.Module) -> "Layer | None":
+        """``None`` unless it is plain or gated. Experts and adapters are neither."""
+        matrices = set(feed_forward(block))
+        owners = [m for m in block.modules() if vars(m)["_parameters"].get("weight") in matrices]
+        plain = all(isinstance(m, nn.Linear) or type(m).__name__ == "Conv1D" for m in owners)
+        if not (plain and len(owners) == len(matrices) and len(owners) in (2, 3)):
+            return None
+        *readers, writer = sorted(owners, key=lambda module: _rows(module).shape[1])
+        stream, width = _rows(writer).shape
+        shapes = {tuple(_rows(reader).shape) for reader in readers}
+        fitting = shapes in ({(width, stream)}, {(2 * width, stream)}) and width > stream
+        return cls(tuple(readers), writer) if fitting else None
+
+    @property
+    def weights(self) -> list[nn.Parameter]:
+        return [module.get_parameter("weight") for module in (*self.readers, self.writer)]
+
+    @property
+    def values(self) -> Tensor:
+        """``(neurons, stream)``: what each neuron writes. It is a view of the weights."""
+        return _rows(self.writer).T
+
+    @property
+    def keys(self) -> list[tuple[Tensor, Tensor]]:
+        """Views of what each neuron reads, with its biases. A gated neuron reads twice."""
+        found: list[tuple[Tensor, Tensor]] = []
+        for reader in self.readers:
+            rows, bias, width = _rows(reader), getattr(reader, "bias", None), len(self.values)
+            bias = rows.new_zeros(len(rows)) if bias is None else bias.detach()
+            found += zip(rows.split(width), bias.split(width), strict=True)
+        return found
+
+    def least_used(self, inputs: Tensor, activations: Tensor, count: int) -> Tensor:
+        """Up to ``count`` neurons, by how much their output varies over some tokens.
+
+        One that is quiet on these may yet serve rare words, so all get half the usual variance.
+        """
+        variance = activations.var(0)
+        use = (variance + variance.median() / 2) * self.values.square().sum(1)
+        rows, bias = self.keys[0]
+        free = (rows @ inputs.mean(0) + bias > SILENT).nonzero()[:, 0]
+        return free[use[free].argsort()[:count]]
+
+    def free(self, neurons: Tensor, factor: Factor) -> None:
+        """Hand their work to the other neurons, by least squares.
+
+        With ``C`` the activations' second moment, of which ``factor`` has the inverse, and ``S``
+        these neurons, the least change that zeroes ``V[S]`` is ``−C⁻¹[:, S] C⁻¹[S, S]⁻¹ V[S]``.
+        """
+        values = self.values
+        chosen = nn.functional.one_hot(neurons, len(values)).to(values)
+        inverse = factor.times(factor.times(chosen), transpose=True)
+        values -= inverse.T @ torch.linalg.solve(inverse[:, neurons], values[neurons])
+        values[neurons] = 0
+
+    def wire(self, neurons: Tensor, detectors: Tensor, constant: Tensor) -> None:
+        """Make ``neurons`` fire where their ``detectors`` pass the threshold.
+
+        Both halves of a gated neuron read the same, so it doesn't matter which is the gate.
+        """
+        wanted = (detectors - THRESHOLD * constant) * (DRIVE / (1 - THRESHOLD))
+        for rows, bias in self.keys:
+            rows[neurons] = wanted - bias[neurons, None] * constant
+
+
+def detectors(
+    others: Tensor, examples: Sequence[tuple[Tensor, Tensor]], room: int
+) -> tuple[Tensor, Tensor]:
+    """Linear functions of a layer's inputs, by ridge regression against the tokens in ``others``.
+
+    Each of ``examples`` has inputs at which one is to give 1, and some at which it is to give 0.
+    Also returns the function that comes closest to 1 everywhere, which stands in for a bias.
+    """
+    width = others.shape[1]
+    moments = Moments(width, room)
+    moments.add(others)
+    factor = moments.factor(lambda diagonal: RIDGE * float(diagonal.median()))
+    assert factor is not None
+    found = []
+    for own, namesakes in examples:
+        x = factor.times(torch.cat([own, namesakes]))
+        wanted = (torch.arange(len(x)) < len(own)).to(x)
+        ridge = torch.eye(len(x)).to(x) * (width * len(own) / FIRMNESS)
+        detector = x.T @ torch.linalg.solve(x @ x.T + ridge, wanted)
+        found.append(detector / (x[: len(own)] @ detector).mean())
+    constant = factor.times(factor.times(others.mean(0, keepdim=True)), transpose=True)[0]
+    return factor.times(torch.stack(found), transpose=True), constant / (others @ constant).mean()
+
+
+def _rows(module: nn.Module) -> Tensor:
+    """``(outputs, inputs)``. GPT-2's ``Conv1D`` stores the transpose."""
+    weight = module.get_parameter("weight").data
+    return weight if isinstance(module, nn.Linear) else weight.T
