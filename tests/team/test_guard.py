@@ -14,6 +14,8 @@ SOLVED = "labels", "overlapping", "outputs", "by hand"
 FAULTS = {
     "bad option": "rehearse is a number",
     "bad params": "none",
+    "tune: bad option": "reach must be",
+    "tune: bad params": "none",
     "diverges": "diverged",
     "raises at the end": "a fault of its own",
 }

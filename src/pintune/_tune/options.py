@@ -13,6 +13,7 @@ from pintune._pins.base import Pins, as_sets
 from pintune._pins.confidence import require_probability
 from pintune._runtimes.served import Served
 from pintune._tune.holdout import allowed_flips
+from pintune._tune.link import Link
 from pintune._tune.variations import Variations
 
 METRICS = ("whitened", "euclidean")
@@ -30,7 +31,7 @@ class Options:
     replace: bool = False
     progress: bool | None = None
     memory: int = DEFAULT_BYTES
-    distributed: bool = False
+    distributed: bool | Link = False  # Or the link of a longer call, of which this is a part.
     runtimes: Sequence[Served] = ()  # Where the pins must hold, beside each set's own.
     # The solver's:
     metric: str = "whitened"

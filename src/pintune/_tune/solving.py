@@ -27,7 +27,7 @@ from pintune._solver.solve import Solver
 from pintune._solver.working import WorkingSet
 from pintune._tune.distributed import Processes, assembled
 from pintune._tune.holdout import Estimate, Perplexity, Survival
-from pintune._tune.link import LinkLost
+from pintune._tune.link import LinkLost, excused
 from pintune._tune.memo import recall, remember
 from pintune._tune.options import Options
 from pintune._tune.problem import Problem
@@ -40,7 +40,8 @@ UNCHANGED = "The model is unchanged."
 def solve(
     model: nn.Module, learn: Pins, keep: Pins, options: Options, *, check: bool = True
 ) -> Result:
-    problem = Problem(model, learn, keep, options)
+    with excused(options.distributed):
+        problem = Problem(model, learn, keep, options)
     try:
         with problem.undone_on_error():
             slack = _among_processes(problem)

@@ -11,6 +11,7 @@ from pintune._model.budget import DEFAULT_BYTES
 from pintune._model.calling import Forward
 from pintune._pins.base import Pins, as_sets
 from pintune._runtimes.serving import Serve, runtimes
+from pintune._tune.link import excused
 from pintune._tune.options import Options
 from pintune._tune.result import Result
 from pintune._tune.solving import solve
@@ -87,26 +88,27 @@ def tune(
             Its ``result`` names the pins at fault.
         ValueError: The input is malformed.
     """
-    options = Options(
-        params=params,
-        metric=metric,
-        holdout=holdout,
-        reference=reference,
-        replace=replace,
-        forward=forward,
-        progress=progress,
-        headroom=headroom,
-        shrink=shrink,
-        memory=memory,
-        distributed=distributed,
-        confidence=confidence,
-        reach=reach,
-        variations=None if vary is None else from_function(vary, as_sets(learn, "learn")),
-        max_flips=max_flips,
-        max_drop=max_drop,
-        max_perplexity_rise=max_perplexity_rise,
-        runtimes=runtimes(serve),
-    )
+    with excused(distributed):
+        options = Options(
+            params=params,
+            metric=metric,
+            holdout=holdout,
+            reference=reference,
+            replace=replace,
+            forward=forward,
+            progress=progress,
+            headroom=headroom,
+            shrink=shrink,
+            memory=memory,
+            distributed=distributed,
+            confidence=confidence,
+            reach=reach,
+            variations=None if vary is None else from_function(vary, as_sets(learn, "learn")),
+            max_flips=max_flips,
+            max_drop=max_drop,
+            max_perplexity_rise=max_perplexity_rise,
+            runtimes=runtimes(serve),
+        )
     result = solve(model, learn, keep, options, check=check)
     if result.patch:
         try:

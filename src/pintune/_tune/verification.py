@@ -18,6 +18,7 @@ from pintune._runtimes.base import Runtime
 from pintune._runtimes.serving import Serve, runtimes
 from pintune._tune.cautions import cautions
 from pintune._tune.distributed import assembled
+from pintune._tune.link import excused
 from pintune._tune.options import Options
 
 
@@ -54,10 +55,12 @@ def verify(
     ``serve``: those of ``tune``, or paths of ONNX files. The model is not changed.
     With ``distributed``, each rank of ``torch.distributed`` makes this call and runs a share.
     """
-    if pins is None:
-        raise ValueError("there are no pins to verify")
-    options = Options(forward=forward, progress=progress, distributed=distributed)
-    return check(model, pins, [None, *runtimes(serve, files=True)], options)
+    with excused(distributed):
+        if pins is None:
+            raise ValueError("there are no pins to verify")
+        options = Options(forward=forward, progress=progress, distributed=distributed)
+        sets, places = as_sets(pins, "pins"), [None, *runtimes(serve, files=True)]
+    return check(model, sets, places, options)
 
 
 def check(
