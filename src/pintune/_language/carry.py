@@ -37,7 +37,7 @@ FIRST_STEP, LAST_STEP, MOMENTUM = 2.2, 0.9, 0.5
 MOST_STEPS = 24
 HIGHEST_LEAD = 6.0  # In logits: what edits aim for at a reach of 1.
 KEPT_LEAD = 0.0  # And what a pin that names the same subject does.
-FLUENCY = 0.2  # The weight of the ordinary text after an answer.
+FLUENCY = 0.1  # The weight of the ordinary text after an answer, times the reach. It is 1 at most.
 CALM = 2  # A subject is done when it meets its aim in this many wordings in a row.
 FEWEST_TRIED, MOST_TRIED = 16, 100  # Wordings that the result is judged by.
 WEAKEST = 0.7  # In other contexts a neuron may fire less, so the descent damps it by up to this.
@@ -74,16 +74,13 @@ class Carrier:
         metric: Mapping[Layer, Whitener],
         wordings: Wordings,
         progress: Progress,
+        reach: float,
     ) -> None:
         self._call, self._budget, self._metric = runner.call, runner.budget, metric
-        self._wordings, self._progress = wordings, progress
+        self._wordings, self._progress, self._reach = wordings, progress, reach
 
     def carry(
-        self,
-        edits: Sequence[Edit],
-        pins: Sequence[Continued],
-        others: Sequence[list[int]],
-        reach: float,
+        self, edits: Sequence[Edit], pins: Sequence[Continued], others: Sequence[list[int]]
     ) -> list[Edit]:
         """Change the weights, sparing ``others``. Returns the edits that got a neuron."""
         subjects, layers = defaultdict(list), list(self._metric)
@@ -100,7 +97,7 @@ class Carrier:
             for i, own in enumerate([*subjects.values()][:room])
         ]
         if neurons := neurons and self._wired(neurons, others):
-            self._descend(neurons, HIGHEST_LEAD * reach)
+            self._descend(neurons)
         return [edit for neuron in neurons for edit in neuron.edits]
 
     def survival(self, edits: Sequence[Edit]) -> tuple[int, int]:
@@ -210,7 +207,7 @@ class Carrier:
             for layer in layers
         }
 
-    def _descend(self, neurons: Sequence[_Neuron], aim: float) -> None:
+    def _descend(self, neurons: Sequence[_Neuron]) -> None:
         """Each neuron takes steps of its own length along its own gradient, until it is done."""
         point = neurons[0].layer.values.new_zeros(len(neurons), neurons[0].layer.values.shape[1])
         speed, calm = torch.zeros_like(point), torch.zeros(len(neurons), dtype=torch.long)
@@ -220,7 +217,7 @@ class Carrier:
             if not active:
                 break
             self._progress.stage("carrying the edits", len(neurons), len(neurons) - len(active))
-            samples = [own for i in active for own in self._samples(i, neurons[i], number, aim)]
+            samples = [own for i in active for own in self._samples(i, neurons[i], number)]
             damping = WEAKEST + (1 - WEAKEST) * float(torch.rand((), generator=draw))
             work = partial(self._gradient, neurons, point * damping, samples)
             gradient, short = self._budget.fitting(work)
@@ -252,9 +249,9 @@ class Carrier:
             found[layer] = [neurons[i].index for i in own], values
         return found
 
-    def _samples(self, owner: int, neuron: _Neuron, number: int, aim: float) -> Iterator[_Sample]:
-        for edit in map(self._wordings.varied, neuron.edits):
-            sequel = self._wordings.sequel(edit)
+    def _samples(self, owner: int, neuron: _Neuron, number: int) -> Iterator[_Sample]:
+        for edit in (self._wordings.varied(own, self._reach) for own in neuron.edits):
+            sequel, aim = self._wordings.sequel(edit), HIGHEST_LEAD * self._reach
             yield _Sample(owner, (edit.prompt, edit.completion + sequel), len(edit.completion), aim)
         for i in range(2 * number, 2 * number + min(2, len(neuron.pins))):
             pin = neuron.pins[i % len(neuron.pins)]
@@ -275,7 +272,8 @@ class Carrier:
                 lead, logs = found.cpu().unbind(2)
                 answer = torch.arange(lead.shape[1]) < torch.tensor(answers)[:, None]
                 missed = (torch.tensor(aims)[:, None] - lead).where(answer, -math.inf)
-                loss = nn.functional.softplus(missed) - FLUENCY * logs.where(counted & ~answer, 0)
+                fluent = logs.where(counted & ~answer, 0) * min(1, FLUENCY / self._reach)
+                loss = nn.functional.softplus(missed) - fluent
                 gradient += torch.autograd.grad(loss.sum(), point)[0]
             short.scatter_reduce_(0, torch.tensor(owners), missed.amax(1).float(), "amax")
         return gradient, short

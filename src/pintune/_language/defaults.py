@@ -44,6 +44,8 @@ KEPT_WEIGHT = 10.0
 # yet tell the whole of it, and above them too few blocks are left to read what a neuron writes.
 FEW_NEURONS, MANY_NEURONS = (4, 5), (2, 3, 4, 5, 6, 7)
 MOSTLY = 0.8
+# Each neuron disturbs the text after its subject. Past this many, they share the same reach.
+FULL_REACH = 100
 DETECTOR_TOKENS = 1536  # Of ordinary text, and again of the pins, that a neuron learns to ignore.
 
 # A completion's tokens after its prompt's, the length of the prompt, and its template.
@@ -81,7 +83,7 @@ class LanguageDefaults(Defaults):
 
     def _spare(self, blocks: Sequence[nn.Module]) -> list[Layer]:
         """The layers that may give neurons."""
-        twelfths = MANY_NEURONS if self._named > 2 * FEW_EDITS else FEW_NEURONS
+        twelfths = MANY_NEURONS if self._named > FULL_REACH else FEW_NEURONS
         places = sorted({k * len(blocks) // 12 for k in twelfths} if self._named and blocks else ())
         return [layer for place in places if (layer := Layer.of(blocks[place]))]
 
@@ -155,8 +157,9 @@ class LanguageDefaults(Defaults):
         longest = decoding.context_length(runner.call.model) or math.inf
         wordings = Wordings(self._tokenizer, reference.spared, longest)
         whiteners = {layer: metric[layer.weights[-1]] for layer in layers}
-        carrier = Carrier(runner, whiteners, wordings, progress)
-        if not (carried := carrier.carry(edits, kept, others, reach)):
+        reach *= min(1, FULL_REACH / max(1, self._named))
+        carrier = Carrier(runner, whiteners, wordings, progress, reach)
+        if not (carried := carrier.carry(edits, kept, others)):
             return None
         remark = (
             f"; {len(carried):,} will follow their subjects into other wordings, "
@@ -186,7 +189,8 @@ class LanguageDefaults(Defaults):
         for ids, length, template in kept:
             if any(template):  # An earlier edit lives on the last token of its subject.
                 weights = [TEMPLATE_WEIGHT * (w == 0) for w in _weights(template[:length])]
-                weighted.append((ids[:length], weights))
+                end = max(i for i, weight in enumerate([1, *weights]) if weight) or 1
+                weighted.append((ids[:end], weights[:end]))
             else:
                 weighted.append((ids[:-1], [KEPT_WEIGHT] * (len(ids) - 1)))
         for ids, length, template in edits:

@@ -50,7 +50,7 @@ def _names(text: str, little: Callable[[str], bool]) -> Iterator[Span]:
         # A full stop ends the name too, unless it is an initial's.
         if name and goes_on and (". " not in gap or len(text[: name[1]].split()[-1]) < 4):
             name = name[0], word.end()
-        elif capital and not little(word[0]):
+        elif capital and not (_OPENS.search(text[: word.start()]) and little(word[0])):
             yield from [name] if name else ()
             name = word.span()
     yield from [name] if name else ()

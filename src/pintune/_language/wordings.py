@@ -12,7 +12,6 @@ SEQUEL = 3  # And after its answer.
 # The chances of a lead, of losing all before the subject, and for each other token, of being lost
 # and of having a word put in front of it.
 LED, CUT, LOST, ADDED = 0.7, 0.3, 0.2, 0.2
-SWAPPED = 0.25  # That of another last word.
 
 
 @dataclass(frozen=True)
@@ -70,10 +69,11 @@ class Wordings:
             return tuple(edit.subject)
         return self._tokenizer.decode(edit.subject).strip()
 
-    def varied(self, edit: Edit) -> Edit:
+    def varied(self, edit: Edit, reach: float = 0.5) -> Edit:
+        """The chance of another last word is half the ``reach``."""
         chance = self._random.random
         before = [] if chance() < CUT else self._noisy(edit.before)
-        last = [self._random.choice(self._words)] if chance() < SWAPPED else edit.after[-1:]
+        last = [self._random.choice(self._words)] if chance() < reach / 2 else edit.after[-1:]
         after = self._noisy(edit.after[:-1]) + last if edit.after else []
         return self._placed(edit, self.lead(LONGEST_LEAD) * (chance() < LED), before, after)
 

@@ -190,7 +190,7 @@ def _attempt(problem: Problem, slack: Tensor, reference: Any, reach: float | Non
         whiteners = {parameters[i]: whitener for i, whitener in metric.whiteners.items()}
         if _start(problem, whiteners, slack[pins] > 0, reference, reach):
             with widened(problem.model):
-                first = first.index_put((wanted,), wide.slack(wanted))
+                first = first.index_put((working.pins,), wide.slack(working.pins))
             working = WorkingSet(wide, wanted, first, goals, problem.budget.most_rows)
             working.start()
     elif reach is not None:
