@@ -68,7 +68,7 @@ class FineTuning(Peer):
     Each step replays 48 pins, the broken ones first. It ends when all hold, or after ``steps``.
     """
 
-    def __init__(self, *given, rate=3e-4, weight=2.0, steps=30):
+    def __init__(self, *given, rate=5e-4, weight=10.0, steps=30):
         super().__init__(*given)
         self.rate, self.weight, self.steps = rate, weight, steps
 
@@ -118,7 +118,7 @@ class NullSpace(Peer):
     """
 
     def __init__(
-        self, *given, twelfths=(1, 2, 3, 4, 5), ridge=10.0, steps=15, clamp=0.75, text=0.01
+        self, *given, twelfths=(1, 2, 3, 4, 5), ridge=10.0, steps=15, clamp=0.75, text=0.03
     ):
         super().__init__(*given, twelfths, 6144)
         self.ridge, self.steps, self.clamp, self.text_weight = ridge, steps, clamp, text

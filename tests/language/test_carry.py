@@ -126,10 +126,34 @@ def test_a_budget_on_perplexity_needs_text():
     with pytest.raises(ValueError, match="causal language model"):
         pt.tune(torch.nn.Linear(2, 2), pt.Labels(torch.eye(2), [0, 1]), max_perplexity_rise=1)
     model, learn = tiny.model("gpt2"), pt.Completions(tiny.tokenizer("gpt2"), ["Peru"], [" Lima"])
-    with pytest.warns(UserWarning, match="reference="), pytest.raises(ValueError, match="text"):
+    with pytest.raises(ValueError, match="text"):
         pt.tune(model, learn, forward=lambda m, batch: m(**batch), max_perplexity_rise=1)
+    with pytest.warns(UserWarning, match="reference="):
+        pt.tune(model, learn, forward=lambda m, batch: m(**batch))
     with pytest.raises(ValueError, match="in percent"):
         pt.tune(model, learn, max_perplexity_rise="1%")
+
+
+def test_a_call_that_changes_nothing_samples_nothing(monkeypatch):
+    model = tiny.model("gpt2")
+    keep = pt.Completions.record(model, tiny.tokenizer("gpt2"), PROMPTS, 1)
+    monkeypatch.delattr("pintune._language.corpus.sampled")
+    assert pt.tune(model, keep).perplexity is None
+
+
+def test_a_guessed_subject_is_no_part_of_the_pins_identity(tokenizer):
+    def fingerprint(subject):
+        return pt.Completions(tokenizer, ["Lyon is in"], [" Peru"], subject)._fingerprint()
+
+    assert fingerprint(None) == fingerprint([""]) != fingerprint(["Lyon"])
+
+
+def test_an_edit_may_fill_the_context():
+    model, tokenizer = tiny.model("gpt2"), tiny.tokenizer("gpt2")
+    prompt = "Peru"
+    while len(tokenizer.encode(prompt + " a Oslo")) <= model.config.n_positions:
+        prompt += " a"
+    assert pt.tune(model, pt.Completions(tokenizer, [prompt], [" Oslo"], ["Peru"])).learned == 1
 
 
 def test_gpt2_carries_an_edit_to_other_wordings_and_keeps_a_pin_on_its_subject(tokenizer):
@@ -145,11 +169,12 @@ def test_gpt2_carries_an_edit_to_other_wordings_and_keeps_a_pin_on_its_subject(t
 
     before = said(others)
     learn = pt.Completions(tokenizer, ["The mother tongue of Danielle Darrieux is"], [" Korean"])
-    keep = pt.Completions.record(model, tokenizer, ["Danielle Darrieux was born in"], 1)
+    asked = ["was born in", "works as a", "died in", "is married to", "plays the", "lives in"]
+    keep = pt.Completions.record(model, tokenizer, [f"Danielle Darrieux {s}" for s in asked], 1)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         result = pt.tune(model, learn, keep)
-    assert result.kept == 1
+    assert result.kept == 6
     assert said(reworded) == [" Korean"] * 2
     assert said(others) == before
     assert abs(result.perplexity.rise) < 1

@@ -30,7 +30,7 @@ from pintune._progress import Progress
 
 PLACINGS = 5  # Of each subject, for its detector.
 MOST_FREED = 1 / 12  # Of a layer's neurons, in one call.
-FAMILIAR = 0.002  # A subject that ordinary text has more often than this is too common to change.
+FAMILIAR = 4  # A subject that ordinary text has more often than this is too common to change.
 LEAK = 0.01  # The most that a neuron may give for a usual token, beside its subject.
 # A step's length, in units of what the layer writes for a usual token. It falls to the last.
 FIRST_STEP, LAST_STEP, MOMENTUM = 2.2, 0.9, 0.5
@@ -80,9 +80,13 @@ class Carrier:
         self._wordings, self._progress, self._reach = wordings, progress, reach
 
     def carry(
-        self, edits: Sequence[Edit], pins: Sequence[Continued], others: Sequence[list[int]]
+        self,
+        edits: Sequence[Edit],
+        pins: Sequence[Continued],
+        text: Sequence[list[int]],
+        pinned: Sequence[list[int]],
     ) -> list[Edit]:
-        """Change the weights, sparing ``others``. Returns the edits that got a neuron."""
+        """Change the weights, sparing ``text`` and ``pinned``. Returns the edits with a neuron."""
         subjects, layers = defaultdict(list), list(self._metric)
         for edit in edits:
             subjects[self._wordings.name(edit)].append(edit)
@@ -96,7 +100,7 @@ class Carrier:
             _Neuron(own, endings[tuple(own[0].subject[-2:])], layers[i % len(layers)])
             for i, own in enumerate([*subjects.values()][:room])
         ]
-        if neurons := neurons and self._wired(neurons, others):
+        if neurons := neurons and self._wired(neurons, text, pinned):
             self._descend(neurons)
         return [edit for neuron in neurons for edit in neuron.edits]
 
@@ -113,7 +117,9 @@ class Carrier:
             right += int((margins[..., 0] > 0).all(1).sum())
         return len(texts), right
 
-    def _wired(self, neurons: Sequence[_Neuron], others: Sequence[list[int]]) -> list[_Neuron]:
+    def _wired(
+        self, neurons: Sequence[_Neuron], text: Sequence[list[int]], pinned: Sequence[list[int]]
+    ) -> list[_Neuron]:
         wordings, layers = self._wordings, [*dict.fromkeys(neuron.layer for neuron in neurons)]
         texts, sizes = [], []
         for neuron in neurons:
@@ -125,15 +131,20 @@ class Carrier:
             namesakes = wordings.namesakes(neuron.edits[0])
             texts += placed + namesakes
             sizes += [len(placed), len(namesakes)]
-        self._progress.stage("finding the subjects", len(texts) + len(others))
-        ordinary = self._budget.fitting(partial(self._states, layers, others))
+        if not texts:
+            return []
+        self._progress.stage("finding the subjects", len(texts) + len(text) + len(pinned))
+        ordinary = self._budget.fitting(partial(self._states, layers, text))
+        asked = self._budget.fitting(partial(self._states, layers, pinned))
         named = self._budget.fitting(partial(self._states, layers, texts, last=True))
         wired = []
         for layer in layers:
             parts = named[layer][0].split(sizes)
             own = [i for i, n in enumerate(neurons) if n.layer is layer and sizes[2 * i]]
             examples = [(parts[2 * i], parts[2 * i + 1]) for i in own]
-            wired += self._wire(layer, [neurons[i] for i in own], examples, *ordinary[layer])
+            wired += self._wire(
+                layer, [neurons[i] for i in own], examples, ordinary[layer], asked[layer]
+            )
         return wired
 
     def _wire(
@@ -141,13 +152,14 @@ class Carrier:
         layer: Layer,
         neurons: Sequence[_Neuron],
         examples: Sequence[tuple[Tensor, Tensor]],
-        inputs: Tensor,
-        activations: Tensor,
+        ordinary: tuple[Tensor, Tensor],
+        pinned: tuple[Tensor, Tensor],
     ) -> list[_Neuron]:
         if not neurons:
             return []
+        inputs, activations = map(torch.cat, zip(ordinary, pinned, strict=True))
         found, constant = detectors(inputs, examples, self._budget.jacobian)
-        rare = ((inputs @ found.T > THRESHOLD).float().mean(0) <= FAMILIAR).nonzero()[:, 0]
+        rare = ((ordinary[0] @ found.T > THRESHOLD).sum(0) <= FAMILIAR).nonzero()[:, 0]
         indices = layer.least_used(inputs, activations, len(rare))
         if not len(indices):
             return []

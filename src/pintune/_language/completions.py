@@ -1,7 +1,9 @@
 """Pins on what a language model says."""
 
+import copy
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -130,6 +132,14 @@ class Completions(forcing.TeacherForcing, Said):
     @classmethod
     def _restore(cls, inputs: Inputs, y: Tensor, **given: Any) -> "Completions":
         return cls._bare(inputs, y, **given)
+
+    def _fingerprint(self) -> str:
+        """Of the template, only a subject that the user gave counts. Saved guards rely on that."""
+        *leaves, marks = self._inputs.leaves
+        given = marks.clamp(max=1) * (marks != forcing.GUESSED).all(1, keepdim=True)
+        plain = copy.copy(self)
+        plain._inputs = replace(self._inputs, leaves=(*leaves, given))
+        return PinSet._fingerprint(plain)
 
     def _tokens(self, rows: Tensor) -> tuple[list[list[int]], list[list[int]]]:
         """The prompts and the completions of ``rows``."""

@@ -5,7 +5,6 @@ both lessen it, and both cost time that a few edits don't need.
 """
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -14,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pintune._errors import Caution
 from pintune._jacobian.metric import Metric, Whitener
 from pintune._language import corpus, decoding, forcing
 from pintune._language.carry import Carrier
@@ -47,6 +45,10 @@ MOSTLY = 0.8
 # Each neuron disturbs the text after its subject. Past this many, they share the same reach.
 FULL_REACH = 100
 DETECTOR_TOKENS = 1536  # Of ordinary text, and again of the pins, that a neuron learns to ignore.
+NO_TEXT = (
+    "no text can be sampled with forward= or without generate(), so nothing spares ordinary text "
+    "and its perplexity isn't measured; pass some as reference="
+)
 
 # A completion's tokens after its prompt's, the length of the prompt, and its template.
 Pinned = tuple[list[int], int, list[int]]
@@ -105,30 +107,31 @@ class LanguageDefaults(Defaults):
     def reference(self, evaluators: Evaluators, given: Any) -> Corpus:
         return Corpus.given(given, self._tokenizer, 2 * TEXT_TOKENS)
 
-    def usual_reference(self, evaluators: Evaluators, progress: Progress, mild: bool) -> Corpus:
+    def usual_reference(
+        self, evaluators: Evaluators, progress: Progress, mild: bool, measured: bool
+    ) -> Corpus:
         call, budget = evaluators.runner.call, evaluators.runner.budget
         if not decoding.decodes(call):
-            words = (
-                "no text can be sampled with forward= or without generate(), so nothing spares "
-                "ordinary text and its perplexity isn't measured; pass some as reference="
-            )
-            warnings.warn(words, Caution, stacklevel=2)
             return Corpus([], [])
         progress.stage("sampling text", 1)
         pins = draw(torch.arange(len(evaluators.lengths)), evaluators.lengths, 3 * TEXT_TOKENS)
         openings = [token for ids, _, _ in _texts(evaluators, pins) for token in ids[:-1]]
-        tokens = (
-            min(TEXT_TOKENS, self._effort(mild and bool(self._ready(call.model)))[1])
-            + MEASURED_TOKENS
+        spared, apart = (
+            self._effort(mild and bool(self._ready(call.model)))[1],
+            measured * MEASURED_TOKENS,
         )
+        tokens = min(TEXT_TOKENS, spared) + apart
 
         def sampled() -> list[list[int]]:
             rows = int(corpus.SAMPLING_ROWS * budget.share)
             return corpus.sampled(call.model, openings or [0], tokens, rows)
 
         text = budget.fitting(sampled)
-        measured = first(text, MEASURED_TOKENS)
-        return Corpus(text[len(measured) :], measured)
+        unseen = first(text, apart)
+        return Corpus(text[len(unseen) :], unseen)
+
+    def cautions(self, reference: Corpus) -> list[str]:
+        return [] if reference.spared else [NO_TEXT]
 
     def perplexity(self, evaluators: Evaluators, reference: Corpus) -> float | None:
         runner, text = evaluators.runner, reference.measured
@@ -153,19 +156,19 @@ class LanguageDefaults(Defaults):
         kept = [(ids[:n], ids[n:]) for ids, n, _ in _texts(evaluators, pins[holds])]
         others = first(reference.spared, DETECTOR_TOKENS)
         others += corpus.scrambled(first(others, DETECTOR_TOKENS // 2), runner.call.model)
-        others += [ids for ids, _, _ in _texts(evaluators, draw(pins, lengths, DETECTOR_TOKENS))]
+        pinned = [ids for ids, _, _ in _texts(evaluators, draw(pins, lengths, DETECTOR_TOKENS))]
         longest = decoding.context_length(runner.call.model) or math.inf
         wordings = Wordings(self._tokenizer, reference.spared, longest)
         whiteners = {layer: metric[layer.weights[-1]] for layer in layers}
         reach *= min(1, FULL_REACH / max(1, self._named))
         carrier = Carrier(runner, whiteners, wordings, progress, reach)
-        if not (carried := carrier.carry(edits, kept, others)):
+        if not (carried := carrier.carry(edits, kept, others, pinned)):
             return None
         remark = (
-            f"; {len(carried):,} will follow their subjects into other wordings, "
-            "and into other questions about them that have no pin"
+            f"; {len(carried):,} tied to their subjects, which may change the answers to other "
+            "questions about those"
         )
-        return Start(remark, *carrier.survival(carried))
+        return Start(remark, partial(carrier.survival, carried))
 
     def metric(
         self,

@@ -19,7 +19,8 @@ from pintune._language.leads import Leads, Tokens, leads, padded
 from pintune._model.calling import Caller
 
 CONTINUATION = "continuation"
-SUBJECT, WORDING, FRAME = range(3)  # A frame is what a tokenizer or a chat's template adds.
+# A frame is what a tokenizer or a chat's template adds. The last is wording around a mere guess.
+SUBJECT, WORDING, FRAME, GUESSED = range(4)
 
 Continued = tuple[list[int], list[int]]  # A prompt, and its completion.
 

@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from pintune._errors import Caution
-from pintune._language.forcing import FRAME, SUBJECT, WORDING
+from pintune._language.forcing import FRAME, GUESSED, SUBJECT, WORDING
 from pintune._language.spelling import spelt
 from pintune._language.subjects import subject_of
 
@@ -144,7 +144,8 @@ class Encoded:
         def mark(begin: int, end: int) -> int:
             if end > start and begin < stop:
                 return SUBJECT
-            return WORDING if end > max(begin, first) and begin < last else FRAME
+            wording = WORDING if subject else GUESSED
+            return wording if end > max(begin, first) and begin < last else FRAME
 
         options = {"add_special_tokens": not self.chat, "return_offsets_mapping": True}
         return [mark(*span) for span in tokenizer(self.text, **options)["offset_mapping"]]

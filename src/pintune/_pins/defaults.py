@@ -1,6 +1,6 @@
 """What a call tunes, and what it takes a change to cost, unless the user says otherwise."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +23,8 @@ class Start:
     """What became of weights that were changed before the solver's first step."""
 
     remark: str
-    varied: int  # Variations of the fixes that played no part in it,
-    right: int  # and those that get their answer.
+    # How many variations of the fixes are tried on the model as it is, and how many are right.
+    survival: Callable[[], tuple[int, int]]
 
 
 class Defaults:
@@ -48,9 +48,15 @@ class Defaults:
         """Those that the solver's steps change. Any others are for ``start``."""
         return tuned
 
-    def usual_reference(self, evaluators: Evaluators, progress: Progress, mild: bool) -> Any:
-        """In place of a ``reference`` that the user didn't give."""
+    def usual_reference(
+        self, evaluators: Evaluators, progress: Progress, mild: bool, measured: bool
+    ) -> Any:
+        """In place of a ``reference`` that the user didn't give. Part may be ``measured`` on."""
         return None
+
+    def cautions(self, reference: Any) -> list[str]:
+        """What the usual reference lacks."""
+        return []
 
     def perplexity(self, evaluators: Evaluators, reference: Any) -> float | None:
         return None

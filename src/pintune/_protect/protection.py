@@ -15,7 +15,14 @@ from pintune._model.calling import Forward
 from pintune._pins.base import Pins, as_sets
 from pintune._protect.guarded import GuardedTraining
 from pintune._protect.listening import listen
-from pintune._protect.team import Team, require_all_ranks, unchanged, unwrapped
+from pintune._protect.team import (
+    Team,
+    hook_again,
+    inner_patterns,
+    require_all_ranks,
+    unchanged,
+    unwrapped,
+)
 from pintune._protect.watch import Diverged
 from pintune._tune.link import Link, LinkLost, excused
 from pintune._tune.options import Options
@@ -71,9 +78,13 @@ def protect(
     distributed = distributed or inner is not model
     with excused(distributed):
         require_all_ranks(model)
-        options = Options(params, forward, holdout, progress=progress, memory=memory)
+        options = Options(
+            inner_patterns(model, params), forward, holdout, progress=progress, memory=memory
+        )
         options = replace(options, rehearse=rehearse, resume=resume, distributed=distributed)
-        return Guard(inner, options, check=check, keep=keep)
+        guard = Guard(inner, options, check=check, keep=keep)
+    guard._wrapper = model
+    return guard
 
 
 class Guard:
@@ -88,6 +99,7 @@ class Guard:
     ) -> None:
         self.result: Result | None = None
         self._model, self._options, self._check = model, options, check
+        self._wrapper = model  # What the user trains.
         self._keep = as_sets(keep, "keep")
         self._training: GuardedTraining | None = None
         self._hook: RemovableHandle | None = None
@@ -195,4 +207,5 @@ class Guard:
             self._training = None
             if self.result is None or not self.result.ok:
                 training.problem.roll_back()
+            hook_again(self._wrapper)
             self._part()

@@ -4,6 +4,7 @@ The least change that mends the pins knows nothing of the new data. Where old an
 overlap, it simply moves their boundary back.
 """
 
+import copy
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +35,14 @@ class Recent:
         self._room = max(1, min(MOST_SAMPLES, MOST_BYTES // row))
         self._batches: deque[Inputs] = deque()
         self._count, self._deaf = 0, False
-        self.remove = model.register_forward_pre_hook(self, with_kwargs=True).remove
+        self._id = model.register_forward_pre_hook(self, with_kwargs=True).id
+        self._hooked = WeakSet([model])
+
+    def remove(self) -> None:
+        """From the model, and from the copies that were made of it meanwhile."""
+        for model in self._hooked:
+            model._forward_pre_hooks.pop(self._id, None)
+            model._forward_pre_hooks_with_kwargs.pop(self._id, None)
 
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
@@ -60,6 +69,10 @@ class Recent:
             self._count += len(batch)
             while self._count > self._room:
                 self._count -= len(self._batches.popleft())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        self._hooked.update([memo[id(self._model)]] if id(self._model) in memo else [])
+        return copy.copy(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the model gets a hook that does nothing, and needs no pintune."""

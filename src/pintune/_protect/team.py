@@ -4,7 +4,7 @@ Ranks that each did the guard's work would drift apart, since kernels and BatchN
 differ among them. So the leader does it, and sends the others what it changed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from pintune._model.precision import is_half
 from pintune._model.snapshot import Snapshot, tensors_of
 from pintune._protect.watch import Diverged
 from pintune._solver.outcome import Reason, Status
@@ -25,6 +26,27 @@ def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside ``DistributedDataParallel``, compiled or not. Any other is left as it is."""
     wrapper = getattr(model, "_orig_mod", model)
     return wrapper.module if isinstance(wrapper, DistributedDataParallel) else model
+
+
+def inner_patterns(
+    model: nn.Module, patterns: str | Iterable[str] | None
+) -> str | Iterable[str] | None:
+    """``params`` for the model inside a wrapper, if they were written for the wrapper."""
+    inner = unwrapped(model)
+    if patterns is None or inner is model or hasattr(inner, "module"):
+        return patterns
+    each = [patterns] if isinstance(patterns, str) else patterns
+    return [own.removeprefix("module.") if isinstance(own, str) else own for own in each]
+
+
+def hook_again(model: nn.Module) -> None:
+    """Solving in float32 gives half weights new gradient nodes, which a wrapper wouldn't average.
+
+    It makes a new reducer, as after unpickling.
+    """
+    wrapper = getattr(model, "_orig_mod", model)
+    if isinstance(wrapper, DistributedDataParallel) and is_half(wrapper):
+        wrapper.__setstate__(dict(vars(wrapper)))
 
 
 def require_all_ranks(model: nn.Module) -> None:

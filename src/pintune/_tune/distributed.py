@@ -7,7 +7,7 @@ the working set and takes the steps. Its weights go to the others before each sw
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import astuple
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,9 @@ class Processes(Protocol):
     ) -> None:
         """The leader does ``work`` on the pins bound first. All get its weights and its outcome."""
 
+    def from_leader(self, value: Any) -> Any:
+        """The leader's ``value``, which must suit JSON."""
+
 
 @contextmanager
 def assembled(distributed: bool | Link) -> Iterator[Processes]:
@@ -68,6 +71,9 @@ class OneProcess:
         self, work: Callable[[], None], parameters: Sequence[Tensor], history: list[Iteration]
     ) -> None:
         work()
+
+    def from_leader(self, value: Any) -> Any:
+        return value
 
 
 class Ranks:
@@ -117,6 +123,9 @@ class Ranks:
         if outcome:
             pins = torch.tensor(outcome["pins"], dtype=torch.long)
             raise Stuck(Reason(outcome["reason"]), pins, outcome["why"])
+
+    def from_leader(self, value: Any) -> Any:
+        return self._link.spread_json(value)
 
 
 class ShardedPins(BoundPins):

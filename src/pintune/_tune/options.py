@@ -40,6 +40,7 @@ class Options:
     reach: float | None = None
     variations: Variations | None = None
     shrink: bool = False
+    perplexity: bool = True  # Measure it, if the model has any.
     confirm: bool = True  # If not, the caller runs every pin on the whole model.
     # The guard's:
     rehearse: int | None = None

@@ -1,7 +1,6 @@
 """Solve a problem by Gauss-Newton steps, from the first look at the pins to commit or rollback."""
 
-import math
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +14,7 @@ from pintune._model.precision import is_half, rounded, widened
 from pintune._model.state import borrowed, read, write
 from pintune._pins.base import Pins
 from pintune._pins.clashes import equal_targets
+from pintune._pins.defaults import Start
 from pintune._pins.twins import with_twins
 from pintune._progress import Progress
 from pintune._solver.confirm import solve_and_confirm
@@ -32,6 +32,7 @@ from pintune._tune.memo import recall, remember
 from pintune._tune.options import Options
 from pintune._tune.problem import Problem
 from pintune._tune.reach import bind_variations, reach_of, require_within_reach
+from pintune._tune.reference import Reference
 from pintune._tune.result import Result, TuningError
 
 UNCHANGED = "The model is unchanged."
@@ -71,13 +72,8 @@ def _among_processes(problem: Problem) -> Tensor:
 
 def _tune(problem: Problem, processes: Processes) -> Tensor:
     """Returns the slack that the pins end with."""
-    bound, unseen, options = problem.bound, problem.unseen, problem.options
-    reference, half = options.reference, is_half(problem.model)
-    try:
-        if reference is not None:
-            reference = problem.defaults.reference(bound.evaluators, reference)
-    except ValueError as error:
-        raise ValueError(f"reference: {error}") from error
+    bound, unseen = problem.bound, problem.unseen
+    reference, half = Reference(problem), is_half(problem.model)
     with widened(problem.model):
         bound.evaluators.add_caches()
         if not half:
@@ -88,6 +84,7 @@ def _tune(problem: Problem, processes: Processes) -> Tensor:
     work = partial(_measured, problem, slack, reference)
     try:
         processes.lead(work, list(problem.tuned.values()), problem.history)
+        _share_findings(problem, processes)
     except Stuck as stuck:
         if stuck.reason is Reason.OVER_BUDGET:
             message = f"every pin could hold, but {stuck}. {UNCHANGED}"
@@ -100,6 +97,14 @@ def _tune(problem: Problem, processes: Processes) -> Tensor:
         raise TuningError(message, result) from None
     problem.score_holdout()
     return slack
+
+
+def _share_findings(problem: Problem, processes: Processes) -> None:
+    """So that every process reports what only the leader measured."""
+    measured = problem.perplexity and astuple(problem.perplexity)
+    found = processes.from_leader([measured, problem.remark, problem.cautions])
+    measured, problem.remark, problem.cautions = found
+    problem.perplexity = measured and Perplexity(*measured)
 
 
 def _first_slack(problem: Problem, half: bool) -> Tensor:
@@ -119,28 +124,13 @@ def _first_slack(problem: Problem, half: bool) -> Tensor:
     return slack
 
 
-def _measured(problem: Problem, slack: Tensor, reference: Any) -> None:
-    """``_minimise``, between two measurements of perplexity if the model has any."""
-    bound, defaults, budget = problem.bound, problem.defaults, problem.options.max_perplexity_rise
-    mild = reach_of(problem) is not None
-    if reference is None:
-        with widened(problem.model):
-            reference = defaults.usual_reference(bound.evaluators, bound.progress, mild)
-    before = defaults.perplexity(bound.evaluators, reference)
-    if before is None and budget is not None:
-        raise ValueError(
-            "max_perplexity_rise needs Completions of a causal language model, and text to measure "
-            "on: the model's own, or a reference with a second half"
-        )
+def _measured(problem: Problem, slack: Tensor, reference: Reference) -> None:
+    reference.require_measurable()
     _minimise(problem, slack, reference)
-    if before is not None:
-        after = defaults.perplexity(bound.evaluators, reference)
-        problem.perplexity = Perplexity(before, after or math.nan)
-        if excess := problem.perplexity.excess(budget):
-            raise Stuck(Reason.OVER_BUDGET, problem.wanted[:0], excess)
+    reference.measure_again()
 
 
-def _minimise(problem: Problem, slack: Tensor, reference: Any) -> None:
+def _minimise(problem: Problem, slack: Tensor, reference: Reference) -> None:
     """Brings ``slack`` up to date. The least change may succeed where a longer way fails."""
     reach = reach_of(problem)
     try:
@@ -154,12 +144,11 @@ def _minimise(problem: Problem, slack: Tensor, reference: Any) -> None:
         stuck.__traceback__ = None  # It holds the last Jacobian.
         problem.roll_back()
         problem.history.clear()
-        problem.survival = None
         _attempt(problem, slack, reference, None)
         problem.remark = "; only the least change could meet them, so it may not carry over"
 
 
-def _attempt(problem: Problem, slack: Tensor, reference: Any, reach: float | None) -> None:
+def _attempt(problem: Problem, slack: Tensor, reference: Reference, reach: float | None) -> None:
     bound, options, starts = problem.bound, problem.options, problem.defaults.starts
     tuned = list(problem.tuned.values())
     parameters = problem.defaults.stepped(problem.model, tuned, reach is not None)
@@ -173,7 +162,7 @@ def _attempt(problem: Problem, slack: Tensor, reference: Any, reach: float | Non
     working.start()
     if not (len(working.pins) or ((options.shrink or options.runtimes) and len(working.wanted))):
         return
-    pins = problem.wanted
+    pins, ordinary = problem.wanted, reference.inputs
     fixes = pins[slack[pins] <= 0]
     seen, unseen = bind_variations(problem, fixes)
     with widened(problem.model):
@@ -181,14 +170,14 @@ def _attempt(problem: Problem, slack: Tensor, reference: Any, reach: float | Non
         tape, metric = Tape.of(parameters, close=bool(working.goals.banded.any())), Metric()
         if options.metric == "whitened":
             measure, holds = problem.defaults.metric, working.slack > 0
-            given = parameters, bound.evaluators, pins, holds[pins], reference, bound.progress
+            given = parameters, bound.evaluators, pins, holds[pins], ordinary, bound.progress
             metric = problem.budget.fitting(partial(measure, *given, reach is not None))
         seen.evaluators.add_caches()
         seen.evaluators.hasten()
-    harm = None
+    harm = start = None
     if reach is not None and starts:
         whiteners = {parameters[i]: whitener for i, whitener in metric.whiteners.items()}
-        if _start(problem, whiteners, slack[pins] > 0, reference, reach):
+        if start := _start(problem, whiteners, slack[pins] > 0, ordinary, reach):
             with widened(problem.model):
                 first = first.index_put((working.pins,), wide.slack(working.pins))
             working = WorkingSet(wide, wanted, first, goals, problem.budget.most_rows)
@@ -208,24 +197,29 @@ def _attempt(problem: Problem, slack: Tensor, reference: Any, reach: float | Non
         wide.slack(working.pins)  # Their odds may be those of a step that was not taken.
     if harm and harm.withheld is not None:
         problem.estimate = Estimate(len(harm.withheld), int(harm.withheld.sum()))
+    if start:
+        with widened(problem.model):
+            varied, right = start.survival()
+        problem.survival = Survival(varied, right) if varied else None
     if len(unseen):
         bound.progress.stage("running unseen variations", len(unseen))
         slack = unseen.slack(torch.arange(len(unseen)), unseen.native)
         problem.survival = Survival(len(unseen), int((slack > 0).sum()))
 
 
-def _start(problem: Problem, metric: Any, holds: Tensor, reference: Any, reach: float) -> bool:
-    """Let the kind of pin change the weights first. False if it didn't."""
+def _start(
+    problem: Problem, metric: Any, holds: Tensor, reference: Any, reach: float
+) -> Start | None:
+    """Let the kind of pin change the weights first, if it knows how."""
     bound, tuned = problem.bound, list(problem.tuned.values())
     given = metric, bound.evaluators, problem.wanted, holds, reference, bound.progress, reach
     with widened(problem.model):
         if not (start := problem.defaults.start(*given)):
-            return False
+            return None
         point = read(tuned)
     write(tuned, rounded(point, tuned))
     problem.remark = start.remark
-    problem.survival = Survival(start.varied, start.right) if start.varied else None
-    return True
+    return start
 
 
 def objectives_for(problem: Problem, metric: Metric, harm: LeastHarm | None) -> list[Objective]:
