@@ -10,7 +10,7 @@ from tests.cli.kit import run, write
 from tests.team.kit import launch, torchrun
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
-SOLVED = "labels", "overlapping", "outputs", "by hand"
+SOLVED = "labels", "overlapping", "outputs", "by hand", "wrapper's names", "bfloat16"
 FAULTS = {
     "bad option": "rehearse is a number",
     "bad params": "none",
@@ -46,8 +46,9 @@ def test_the_new_classes_are_learnt(two, case):
     assert two[case][1]["new"] > 0.85
 
 
-def test_broken_pins_are_repaired_for_all(two):
-    assert two["overlapping"][1]["steps"] > 0
+@pytest.mark.parametrize("case", ["overlapping", "bfloat16"])
+def test_broken_pins_are_repaired_for_all(two, case):
+    assert two[case][1]["steps"] > 0
 
 
 def test_sharing_out_the_batches_of_fix_changes_only_rounding(two):

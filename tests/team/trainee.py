@@ -16,7 +16,7 @@ import pintune as pt
 from pintune._files import digest
 from pintune._protect.training import train
 from pintune._tune.options import Options
-from tests.protect.kit import accuracy, blobs, right, scene
+from tests.protect.kit import accuracy, blobs, fit, right, scene
 
 folder, rank, report = Path(sys.argv[1]), int(os.environ["RANK"]), {}
 dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=int(sys.argv[2]))
@@ -31,6 +31,8 @@ def protected(case, model, keep, x, y):
         x = x.lerp(keep.x.repeat(5, 1), 0.8)
     keep = {"other pins": keep[1:], "bad pins": pt.Labels(keep.x[:1], [9])}.get(fault, keep)
     options = {"bad option": {"rehearse": -1}, "bad params": {"params": "none"}}.get(fault, {})
+    if case == "wrapper's names":
+        options = {"params": "module.*"}
     wrapped, optimizer = DistributedDataParallel(model), torch.optim.Adam(model.parameters(), 0.01)
     with pt.protect(wrapped, keep, holdout=pt.Labels(*blobs([0, 3], 100)), **options) as guard:
         for step in range(60):
@@ -57,6 +59,20 @@ def protected(case, model, keep, x, y):
     result = guard.result
     seen = {"holds": bool(holds), "steps": len(result.history), "holdout": str(result.holdout)}
     return seen | {"in block": in_block, "new": float(accuracy(model, [3, 4, 5]))}
+
+
+def in_half(case, model, keep, x, y):
+    """Training goes on after a block whose pins needed repair, so gradients must be averaged."""
+    model, x = model.bfloat16(), x.lerp(keep.x.repeat(5, 1), 0.8).bfloat16()[rank::2]
+    keep, wrapped = pt.Labels.record(model, keep.x.bfloat16()), DistributedDataParallel(model)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    with pt.protect(wrapped, keep) as guard:
+        fit(wrapped, optimizer, x, y[rank::2], 60, guard)
+    holds = right(model, keep.x, keep.y).all()
+    optimizer.zero_grad()
+    cross_entropy(wrapped(x), y[rank::2]).backward()
+    gradients = digest({name: p.grad for name, p in model.named_parameters()})
+    return {"holds": bool(holds), "steps": len(guard.result.history), "gradients": gradients}
 
 
 def with_trainer(case, model, keep, x, y):
@@ -101,7 +117,7 @@ def attempt(case):
     torch.manual_seed(0)
     model, keep, new = scene(nn.BatchNorm1d(32))
     before = digest(model.state_dict())
-    calls = {"trainer": with_trainer, "fix": trained, "tune:": tuned}
+    calls = {"trainer": with_trainer, "fix": trained, "tune:": tuned, "bfloat16": in_half}
     try:
         outcome = calls.get(case.split()[0], protected)(case, model, keep, *new)
     except pt.TuningError as error:
