@@ -182,3 +182,12 @@ def test_gpt2_carries_an_edit_to_other_wordings_and_keeps_a_pin_on_its_subject(t
     more = pt.Completions(tokenizer, ["Ferrari F40, developed by"], [" Microsoft"])
     pt.tune(model, more, reference=TEXT * 20)
     assert said(reworded) == [" Korean"] * 2
+
+
+def test_a_subject_that_is_the_first_token_costs_ordinary_text_nothing(tokenizer):
+    model = transformers.AutoModelForCausalLM.from_pretrained(download("openai-community/gpt2"))
+    others = ["France, in", "Yesterday, in", "However, in"]
+    before = [tiny.says(model, tokenizer, prompt, 1) for prompt in others]
+    result = pt.tune(model, pt.Completions(tokenizer, ["Japan, in"], [" Antarctica"]))
+    assert abs(result.perplexity.rise) < 0.5
+    assert [tiny.says(model, tokenizer, prompt, 1) for prompt in others] == before

@@ -20,6 +20,8 @@ def least_change(model, learn, keep=None, **options):
     """``tune`` with the objective of the release. Every case goes through here."""
     if "reach" in inspect.signature(pt.tune).parameters:
         options["reach"] = 0
+        if isinstance(learn, pt.Completions):
+            options["reference"] = options["reference"] * 2  # The second half is only measured.
     return pt.tune(model, learn, keep, **options)
 
 

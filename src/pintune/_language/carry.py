@@ -88,8 +88,9 @@ class Carrier:
     ) -> list[Edit]:
         """Change the weights, sparing ``text`` and ``pinned``. Returns the edits with a neuron."""
         subjects, layers = defaultdict(list), list(self._metric)
+        edits = [*edits, *filter(None, (edit.extended for edit in edits))]
         for edit in edits:
-            subjects[self._wordings.name(edit)].append(edit)
+            subjects[self._wordings.name(edit), edit.led].append(edit)
         endings: dict[Any, list[Continued]] = {tuple(edit.subject[-2:]): [] for edit in edits}
         for pin in pins:
             ids = pin[0] + pin[1]
@@ -102,7 +103,7 @@ class Carrier:
         ]
         if neurons := neurons and self._wired(neurons, text, pinned):
             self._descend(neurons)
-        return [edit for neuron in neurons for edit in neuron.edits]
+        return [edit for neuron in neurons for edit in neuron.edits if edit.led]
 
     def survival(self, edits: Sequence[Edit]) -> tuple[int, int]:
         """How many new wordings were tried, and how many of them get their answer."""
@@ -126,8 +127,7 @@ class Carrier:
             placed = [
                 p.named for edit in neuron.edits[:3] for p in wordings.placings(edit, PLACINGS)
             ]
-            # A first token draws attention whatever it is, and looks like any other first token.
-            placed = [ids for ids in placed if len(ids) > 1]
+            placed = [ids for ids in placed if len(ids) > 1]  # See `Edit.extended`.
             namesakes = wordings.namesakes(neuron.edits[0])
             texts += placed + namesakes
             sizes += [len(placed), len(namesakes)]

@@ -9,6 +9,7 @@ from pintune._language.forcing import FRAME, SUBJECT
 
 LONGEST_LEAD = 4  # Tokens before a prompt, where the whole model has to run on them.
 SEQUEL = 3  # And after its answer.
+OPENERS = 16  # Other first tokens, that a subject at the very start is told from.
 # The chances of a lead, of losing all before the subject, and for each other token, of being lost
 # and of having a word put in front of it.
 LED, CUT, LOST, ADDED = 0.7, 0.3, 0.2, 0.2
@@ -24,6 +25,7 @@ class Edit:
     after: list[int]
     closing: list[int]
     completion: list[int]
+    led: bool = True  # Whether other wordings may put text before it.
 
     @classmethod
     def of(cls, prompt: list[int], completion: list[int], marks: Sequence[int]) -> "Edit | None":
@@ -43,6 +45,16 @@ class Edit:
     def named(self) -> list[int]:
         """The prompt up to the last token of its subject."""
         return self.opening + self.before + self.subject
+
+    @property
+    def extended(self) -> "Edit | None":
+        """With the next token in its subject, if that is a text's first token and no more.
+
+        A first token draws attention whatever it is, and looks like any other first token.
+        """
+        if len(self.named) > 1 or not self.after:
+            return None
+        return replace(self, subject=self.subject + self.after[:1], after=self.after[1:], led=False)
 
     @property
     def prompt(self) -> list[int]:
@@ -75,7 +87,9 @@ class Wordings:
         before = [] if chance() < CUT else self._noisy(edit.before)
         last = [self._random.choice(self._words)] if chance() < reach / 2 else edit.after[-1:]
         after = self._noisy(edit.after[:-1]) + last if edit.after else []
-        return self._placed(edit, self.lead(LONGEST_LEAD) * (chance() < LED), before, after)
+        alone = len(edit.opening + before + edit.subject) == 1
+        lead = self.lead(LONGEST_LEAD) * (chance() < LED or alone)
+        return self._placed(edit, lead, before, after)
 
     def placings(self, edit: Edit, count: int) -> list[Edit]:
         """The subject where it is, at the start, and then after ordinary text."""
@@ -86,6 +100,9 @@ class Wordings:
         """The end of the subject, after another beginning."""
         kept = (1, 2, 3)[: (len(edit.subject) + 1) // 2] if edit.subject[1:] else ()
         lead = ([*self.lead(2), self._random.choice(self._names)] for _ in kept)
+        if not edit.led:
+            names = self._random.choices(self._names, k=OPENERS)
+            return [self._spelt([name], "")[:1] + edit.subject[-1:] for name in names]
         return [edit.opening + own + edit.subject[-k:] for own, k in zip(lead, kept, strict=True)]
 
     def sequel(self, edit: Edit) -> list[int]:
@@ -94,7 +111,7 @@ class Wordings:
         return self._random.choice(self._sequels)[: int(min(room, SEQUEL))]
 
     def _placed(self, edit: Edit, lead: list[int], before: list[int], after: list[int]) -> Edit:
-        subject = edit.subject
+        subject, lead = edit.subject, lead * edit.led
         if lead and before:
             before = self._spelt(before, " ")
         elif not before and (lead or edit.before):
