@@ -115,7 +115,7 @@ class LanguageDefaults(Defaults):
             return Corpus([], [])
         progress.stage("sampling text", 1)
         pins = draw(torch.arange(len(evaluators.lengths)), evaluators.lengths, 3 * TEXT_TOKENS)
-        openings = [token for ids, _, _ in _texts(evaluators, pins) for token in ids[:-1]]
+        openings = _openings([*_texts(evaluators, pins)])
         spared, apart = (
             self._effort(mild and bool(self._ready(call.model)))[1],
             measured * MEASURED_TOKENS,
@@ -255,6 +255,13 @@ class DecoderDefaults(WithoutReference):
             else feed_forward(blocks[-1])
         )
         return ({p for p in chosen if p.ndim > 1} & trainable) or trainable
+
+
+def _openings(texts: Sequence[Pinned]) -> list[int]:
+    """First tokens for ordinary text. One from a subject would make it a text about that."""
+    edits = (Edit.of(ids[:length], ids[length:], marks) for ids, length, marks in texts)
+    named = {token for edit in edits if edit for token in edit.subject}
+    return [token for ids, _, _ in texts for token in ids[:-1] if token not in named]
 
 
 def _weights(template: list[int]) -> list[float]:
