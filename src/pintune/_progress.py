@@ -1,8 +1,32 @@
 """A progress bar for long work."""
 
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
+
+LOG_SECONDS = 30.0
+_logs: list[Callable[[str], None]] = []
+
+
+@contextmanager
+def logged(write: Callable[[str], None]) -> Iterator[None]:
+    """Where a bar is hidden for want of a terminal, ``write`` a line now and then instead."""
+    began = last = time.monotonic()
+
+    def log(text: str) -> None:
+        nonlocal last
+        if (now := time.monotonic()) - last >= LOG_SECONDS:
+            last = now
+            write(f"{text}, after {now - began:.0f} s")
+
+    _logs.append(log)
+    try:
+        yield
+    finally:
+        _logs.remove(log)
 
 
 class Progress:
@@ -20,6 +44,8 @@ class Progress:
             miniters=0,
             bar_format="{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}]",
         )
+        self._logs = _logs if show is None and self._bar.disable else []
+        self._stage, self._done = "", 0
 
     def __enter__(self) -> "Progress":
         return self
@@ -31,7 +57,11 @@ class Progress:
         self._bar.set_description_str(name, refresh=False)
         self._bar.total, self._bar.n = total, done
         self._bar.last_print_n = done
-        self._bar.update(0)
+        self._stage, self._done = name, done
+        self.advance(0)
 
     def advance(self, count: int) -> None:
         self._bar.update(count)
+        self._done += count
+        for log in self._logs:
+            log(f"{self._stage}: {self._done:,} of {self._bar.total or 0:,}")

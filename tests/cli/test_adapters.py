@@ -71,3 +71,22 @@ def test_an_image_adapter_takes_its_processor_from_the_base(here):
     run("fix", "adapter", "--learn", "fixes", "--out", "v")
     assert run("predict", "v", "fixes").predictions == labels
     assert not Path("v/model.safetensors").exists()
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_may_bring_added_tokens(base):
+    import peft
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(base)
+    tokenizer.add_tokens(["zz"])
+    model.resize_token_embeddings(len(tokenizer))
+    config = peft.LoraConfig(task_type="SEQ_CLS", r=4, target_modules=["query", "value"])
+    peft.get_peft_model(model, config).save_pretrained("adapter")
+    tokenizer.save_pretrained("adapter")
+    inputs = ["zz ba", "be zz zz"]
+    wanted = [1 - y for y in plain_classes("adapter", inputs)]
+    learn = write("l.csv", "text,label", zip(inputs, wanted, strict=True))
+    run("fix", "adapter", "--learn", learn, "--out", "v")
+    assert plain_classes("v", inputs) == wanted

@@ -4,6 +4,7 @@ import argparse
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pintune._runtimes.names import NAMED, require_installed
 from pintune._tune.holdout import allowed_flips
@@ -22,6 +23,21 @@ def whole(text: str) -> int:
     if not 0 <= int(text) < 2**63:
         raise argparse.ArgumentTypeError(f"must be zero or more, not {text}")
     return int(text)
+
+
+def count(text: str) -> int:
+    if not 0 < int(text) < 2**63:
+        raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
+    return int(text)
+
+
+class Once(argparse.Action):
+    """For a flag that names one file or column. argparse would drop all but the last."""
+
+    def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(args, self.dest) not in (None, value):
+            raise argparse.ArgumentError(self, "may be given only once")
+        setattr(args, self.dest, value)
 
 
 def add_budget(parser: argparse.ArgumentParser, title: str) -> None:
@@ -115,7 +131,7 @@ def add_language(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
     )
     group.add_argument(
         "--tokens",
-        type=whole,
+        type=count,
         metavar="N",
         help="how many to record or show (default: 8, or 64 after messages)",
     )

@@ -5,10 +5,9 @@ import importlib
 import logging
 import os
 import pkgutil
-import signal
 import sys
-import threading
 import time
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,9 +15,11 @@ from contextlib import contextmanager
 from pintune import __version__
 from pintune._cli import commands
 from pintune._cli.console import note, say_json
+from pintune._cli.interrupts import interruptible
 from pintune._cli.operations.refusal import RefusedError
 from pintune._cli.store.pin_lines import pin_record
-from pintune._errors import Caution
+from pintune._errors import Caution, is_out_of_memory
+from pintune._progress import logged
 from pintune._tune.result import TuningError
 
 BROKEN, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
@@ -29,7 +30,7 @@ def build_parser() -> argparse.ArgumentParser:
         prog="pintune",
         description="Teach a trained model new samples while pinned samples keep their answers.",
         epilog="Exit status: 0 all pins hold, 1 pins broken, no solution or over budget, "
-        "2 bad input.",
+        "2 bad input or another error.",
     )
     parser.add_argument("--version", action="version", version=f"pintune {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -49,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     start = time.perf_counter()
     details: dict[str, object] = {}
     try:
-        with _terminable(), _quiet():
+        with interruptible(whole_process=argv is None), _quiet(), logged(note):
             code = args.run(args)
             sys.stdout.flush()
             return code
@@ -68,8 +69,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return PIPE_CLOSED
     except (ValueError, OSError) as error:
         status, message, code = "error", str(error), BAD_INPUT
-    except MemoryError:
+    except Exception as error:  # Python would exit with 1, which says that pins are broken.
         status, message, code = "error", "out of memory; try smaller files", BAD_INPUT
+        if not is_out_of_memory(error):
+            traceback.print_exc()
+            message = f"an unexpected error, which may be a fault of pintune's: {error!r}"
     except KeyboardInterrupt:
         status, message, code = "interrupted", "interrupted", INTERRUPTED
     note(message)
@@ -106,16 +110,3 @@ def _quiet() -> Iterator[None]:
 
 def _is_error(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR
-
-
-@contextmanager
-def _terminable() -> Iterator[None]:
-    """Take a polite kill for Ctrl-C, so that a half-written folder is cleared away."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

@@ -10,14 +10,21 @@ from pintune._cli.formats.cells import counted, quoted
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("table", metavar="TABLE", help="CSV, TSV, JSON Lines, Parquet or xlsx")
-    parser.add_argument("--target", required=True, metavar="COLUMN", help="the column to predict")
+    parser.add_argument(
+        "--target", required=True, action=flags.Once, metavar="COLUMN", help="the column to predict"
+    )
     flags.add_out(parser)
     flags.add_serve(parser)
     parser.add_argument("--task", choices=["classify", "regress"], help="inferred when clear")
     parser.add_argument(
         "--model", choices=["ode", "mlp"], default="ode", help="default: ode, a controlled ODE"
     )
-    parser.add_argument("--holdout", metavar="FILE", help="rows to measure the model on")
+    parser.add_argument(
+        "--na", choices=["class", "missing"], help="what a target such as NA is, if that is unclear"
+    )
+    parser.add_argument(
+        "--holdout", action=flags.Once, metavar="FILE", help="rows to measure the model on"
+    )
     parser.add_argument(
         "--tolerance",
         type=flags.positive,
@@ -27,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, what in [("--ignore", "to leave out"), ("--categorical", "whose values are names")]:
         about = f"a column {what}; repeat for more"
         parser.add_argument(flag, action="append", default=[], metavar="COLUMN", help=about)
-    parser.add_argument("--epochs", type=flags.whole, help="default: suits the number of rows")
+    parser.add_argument("--epochs", type=flags.count, help="default: suits the number of rows")
     parser.add_argument("--seed", type=flags.whole, default=0, help="default: 0")
     flags.add_json(parser)
     flags.add_dialect(parser)

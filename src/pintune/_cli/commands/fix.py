@@ -89,7 +89,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     training.add_argument(
         "--epochs",
-        type=flags.whole,
+        type=flags.count,
         metavar="N",
         help="passes over --learn (default: suits the model)",
     )
@@ -119,6 +119,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     language.add_argument(
         "--reference",
+        action=flags.Once,
         metavar="FILE",
         help="ordinary text to spare, and to measure perplexity on (default: the model's own)",
     )

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--predictions",
+        action=flags.Once,
         metavar="FILE",
         help="in place of a model: any server's answers to what pintune pins prints",
     )

@@ -12,6 +12,10 @@ _DECIMAL = re.compile(r"(-?\d+)[.,](\d+)")
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"})
 
 
+class Nested(str):
+    """A list or an object of a typed file, as JSON. It is no text of the user's."""
+
+
 def as_cell(value: object) -> Cell:
     """What a typed file (JSON, Parquet, xlsx) holds, as a cell."""
     if isinstance(value, float) and math.isnan(value):
@@ -19,7 +23,7 @@ def as_cell(value: object) -> Cell:
     if value is None or isinstance(value, Cell):
         return value
     if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return Nested(json.dumps(value, ensure_ascii=False, default=str))
     return str(value).removesuffix(" 00:00:00")  # a spreadsheet keeps a date as its midnight
 
 

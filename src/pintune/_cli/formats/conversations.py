@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from pintune._cli.formats.cells import Cell, folded, is_blank
+from pintune._cli.formats.cells import Cell, folded, is_blank, quoted
 from pintune._cli.formats.records import structured
 
 MESSAGES, TOOLS = "messages", "tools"
@@ -24,6 +24,14 @@ def conversation(cell: Cell, where: str) -> tuple[list[Message], Message | None]
     if not turns or turns[-1]["role"] in ("assistant", "system"):
         raise ValueError(f"{where}: the conversation has no turn of a user or a tool to answer")
     return turns, answer
+
+
+def reply(cell: Cell, where: str, column: str) -> Message:
+    """An answer in a column of its own, as a list of one message."""
+    turns = structured(cell, where, column)
+    if len(turns) != 1 or not _is_message(turns[0]) or _plain(turns[0])["role"] != "assistant":
+        raise ValueError(f"{where}: column {quoted(column)} must hold one turn of the assistant")
+    return _plain(turns[0])
 
 
 def tools(cell: Cell, where: str) -> list[Any]:

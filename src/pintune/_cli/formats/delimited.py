@@ -2,6 +2,7 @@
 
 import csv
 import io
+import warnings
 from collections.abc import Iterator
 from itertools import islice
 
@@ -16,15 +17,29 @@ def read_delimited(name: str, text: str, wanted: Wanted) -> tuple[list[Row], str
     """The rows that are not empty, and the separator."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     separator, padded = _layout(text, wanted)
+    lines = list(_rows(text, separator, quoting=csv.QUOTE_NONE)) if '"' in text else []
+    body = lines[best_header(lines, wanted)[1] :] if lines else []
+    even = len({len(cells) for _, cells in body}) == 1
+    # Much TSV is written with no quoting. A writer that quotes leaves no quote in a bare cell.
+    cells = (str(cell).lstrip() for _, own in body for cell in own)
+    if separator == "\t" and even and any(cell.find('"') > 0 for cell in cells):
+        return lines, separator
     try:
-        return list(_rows(text, separator, skipinitialspace=padded, strict=True)), separator
+        rows = list(_rows(text, separator, skipinitialspace=padded, strict=True))
     except csv.Error as error:
-        if separator == "\t":  # much TSV is written with no quoting, so a quote is plain text
-            return list(_rows(text, separator, quoting=csv.QUOTE_NONE)), separator
+        if separator == "\t":
+            return lines, separator
         raise ValueError(
             f'{name}, row {error}: a quote is not closed where its cell ends; write " inside '
             'a quoted cell as ""'
         ) from None
+    if even and len(rows) < len(lines):
+        warnings.warn(
+            f"{name}: quotes join its {len(lines):,} lines into {len(rows):,} rows. If each line "
+            'is a row, put quotes around each text that has one, and write that as ""',
+            stacklevel=1,
+        )
+    return rows, separator
 
 
 def _layout(text: str, wanted: Wanted) -> tuple[str, bool]:

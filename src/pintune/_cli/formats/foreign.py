@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pintune._errors import is_out_of_memory
+
 
 @contextmanager
 def explained(what: str, kind: type[Exception] = ValueError) -> Iterator[None]:
@@ -13,8 +15,10 @@ def explained(what: str, kind: type[Exception] = ValueError) -> Iterator[None]:
     """
     try:
         yield
-    except (ModuleNotFoundError, MemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, ModuleNotFoundError) or is_out_of_memory(error):
+            raise
         cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
-        raise kind(f"{what}: {cause.splitlines()[0]}") from error
+        first, *rest = filter(None, map(str.strip, cause.splitlines()))
+        detail = rest[:1] if first.endswith(":") else []
+        raise kind(" ".join([f"{what}:", first, *detail])) from error

@@ -1,5 +1,6 @@
 """Find the header among the first rows of a file, and the data below it."""
 
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
@@ -13,15 +14,15 @@ SEARCHED_ROWS = 50
 def best_header(rows: Sequence[Row], wanted: Wanted) -> tuple[tuple[int, int], int]:
     """The score and the position of the row that looks most like the header; the first of equals.
 
-    The score starts with the number of wanted columns that the row names.
+    The score is the number of wanted columns that the row names, and then its width, by which a
+    title that is the target's name loses.
     """
     columns = [{loose(name) for name in names} for names in (*wanted.required, *wanted.optional)]
 
     def score(cells: Sequence[Cell]) -> tuple[int, int]:
         present = {loose(cell) for cell in cells if len(text_of(cell)) < 1000}
         matches = sum(not names.isdisjoint(present) for names in columns)
-        words = sum(not name.isdecimal() for name in present if name)
-        return matches, words if wanted.others else 0
+        return matches, width(cells) if wanted.others else 0
 
     scores = [score(cells) for _, cells in islice(rows, SEARCHED_ROWS)]
     if not any(matches for matches, _ in scores):
@@ -46,6 +47,15 @@ def split_header(
     (matches, _), position = best_header(rows, wanted)
     if header or matches:
         top = rows[position][1]
+        full = [
+            n for n, cells in rows[:position] if sum(not is_blank(c) for c in cells) >= len(top)
+        ]
+        if matches and len(full) > 1 and len(top) > 1:
+            warnings.warn(
+                f"{name}: row {rows[position][0]} is taken for the header, and the {len(full)} "
+                "full rows above it are left out. If the file has no header, pass --no-header",
+                stacklevel=1,
+            )
         columns = [text_of(cell).strip() for cell in top[: width(top)]]
         body = [row for row in rows[position + 1 :] if row[1] != top or len(columns) == 1]
     else:

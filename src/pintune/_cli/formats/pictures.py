@@ -59,7 +59,21 @@ def load_picture(path: Path, where: str) -> "Image":
     from PIL import ImageOps
 
     with _opened(path, where) as image:
-        return ImageOps.exif_transpose(image).convert("RGB")
+        loss, picture = _loss(image), ImageOps.exif_transpose(image).convert("RGB")
+    if loss:  # Without the file's name, so that it is said once.
+        warnings.warn(f"some images {loss}, as in the pipelines of transformers", stacklevel=1)
+    return picture
+
+
+def _loss(image: "Image") -> str | None:
+    """What the model won't see of it."""
+    if image.mode.startswith(("I", "F")):
+        return "have more than 8 bits, and their values are cut to whole numbers from 0 to 255"
+    if getattr(image, "is_animated", False) and image.format != "MPO":  # A camera's preview.
+        return "have several frames, and only the first is read"
+    if image.has_transparency_data and min(image.convert("RGBA").getchannel("A").tobytes()) < 255:
+        return "are partly transparent, and the colours beneath are read instead"
+    return None
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Read a table from any supported file."""
 
-import codecs
 from pathlib import Path
 
 from pintune._cli.formats.delimited import read_delimited
@@ -59,9 +58,9 @@ def _located(name: str) -> tuple[Path, str | None]:
 def read_text(path: Path, reading: Reading) -> str:
     encoding = reading.encoding or "utf-8"
     try:
-        return codecs.decode(path.read_bytes(), encoding).removeprefix("\ufeff")
+        return path.read_bytes().decode(encoding).removeprefix("\ufeff")
     except LookupError:
-        raise ValueError(f"--encoding {encoding}: no such encoding") from None
+        raise ValueError(f"--encoding {encoding}: no such encoding of text") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(

@@ -1,6 +1,7 @@
 """Formats that name their own columns: JSON Lines and Parquet."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -59,13 +60,20 @@ def read_parquet(path: Path) -> tuple[list[str], list[Row]]:
             continue
         if column.type == pa.float32() or pa.types.is_decimal(column.type):
             column = column.cast(pa.string()).cast(pa.float64())  # 39.1, not 39.099998
-        names.append(name.strip())
-        columns.append([as_cell(_own_keys(value)) for value in column.to_pylist()])
+        try:
+            columns.append([as_cell(_plain(value)) for value in column.to_pylist()])
+            names.append(name.strip())
+        except UnicodeDecodeError:
+            warnings.warn(
+                f"{path}: left out {quoted(name)}, whose bytes aren't UTF-8", stacklevel=1
+            )
     return names, [row for row in enumerate(zip(*columns, strict=True), 1) if width(row[1])]
 
 
-def _own_keys(value: Any) -> Any:
-    """Parquet gives each object the keys of all the others in its column, as nulls."""
+def _plain(value: Any) -> Any:
+    """Some writers store texts as bytes. Each object has the keys of all the others, as nulls."""
+    if isinstance(value, bytes):
+        return value.decode()
     if isinstance(value, dict):
-        return {key: _own_keys(own) for key, own in value.items() if own is not None}
-    return [*map(_own_keys, value)] if isinstance(value, list) else value
+        return {key: _plain(own) for key, own in value.items() if own is not None}
+    return [*map(_plain, value)] if isinstance(value, list) else value

@@ -5,7 +5,16 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from pintune._cli.formats.cells import Cell, is_blank, listed, loose, quoted, text_of
+from pintune._cli.formats.cells import (
+    Cell,
+    Nested,
+    folded,
+    is_blank,
+    listed,
+    loose,
+    quoted,
+    text_of,
+)
 
 MOST_CHARACTERS = 1_000_000
 
@@ -88,9 +97,9 @@ class Table:
     def find(self, names: Names) -> int | None:
         """The position of the column that goes by one of ``names``."""
         for name in names:
-            found = [i for i, column in enumerate(self.columns) if column == name] or [
-                i for i, column in enumerate(self.columns) if loose(column) == loose(name)
-            ]
+            for form in (text_of, folded, loose):
+                if found := [i for i, own in enumerate(self.columns) if form(own) == form(name)]:
+                    break
             if len(found) > 1:
                 raise ValueError(
                     f"{self.name}: columns {found[0] + 1} and {found[1] + 1} are both called "
@@ -111,12 +120,15 @@ class Table:
     def where(self, number: int) -> str:
         return f"{self.name}, row {number}" if self.numbered else self.name
 
-    def text(self, row: Row, position: int) -> str:
-        """A cell that must hold a text."""
-        number, cells = row
-        text, blank = text_of(cells[position]), is_blank(cells[position])
-        if blank or len(text) > MOST_CHARACTERS:
-            problem = "is empty" if blank else f"has over {MOST_CHARACTERS:,} characters"
-            column = quoted(self.columns[position])
-            raise ValueError(f"{self.where(number)}: column {column} {problem}")
-        return text
+    def text(self, row: Row, position: int, *, nested: bool = False, blank: bool = False) -> str:
+        """A cell that must hold a text. It may be ``nested`` JSON, or ``blank``, only if told."""
+        number, cell = row[0], row[1][position]
+        if is_blank(cell) and not blank:
+            problem = "is empty"
+        elif isinstance(cell, Nested) and not nested:
+            problem = f"holds a list or an object, where a text belongs: {quoted(cell)}"
+        elif len(text_of(cell)) > MOST_CHARACTERS:
+            problem = f"has over {MOST_CHARACTERS:,} characters"
+        else:
+            return text_of(cell)
+        raise ValueError(f"{self.where(number)}: column {quoted(self.columns[position])} {problem}")

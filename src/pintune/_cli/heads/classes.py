@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pintune._cli.formats.cells import Cell, is_blank, is_missing, text_of
+from pintune._cli.formats.cells import Cell, folded, is_blank, is_missing, quoted, text_of
 from pintune._cli.formats.pins import Answer, Prediction
 from pintune._cli.formats.table import Reading, Table
 from pintune._cli.heads.base import Head
 from pintune._cli.heads.label_names import Label
 from pintune._pins.labels import Labels
+
+_BITS = {"0": False, "false": False, "1": True, "true": True}
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Classes(Head):
                 return None
             return self.labels.label(cell, table.where(number))
 
+        self.labels.require_clear((cells[position], table.where(n)) for n, cells in table.rows)
         return [answer(cells[position], number) for number, cells in table.rows]
 
     def translate(self, answer: Answer) -> Answer | None:
@@ -72,22 +75,54 @@ class Classes(Head):
 
 @dataclass(frozen=True)
 class MultiLabel(Head):
-    """Every class with a positive logit. A cell lists them, as ``a|b`` or a JSON array."""
+    """Every class with a positive logit. A cell lists them, or has a 0 or a 1 for each class."""
 
     names: tuple[str, ...]
 
     def answers(self, table: Table, position: int, reading: Reading) -> list[Answer | None]:
-        def answer(cell: Cell, number: int) -> Tags | None:
-            if is_blank(cell):
-                return None
-            parts = [text_of(cell)]
-            if not self.labels.matches(cell):
-                parts = [part.strip(" \"'") for part in re.split("[|;,]", parts[0].strip(" []"))]
-            where = table.where(number)
-            indices = {self.labels.label(part, where).index for part in parts if part}
-            return Tags(tuple(self.names[i] for i in sorted(indices)))
+        lists = [(self._parts(cells[position]), table.where(n)) for n, cells in table.rows]
+        cells = [own[position] for _, own in table.rows]
+        if self._are_vectors(lists, cells):
+            chosen = [{i for i, bit in enumerate(own) if _BITS[folded(bit)]} for own, _ in lists]
+        else:
+            self.labels.require_clear((part, where) for own, where in lists for part in own)
+            chosen = [
+                {self.labels.label(part, where).index for part in own} for own, where in lists
+            ]
+        return [
+            None if is_blank(cell) else Tags(tuple(self.names[i] for i in sorted(own)))
+            for cell, own in zip(cells, chosen, strict=True)
+        ]
 
-        return [answer(cells[position], number) for number, cells in table.rows]
+    def _parts(self, cell: Cell) -> list[str]:
+        if self.labels.matches(cell):
+            return [text_of(cell)]
+        inside = text_of(cell).strip(" []")
+        marks = "[|;,]" if re.search(r"[^\d\s.,]", inside) else r"[\s,]"  # NumPy prints no commas.
+        return [name for part in re.split(marks, inside) if (name := part.strip(" \"'"))]
+
+    def _are_vectors(self, lists: Sequence[tuple[list[str], str]], cells: Sequence[Cell]) -> bool:
+        """Whether a column has a 0 or a 1 for each class. No list of classes repeats one."""
+        filled = [
+            (own, where, cell) for (own, where), cell in zip(lists, cells, strict=True) if own
+        ]
+        bits = [row for row in filled if all(folded(part) in _BITS for part in row[0])]
+        whole = len(bits) == len(filled) and {len(own) for own, *_ in bits} == {len(self.names)}
+        for own, where, cell in bits:
+            if len(set(map(folded, own))) < len(own) or not all(map(str.isdecimal, own)):
+                if whole:
+                    return True
+                if len(own) > 1:
+                    raise ValueError(
+                        f"{where}: {quoted(cell)} looks like a 0 or 1 for each class. Then every "
+                        f"row needs {len(self.names):,} of them"
+                    )
+        if whole and "[" in text_of(filled[0][2]):
+            raise ValueError(
+                f"{filled[0][1]}: {quoted(filled[0][2])} could be indices, or a 0 or 1 for each "
+                "class; write the names of the labels"
+            )
+        return False
 
     def translate(self, answer: Answer) -> Answer | None:
         if not isinstance(answer, Tags) or not all(map(self.labels.matches, answer.labels)):

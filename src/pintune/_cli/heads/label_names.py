@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pintune._cli.formats.cells import Cell, folded, is_missing, listed, loose, quoted, text_of
@@ -62,6 +62,32 @@ class LabelNames:
             raise ValueError(f"{where}: {quoted(cell)} names several classes; write {indices}")
         raise ValueError(self._unknown(cell, where))
 
+    def require_clear(self, cells: Iterable[tuple[Cell, str]]) -> None:
+        """Refuse numbers that could be indices, or the numbers in names such as "4 stars".
+
+        One that is in no name, as 0 is there, shows that all are indices.
+        """
+        numbered = {
+            int(found[0]): index
+            for index, name in enumerate(self.names)
+            if len(found := _DIGITS.findall(name)) == 1 and len(found[0]) < 10
+        }
+        if 2 * len(numbered) <= len(self.names) or not self._indexed:
+            return
+        keys = ((folded(cell), where) for cell, where in cells)
+        numbers = {
+            int(key): where
+            for key, where in keys
+            if key.isdecimal() and len(key) < 10 and key not in self._folded
+        }
+        moved = [n for n in numbers if numbered.get(n) != n and n < len(self.names)]
+        if moved and numbers.keys() <= numbered.keys():
+            named, indexed = self.names[numbered[moved[0]]], self.names[moved[0]]
+            raise ValueError(
+                f"{numbers[moved[0]]}: {moved[0]} could mean {quoted(named)} or, as an index from "
+                f"0, {quoted(indexed)}; write the names of the labels"
+            )
+
     def index(self, label: Label) -> int | None:
         """Where this model has a class that another model's pin names, if it has it."""
         in_range = label.index < len(self.names)
@@ -77,6 +103,7 @@ class LabelNames:
 
         A label that is more likely a slip than a class is refused.
         """
+        self.require_clear(cells)
         given = [(cell, where) for cell, where in cells if not is_missing(cell)]
         unknown = [(cell, where) for cell, where in given if not self.matches(cell)]
         counts = Counter(folded(cell) for cell, _ in unknown)
@@ -87,6 +114,8 @@ class LabelNames:
         for cell, where in unknown:
             if folded(cell) in new:
                 continue
+            if text_of(cell).lstrip().startswith(("[", "{")) and not text_of(cell)[1:-1].isalpha():
+                raise ValueError(f"{self._unknown(cell, where)} It takes one label, not a list.")
             bad_index = bool(readings(cell)) and not self._numeric
             if other_scheme or bad_index or counts[folded(cell)] == 1 or self._nearest(cell):
                 advice = f"If it is a new class, add --new-label {quoted(text_of(cell).strip())}."

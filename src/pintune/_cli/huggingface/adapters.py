@@ -35,6 +35,7 @@ def plain_name(name: str) -> str:
 def attach(base: Any, name: str, head: set[str]) -> Any:
     from peft import PeftModel
 
+    _fit_vocabulary(base, adapter_shapes(name))
     model = PeftModel.from_pretrained(base, name, is_trainable=True, torch_device="cpu")
     # The head that the adapter replaces is unused, and often random. A patch refuses a model that
     # differs anywhere, so it must be the same at every load.
@@ -43,6 +44,16 @@ def attach(base: Any, name: str, head: set[str]) -> Any:
             if ".original_module." in key and plain_name(key) in head:
                 parameter.zero_()
     return model
+
+
+def _fit_vocabulary(base: Any, shapes: dict[str, list[int]]) -> None:
+    """An adapter that was trained with added tokens brings the whole embedding."""
+    for name, module in base.named_modules():
+        if isinstance(module, torch.nn.Embedding) and module is base.get_input_embeddings():
+            own = (key for key in shapes if key.startswith(f"{name}.") and key.endswith(".weight"))
+            if sizes := {shapes[key][0] for key in own} - {module.num_embeddings}:
+                base.resize_token_embeddings(sizes.pop(), mean_resizing=False)
+            return
 
 
 def stored_labels(name: str) -> list[str] | None:

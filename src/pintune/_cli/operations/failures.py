@@ -26,6 +26,14 @@ def no_solution(
         advice = "They need more rows than fit in memory. Raise --memory, or fix fewer at once."
     elif result.reason is Reason.NOT_CONFIRMED and result.diagnosis:
         advice = f"{result.diagnosis[0].upper()}{result.diagnosis[1:]}"
+    elif result.reason is Reason.ZERO_GRADIENT:
+        advice = (
+            "No tuned parameter moves their outputs: the gradient is zero, as with dead or "
+            "saturated units. Name other layers with --params."
+        )
+    elif result.reason in (Reason.NOT_FINITE, Reason.DIVERGED):
+        advice = "A gradient or an output is NaN or infinite. Look for extreme values among these"
+        advice += ", or lower --learning-rate." if result.reason is Reason.DIVERGED else "."
     else:
         advice = (
             "Look for near-identical inputs with different answers among these, and drop or "

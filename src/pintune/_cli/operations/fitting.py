@@ -8,7 +8,7 @@ import torch
 
 from pintune._cli.console import note
 from pintune._cli.flags import served
-from pintune._cli.formats.cells import counted, is_missing, quoted
+from pintune._cli.formats.cells import counted, quoted
 from pintune._cli.formats.export import unguarded
 from pintune._cli.formats.reading import read_table
 from pintune._cli.formats.table import Reading, Table, Wanted
@@ -20,7 +20,7 @@ from pintune._cli.report.findings import Findings
 from pintune._cli.store.ledger import Round
 from pintune._cli.store.staging import staged
 from pintune._cli.tables.features import refuse_totals
-from pintune._cli.tables.inference import infer_encoder, infer_head
+from pintune._cli.tables.inference import infer_encoder, infer_head, with_target
 from pintune._cli.tables.networks import NETWORKS
 from pintune._cli.tables.training import train
 from pintune._cli.tasks.table import TableTask
@@ -39,9 +39,9 @@ def fit(args: Namespace) -> tuple[TableTask, Round]:
         task = TableTask(encoder, head, NETWORKS[args.model]())
         model = Model(args.model, "table", task, args)
         model.serve = serve
-        rows, holdout = model.stated_pins(table), []
+        rows, holdout = model.stated_pins(table, aloud=True), []
         if args.holdout is not None:
-            holdout = model.stated_pins(model.table(args.holdout, labelled=True))
+            holdout = model.stated_pins(model.table(args.holdout, labelled=True), aloud=True)
 
         (group,) = groups(task, rows)
         train(
@@ -79,7 +79,7 @@ def _training_table(args: Namespace) -> tuple[Table, int, list[str]]:
     table = unguarded(read_table(args.table, wanted, Reading.of(vars(args))))
     refuse_totals(table)
     target = table.position((name,))
-    rows = [row for row in table.rows if not is_missing(row[1][target])]
+    rows = with_target(table, target, args.na)
     if not rows:
         raise ValueError(f"{table.name}: column {quoted(name)} is empty")
     lacking = len(table.rows) - len(rows)

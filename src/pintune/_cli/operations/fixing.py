@@ -77,6 +77,7 @@ def fix(args: Namespace) -> tuple[Round, Findings]:
         )
         if not args.no_pins:
             saved.report(compared(findings, given, solution, task, saved.task))
+        del saved  # Its weights are mapped from the draft.
     return ledger.rounds[-1], findings
 
 
@@ -127,11 +128,14 @@ def _overlap(holdout: Sequence[Pin], pins: Sequence[Pin]) -> list[str]:
 
 def _round(model: Model, given: Given, solution: Solution) -> Round:
     args, held, sure = model.args, solution.result.holdout, model.task.probabilistic
+    had = model.ledger.pins if any(map(has_ledger, args.learn)) else ()
+    # With a folder of the same descent.
+    shared = {(pin.sample.key, str(pin.answer)) for pin in had}
     return Round(
         "fix --train" if args.train else "fix",
         args.model,
         _files(args),
-        learned=len(given.learn),
+        learned=sum((pin.sample.key, str(pin.answer)) not in shared for pin in given.learn),
         skipped=len(solution.skipped),
         new_labels=given.new_labels,
         holdout=scores(held, given.confidence, probabilistic=sure) if held else None,

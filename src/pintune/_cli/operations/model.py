@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from pintune._cli.console import note
 from pintune._cli.formats.cells import quoted
 from pintune._cli.formats.export import unguarded
 from pintune._cli.formats.foreign import explained
@@ -14,6 +15,7 @@ from pintune._cli.formats.pins import Answer, Pin, Sample
 from pintune._cli.formats.reading import read_table
 from pintune._cli.formats.table import Names, Reading, Table, Wanted
 from pintune._cli.huggingface.checkpoint import Checkpoint
+from pintune._cli.operations.describing import how_read
 from pintune._cli.store.folder import has_ledger, read_ledger
 from pintune._cli.store.ledger import Ledger, Round
 from pintune._cli.tasks import TASKS, task_type
@@ -102,15 +104,18 @@ class Model:
         wanted = Wanted(required, optional, advice=task.advice)
         return unguarded(read_table(name, wanted, task.reading))
 
-    def rows(self, table: Table) -> list[tuple[Sample, Answer | None]]:
+    def rows(self, table: Table, *, aloud: bool = False) -> list[tuple[Sample, Answer | None]]:
+        """``aloud``, it tells the user what it took the file for."""
         samples, position = self.task.samples(table), table.find(self.task.label_names)
         answers = [None] * len(samples) if position is None else self.task.answers(table, position)
+        if aloud:
+            note(how_read(self.task, table, position, answers))
         return list(zip(samples, answers, strict=True))
 
-    def stated_pins(self, table: Table) -> list[Pin]:
+    def stated_pins(self, table: Table, *, aloud: bool = False) -> list[Pin]:
         """One for each row, which must have an answer."""
         pins = []
-        for sample, answer in self.rows(table):
+        for sample, answer in self.rows(table, aloud=aloud):
             if answer is None:
                 column = quoted(table.columns[table.position(self.task.label_names)])
                 place = table.where(sample.row) if sample.row else sample

@@ -25,14 +25,14 @@ def read_fixes(
         cells += [(row[position], table.where(number)) for number, row in table.rows]
     if new := model.task.add_labels(model.name, declared, pins, cells):
         note(f"the model gets {counted(len(new), 'new label')}: {listed(new)}")
-    stated = [pin for table in tables for pin in model.stated_pins(table)]
+    stated = [pin for table in tables for pin in model.stated_pins(table, aloud=True)]
     return [*_adopted(model, pins), *model.task.in_full(stated, taught=True)], new
 
 
 def read_judging(model: Model, names: Sequence[str], *, main: bool = False) -> list[Pin]:
     """Labelled rows to judge a model by."""
     tables = [model.table(name, labelled=True, main=main and name == names[0]) for name in names]
-    return [pin for table in tables for pin in model.stated_pins(table)]
+    return [pin for table in tables for pin in model.stated_pins(table, aloud=not main)]
 
 
 def _taken_over(model: Model, name: str) -> Sequence[Pin]:
@@ -55,7 +55,7 @@ def read_keep(model: Model, name: str) -> list[Pin]:
         model.require_kind(ledger)
         model.task.read_with(model.task.reading.answering_as(ledger.options))
         return _as_confident(model, name, _adopted(model, ledger.pins))
-    rows = model.rows(model.table(name, main=False))
+    rows = model.rows(model.table(name, main=False), aloud=True)
     stated = [Pin(sample, answer) for sample, answer in rows if answer is not None]
     if len(stated) < len(rows):
         note(

@@ -1,5 +1,6 @@
 """Write a folder so that it appears whole or not at all."""
 
+import gc
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pintune._cli.formats.foreign import explained
+from pintune._cli.interrupts import carry_through
 
 
 @contextmanager
@@ -18,7 +20,8 @@ def staged(out: Path, inputs: Sequence[str] = ()) -> Iterator[Path]:
     It lies beside ``out``, so that one rename publishes it. A killed process leaves it behind,
     and the next run for the same ``out`` clears it away: the lock tells it from one in use.
     """
-    target = out.resolve()
+    with writing(out):
+        target = out.resolve()
     _check_free(out, target, inputs)
     workshop = target.with_name(f".{target.name}.partial")
     draft, lock = workshop / "folder", FileLock(workshop / "lock")
@@ -38,6 +41,8 @@ def staged(out: Path, inputs: Sequence[str] = ()) -> Iterator[Path]:
                 if path.is_file():  # safetensors writes files that only their owner can read
                     path.chmod(draft.stat().st_mode & 0o666)
                 _flush(path)
+            gc.collect()  # Windows won't rename a folder while its weights are mapped.
+            carry_through()
             if target.is_dir():
                 target.rmdir()  # which refuses, if it has gained files meanwhile
             draft.rename(target)

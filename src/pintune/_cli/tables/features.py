@@ -1,5 +1,7 @@
 """The columns of a table as a vector: standardised numbers and one-hot categories."""
 
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,6 +60,9 @@ class Categorical:
     def size(self) -> int:
         return len(self.categories)
 
+    def category(self, cell: Cell) -> str | None:
+        return None if is_missing(cell) and folded(cell) not in self.categories else folded(cell)
+
     def encode(self, values: Sequence[Cell], samples: Sequence[Sample]) -> Tensor:
         positions = {category: i for i, category in enumerate(self.categories)}
         hot = torch.tensor([positions.get(folded(value), self.size) for value in values])
@@ -80,45 +85,65 @@ class TableEncoder:
         refuse_totals(table)
         numbers, source = Numbers(table), Path(table.name).name
         columns: list[Sequence[str | float | None]] = []
-        for feature in self.features:
-            position = table.position((feature.name,))
+        names = [feature.name for feature in self.features]
+        for feature, position in zip(self.features, self._positions(table), strict=True):
             if isinstance(feature, Numeric):
                 columns.append(numbers.column(position))
             else:
-                cells = (cells[position] for _, cells in table.rows)
-                columns.append([None if is_missing(cell) else folded(cell) for cell in cells])
-        names = [feature.name for feature in self.features]
+                columns.append([feature.category(cells[position]) for _, cells in table.rows])
         return [
             TableRow(dict(zip(names, values, strict=True)), source, number)
             for (number, _), *values in zip(table.rows, *columns, strict=True)
         ]
 
+    def _positions(self, table: Table) -> list[int]:
+        """Names match loosely, but ``price`` is not ``price %``."""
+        names = [feature.name for feature in self.features]
+        positions = [table.position((name,)) for name in names]
+        served = Counter([*positions, table.find((self.label_column,))])
+        for name, position in zip(names, positions, strict=True):
+            found = table.columns[position]
+            if served[position] > 1 and folded(found) != folded(name):
+                raise ValueError(
+                    f"{table.name} has no column {quoted(name)}; its {quoted(found)} is another "
+                    "of the model's"
+                )
+            if _symbols(found) != _symbols(name):
+                note(f"{table.name}: column {quoted(found)} is taken for {quoted(name)}")
+        return positions
+
     def encode(self, samples: Sequence[Sample]) -> Tensor:
-        parts = [f.encode(_values(f.name, samples), samples) for f in self.features]
+        parts = [f.encode(self._values(f.name, samples), samples) for f in self.features]
         return torch.cat(parts, dim=1)
 
     def warn_of_unknown(self, table: Table, samples: Sequence[Sample]) -> None:
         for feature in self.features:
             if isinstance(feature, Categorical):
-                seen = {folded(value) for value in _values(feature.name, samples)}
+                seen = {folded(value) for value in self._values(feature.name, samples)}
                 if unknown := sorted(seen - {"", *feature.categories}):
                     note(
                         f"{table.name}, column {quoted(feature.name)}: the model has no input for "
                         f"{listed(unknown, 5)}, and takes that as a missing value"
                     )
 
+    def _values(self, name: str, samples: Sequence[Sample]) -> list[Cell]:
+        """Pins from another model's folder may spell the column's name differently."""
+        values: list[Cell] = []
+        key, own = name, {feature.name for feature in self.features}
+        for sample in samples:
+            if key not in sample.inputs:
+                others = (other for other in sample.inputs if other not in own)
+                key = next((other for other in others if loose(other) == loose(name)), name)
+            if key not in sample.inputs:
+                raise ValueError(
+                    f"the model needs a column {quoted(name)}, which {sample.where} lacks"
+                )
+            values.append(sample.inputs[key])
+        return values
 
-def _values(name: str, samples: Sequence[Sample]) -> list[Cell]:
-    """Pins from another model's folder may spell the column's name differently."""
-    values: list[Cell] = []
-    key = name
-    for sample in samples:
-        if key not in sample.inputs:
-            key = next((other for other in sample.inputs if loose(other) == loose(name)), name)
-        if key not in sample.inputs:
-            raise ValueError(f"the model needs a column {quoted(name)}, which {sample.where} lacks")
-        values.append(sample.inputs[key])
-    return values
+
+def _symbols(name: str) -> set[str]:
+    return {c for c in folded(name) if c in "%‰#" or unicodedata.category(c)[0] == "S"}
 
 
 def refuse_totals(table: Table) -> None:

@@ -1,20 +1,24 @@
 """Decide from a training table what its columns are, and what the task is."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from pintune._cli.formats.cells import Cell, folded, is_missing, quoted, text_of
+from pintune._cli.formats.cells import Cell, counted, folded, is_blank, is_missing, quoted, text_of
 from pintune._cli.formats.numbers import Numbers, readings
-from pintune._cli.formats.table import Table
+from pintune._cli.formats.table import Row, Table
 from pintune._cli.heads.classes import Classes
 from pintune._cli.heads.regression import Regression
 from pintune._cli.tables.features import Categorical, Feature, Numeric, TableEncoder
 
 MOST_CLASSES, MOST_CATEGORIES, MOST_INPUTS = 1000, 200, 10_000
 _FEW = 20
+# 45%, $12.00, (300), <5 and 12 kg. A code such as A12 is none.
+_AMOUNT = re.compile(r"[^\w\s]{0,3} ?\d[\d.,' ]*(?:[^\w\s]{1,2}[CF]?| [^\W\d]{1,5}|[kmc]?[gml])?")
+_PLAIN = "write numbers without units and leave missing ones empty"
 
 
 def infer_encoder(
@@ -36,13 +40,15 @@ def infer_encoder(
         table.position((name,))  # refuses two columns of one name
         counts = Counter(map(folded, cells))
         if position not in forced and _mostly_numbers(cells):
-            advice = f"; correct it, or pass --categorical {quoted(name)}"
+            advice = f"; {_PLAIN}, or pass --categorical {quoted(name)}"
             values = numbers.column(position, advice)
             features.append(Numeric(name, *_spread(values, table, name), gaps=None in values))
         elif position not in forced and len(counts) > max(_FEW, len(cells) / 2):
             notes.append(f"left out column {quoted(name)}: its values seldom repeat")
         else:
             common = [category for category, _ in counts.most_common(MOST_CATEGORIES)]
+            gaps = {folded(row[position]) for _, row in table.rows if is_missing(row[position])}
+            common += ["na"] if gaps > {"na"} else []  # Beside blanks, it is a name.
             features.append(Categorical(name, sorted(common)))
     encoder = TableEncoder(features, table.columns[target])
     if not features:
@@ -55,10 +61,31 @@ def infer_encoder(
     return encoder, notes
 
 
+def with_target(table: Table, target: int, na: str | None) -> list[Row]:
+    """The rows that have an answer. ``na`` says what a word such as NA is, where that's unclear."""
+    if na == "class":
+        return [row for row in table.rows if not is_blank(row[1][target])]
+    rows = [row for row in table.rows if not is_missing(row[1][target])]
+    others = [cells[target] for _, cells in rows]
+    gaps = (text_of(cells[target]).strip() for _, cells in table.rows if is_missing(cells[target]))
+    codes = any(re.fullmatch("[A-Z]{2}", text_of(cell).strip()) for cell in others)
+    for word, count in Counter(filter(None, gaps)).items():
+        likely = count >= len(table.rows) / 10 or (word == "NA" and codes)
+        if likely and rows and not (na or _mostly_numbers(others)):
+            raise ValueError(
+                f"{table.name}, column {quoted(table.columns[target])}: {quoted(word)}, in "
+                f"{counted(count, 'row')}, could be a class or a missing value; pass --na class "
+                "or --na missing"
+            )
+    return rows
+
+
 def infer_head(
     table: Table, target: int, kind: str | None, tolerance: float | None
 ) -> Classes | Regression:
-    cells, column = _filled(table, target), f"{table.name}, column {quoted(table.columns[target])}"
+    """``table`` has only the rows ``with_target``."""
+    cells = [cells[target] for _, cells in table.rows]
+    column = f"{table.name}, column {quoted(table.columns[target])}"
     spellings: dict[str, Counter[str]] = {}
     for cell in cells:
         spellings.setdefault(folded(cell), Counter())[text_of(cell).strip()] += 1
@@ -81,7 +108,7 @@ def infer_head(
 def _clear_task(table: Table, target: int, column: str) -> str:
     if not _mostly_numbers(_filled(table, target)):
         return "classify"
-    values = set(Numbers(table).column(target, "; correct it, or pass --task classify"))
+    values = set(Numbers(table).column(target, f"; {_PLAIN}, or pass --task classify"))
     numbers = sorted(value for value in values if value is not None)
     counts_from_zero = numbers == list(range(len(numbers)))
     if len(numbers) == 2 or (counts_from_zero and len(numbers) <= _FEW):
@@ -99,7 +126,12 @@ def _filled(table: Table, position: int) -> list[Cell]:
 
 
 def _mostly_numbers(cells: Sequence[Cell]) -> bool:
-    return sum(bool(readings(cell)) for cell in cells) > 0.7 * len(cells)
+    """By rows, or by distinct values where there are many. What is no number is then refused."""
+    counts = Counter(text_of(cell).strip() for cell in cells)
+    plain = {text for text in counts if readings(text)}
+    amounts = sum(text in plain or bool(_AMOUNT.fullmatch(text)) for text in counts)
+    many = amounts > max(_FEW, 0.7 * len(counts))
+    return many or sum(counts[text] for text in plain) > 0.7 * len(cells)
 
 
 def _spread(values: Sequence[float | None], table: Table, name: str) -> tuple[float, float]:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from pintune._model.descent import descend, shuffled
+from pintune._progress import Progress
 
 _BATCH, _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 256, 60, 1500, 20_000
 _ROWS_TO_VALIDATE = 500
@@ -27,8 +27,13 @@ def train(network: nn.Module, x: Tensor, y: Tensor, rate: float, epochs: int | N
 
     def run(rows: Tensor, steps: int, rate: float) -> Iterable[int]:
         losses = ([_loss(network(x[batch]), y[batch])] for batch in shuffled(rows, _BATCH))
-        taken = descend(network.parameters(), lambda: next(losses), steps, rate, decay=0.05)
-        return tqdm(taken, "training", steps, leave=False, disable=None)
+        with Progress(None) as progress:
+            progress.stage("training", steps)
+            for step in descend(
+                network.parameters(), lambda: next(losses), steps, rate, decay=0.05
+            ):
+                progress.advance(1)
+                yield step
 
     if len(x) >= _ROWS_TO_VALIDATE:
         checked = rows[: min(len(x) // 10, 5000)]

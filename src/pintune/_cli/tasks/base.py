@@ -112,6 +112,16 @@ class Task(ABC):
     def predict(self, samples: Sequence[Sample]) -> list[Prediction]:
         """What the model answers for samples of one shape."""
 
+    def column_roles(self) -> dict[str, list[Names]]:
+        """``columns``, by what a user would call their contents."""
+        required, optional = self.columns()
+        return {"inputs": [*required, *optional]}
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether a cell of answers names some of a fixed list."""
+        return False
+
     def read_with(self, reading: Reading) -> None:
         self.reading = reading
 

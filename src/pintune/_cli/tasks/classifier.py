@@ -40,6 +40,10 @@ class Classifier(Task):
     def probabilistic(self) -> bool:
         return bool(self.head.names)
 
+    @property
+    def has_classes(self) -> bool:
+        return bool(self.head.names)
+
     def implied(self, answer: Answer, probability: float) -> Prediction | None:
         return self.head.implied(answer, probability)
 

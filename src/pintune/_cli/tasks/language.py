@@ -27,7 +27,7 @@ from pintune._language.prompts import Encoded, Prompt, Tools
 PLAIN, CHAT = "prompt", "message"
 RECORDED_TOKENS, RECORDED_REPLY = 8, 64
 MOST_REFERENCE_CHARACTERS = 2_000_000
-_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|content)"')  # A conversation in another column.
+_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")  # A conversation, in any column.
 _UNPARSED = '"arguments": "'
 
 
@@ -77,16 +77,20 @@ class LanguageTask(Generator):
 
     def answers(self, table: Table, position: int) -> list[Completion | None]:
         column, answers = table.find(("subject",)), []
-        for number, cells in table.rows:
-            subject = None if column is None else text_of(cells[column]).strip() or None
-            (sample, reply), text = self._sample(table, (number, cells)), text_of(cells[position])
+        for row in table.rows:
+            subject = None if column is None else table.text(row, column, blank=True).strip()
+            (sample, reply), text = self._sample(table, row), ""
+            if not reply and position != table.position(self.columns()[0][0]):
+                cell = row[1][position]
+                if MESSAGES in sample.inputs and _TURNS.match(text_of(cell)):
+                    reply = conversations.reply(cell, table.where(row[0]), table.columns[position])
+                else:
+                    text = table.text(row, position, blank=True)
             end = bool(self.reading.end) or MESSAGES in sample.inputs
             if reply:
                 with located([sample]), RowError.at(0):
                     text, end = self._encoded(sample).reply(self.processor, reply)
-            elif position == table.position(self.columns()[0][0]):
-                text = ""
-            answers.append(None if is_blank(text) else Completion(text, end, subject))
+            answers.append(None if is_blank(text) else Completion(text, end, subject or None))
         return answers
 
     def pin_set(
@@ -177,9 +181,10 @@ class LanguageTask(Generator):
     def _sample(self, table: Table, row: Row) -> tuple[Sample, dict[str, Any] | None]:
         """With the answer, if that is the last turn of a conversation."""
         position, where = table.position(self.columns()[0][0]), table.where(row[0])
-        text, source = table.text(row, position), Path(table.name).name
+        chat = loose(table.columns[position]) == MESSAGES or _TURNS.match(text_of(row[1][position]))
+        text, source = table.text(row, position, nested=bool(chat)), Path(table.name).name
         column = table.find((TOOLS,))
-        if loose(table.columns[position]) != MESSAGES and not _TURNS.match(text):
+        if not chat:
             if self.reading.chat and column is not None and "{" in text_of(row[1][column]):
                 raise ValueError(f"{where}: tools need a conversation, in a column {MESSAGES}")
             return Prompted({CHAT if self.reading.chat else PLAIN: text}, source, row[0]), None

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, cast
 from torch import Tensor
 from transformers.models.auto import modeling_auto as models
 
-from pintune._cli.formats.cells import is_blank, text_of
+from pintune._cli.formats.cells import is_blank
 from pintune._cli.formats.pins import Answer, Pin, Prediction, Sample
 from pintune._cli.formats.table import Names, Table, preferring
 from pintune._cli.huggingface.checkpoint import Checkpoint
@@ -62,7 +62,7 @@ class Seq2SeqTask(Generator):
         return [Sample({PROMPT: table.text(row, position)}, source, row[0]) for row in table.rows]
 
     def answers(self, table: Table, position: int) -> list[Completion | None]:
-        texts = (text_of(cells[position]).strip() for _, cells in table.rows)
+        texts = (table.text(row, position, blank=True).strip() for row in table.rows)
         return [None if is_blank(text) else Completion(text, end=True) for text in texts]
 
     def pin_set(

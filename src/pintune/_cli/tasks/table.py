@@ -77,6 +77,12 @@ class TableTask(Classifier):
     def columns(self) -> tuple[list[Names], list[Names]]:
         return [(feature.name,) for feature in self.encoder.features], []
 
+    def column_roles(self) -> dict[str, list[Names]]:
+        return {
+            role: [(own.name,) for own in self.encoder.features if isinstance(own, kind)]
+            for role, kind in {"numbers": Numeric, "categories": Categorical}.items()
+        }
+
     def samples(self, table: Table) -> list[Sample]:
         samples = self.encoder.samples(table)
         self.encoder.warn_of_unknown(table, samples)

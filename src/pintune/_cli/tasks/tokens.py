@@ -107,7 +107,7 @@ class TokenTask(Labelling):
         position, samples = table.position(self.columns()[0][0]), []
         for row in table.rows:
             where = table.where(row[0])
-            words = [*map(text_of, _listed(table.text(row, position), where, TOKENS))]
+            words = [*map(text_of, _listed(table.text(row, position, nested=True), where, TOKENS))]
             if not words:
                 raise ValueError(f"{where}: there are no words")
             samples.append(Sentence({TOKENS: as_cell(words)}, Path(table.name).name, row[0]))

@@ -1,0 +1,29 @@
+"""Say in a line what a file was taken for, so that a misreading shows before the work starts."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from pintune._cli.formats.cells import counted, listed, printable, quoted, text_of
+from pintune._cli.formats.pins import Answer
+from pintune._cli.formats.table import Table
+from pintune._cli.tasks.base import Task
+
+_SHOWN = 8
+
+
+def how_read(task: Task, table: Table, label: int | None, answers: Sequence[Answer | None]) -> str:
+    parts = [f"read {table.name}: {counted(len(table.rows), 'row')}"]
+    for role, wanted in task.column_roles().items():
+        if found := [table.columns[at] for at in map(table.find, wanted) if at is not None]:
+            parts.append(f"{role} from {listed(found, _SHOWN)}")
+    if label is None or not any(answers):
+        return "; ".join(parts)
+    cells = (text_of(cells[label]).strip() for _, cells in table.rows)
+    pairs = Counter((c, str(a)) for c, a in zip(cells, answers, strict=True) if a is not None)
+    shown = [
+        f"{'' if cell == name else quoted(cell) + ' as '}{printable(name, 40)} ({count:,})"
+        for (cell, name), count in pairs.most_common(_SHOWN)
+    ]
+    shown += [f"{len(pairs) - _SHOWN:,} more"] if len(pairs) > _SHOWN else []
+    labels = f": {', '.join(shown)}" if task.has_classes else ""
+    return "; ".join([*parts, f"answers from {quoted(table.columns[label])}{labels}"])
