@@ -22,3 +22,20 @@ class RowError(ValueError):
 
 class Caution(UserWarning):
     """The pins hold, but a usual way of serving the model may give other answers."""
+
+
+# Only CUDA's allocator has a class for it. These are the words of the CPU's (on Linux and on
+# Windows), of Apple's, and of CUDA's libraries.
+_NO_MEMORY = (
+    "can't allocate memory",
+    "std::bad_alloc",
+    "not enough memory",
+    "out of memory",
+    "_ALLOC_FAILED",
+    "_ALLOCATION_FAILED",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return named or any(words in str(error) for words in _NO_MEMORY)

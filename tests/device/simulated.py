@@ -3,6 +3,8 @@
 So a tensor made on the wrong device fails here too. It says nothing of CUDA's kernels or speed.
 """
 
+from contextlib import contextmanager
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -41,13 +43,39 @@ class Remote(torch.Tensor):
 class Simulated(TorchDispatchMode):
     """Inside it, ``DEVICE`` holds values. ``trips`` counts what came back to the host."""
 
-    trips = 0
+    def __init__(self, float64=True):
+        super().__init__()
+        self.trips, self.float64 = 0, float64
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = _run(func, args, kwargs or {})
+        if isinstance(result, Remote) and result.dtype == torch.float64 and not self.float64:
+            raise TypeError(f"{func}: this device has no float64")
         fetches = func in (aten._local_scalar_dense.default, aten._to_copy.default)
         self.trips += fetches and isinstance(args[0], Remote) and not isinstance(result, Remote)
         return result
+
+
+@contextmanager
+def foreign_nodes():
+    """Give CPU kernels to cuDNN's batch norm and to Apple's linear, so that their nodes appear."""
+
+    def norm(x, weight, bias, mean, variance, training, momentum, eps):
+        found = aten.native_batch_norm(x, weight, bias, mean, variance, training, momentum, eps)
+        return *found, torch.empty(0, dtype=torch.uint8)
+
+    def linear(x, weight, bias=None):
+        return x @ weight.T + (0 if bias is None else bias)
+
+    def linear_backward(x, grad, weight, wanted):
+        flat = grad.reshape(-1, len(weight))
+        return grad @ weight, flat.T @ x.reshape(len(flat), -1), flat.sum(0)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("cudnn_batch_norm", norm, "CPU")
+        library.impl("linear", linear, "CPU")
+        library.impl("linear_backward", linear_backward, "CPU")
+        yield
 
 
 def _run(func, args, kwargs):

@@ -1,10 +1,15 @@
 """The same calls on CUDA, if there is any, and on a simulated accelerator."""
 
+import copy
+from contextlib import ExitStack
+
 import pytest
 import torch
 from torch import nn
 
 import pintune as pt
+from pintune._jacobian.graph import survey
+from pintune._model import precision, state
 from pintune._pins import verdict
 from tests.device import simulated
 from tests.language import tiny
@@ -13,13 +18,15 @@ from tests.zoo import mlp
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
 
-@pytest.fixture(params=["simulated", pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(params=["simulated", "without float64", pytest.param("cuda", marks=needs_cuda)])
 def device(request, monkeypatch):
     if request.param == "cuda":
         yield torch.device("cuda")
         return
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
-    with simulated.Simulated():
+    if not (float64 := request.param == "simulated"):
+        monkeypatch.setattr(precision, "WITHOUT_FLOAT64", {simulated.DEVICE.type})
+    with simulated.Simulated(float64):
         yield simulated.DEVICE
 
 
@@ -115,6 +122,62 @@ def test_products_are_in_full_precision_and_the_setting_comes_back(place):
         assert all(torch.equal(labels(model, pins.x), pins.y) for pins in result.pins)
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def test_cudnn_and_apple_nodes_give_the_same_change(monkeypatch):
+    def cudnn(norm, x):
+        tensors = norm.weight, norm.bias, norm.running_mean, norm.running_var
+        return torch.cudnn_batch_norm(x, *tensors, False, 0.1, norm.eps)[0]
+
+    model, x = convolution()
+    learn, keep = task(model.double(), x.double(), "cpu")
+    other = copy.deepcopy(model)
+    pt.tune(model, learn, keep, reach=0)
+    monkeypatch.setattr(nn.BatchNorm2d, "forward", cudnn)
+    with simulated.foreign_nodes():
+        graph = survey(other(learn.x), [*other.parameters()])
+        names = {use.node.name() for uses in graph.uses.values() for use in uses}
+        assert names == {"ConvolutionBackward0", "CudnnBatchNormBackward0", "LinearBackward0"}
+        assert not graph.opaque
+        pt.tune(other, learn, keep, reach=0)
+    torch.testing.assert_close(other.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("products", ["highest", "high"])
+def test_old_and_new_switches_of_tf32_agree_inside_a_call_and_after(products):
+    backends = torch.backends
+
+    def switches():
+        new = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
+        old = backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32
+        return *old, *(switch.fp32_precision for switch in new)
+
+    torch.set_float32_matmul_precision(products)
+    try:
+        before = switches()
+        with ExitStack() as stack:
+            state._full_float32(stack, torch.device("cuda"))
+            with backends.cudnn.flags(enabled=False):
+                pass
+            assert not {True, "tf32"} & set(switches())
+        assert switches() == before
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_flash_attention_is_never_given_float32():
+    from transformers import AttentionInterface
+
+    def flash(module, query, *given, **options):
+        assert query.dtype == torch.bfloat16
+        return AttentionInterface()["sdpa"](module, query, *given, **options)
+
+    AttentionInterface.register("flash_stand_in", flash)
+    model, tokenizer = tiny.model("llama").bfloat16(), tiny.tokenizer("llama")
+    model.config._attn_implementation = "flash_stand_in"
+    pt.tune(model, pt.Completions(tokenizer, tiny.PROMPTS[:1], [" Oslo"]), reference=tiny.TEXT)
+    assert model.config._attn_implementation == "flash_stand_in"
+    assert tiny.says(model, tokenizer, tiny.PROMPTS[0]).startswith(" Oslo")
 
 
 @needs_cuda

@@ -61,7 +61,7 @@ def gradients_at(uses: Sequence[Use], totals: Sequence[Tensor]) -> dict[Any, Ten
     return {
         node: torch.stack(grads) if len(grads) > 1 else grads[0][None]
         for node, grads in zip(nodes, zip(*passes, strict=True), strict=True)
-        if grads[0] is not None
+        if grads[0] is not None and grads[0].numel()  # An expert may get no rows.
     }
 
 

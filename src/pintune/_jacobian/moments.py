@@ -115,7 +115,10 @@ class Moments:
         diagonal += ridge
         moment.triu_().add_(moment.triu(1).T)
         matrix = _inverse(torch.linalg.cholesky(moment, upper=True))
-        self.lengths = total, self.width - ridge * float(matrix.square().sum(1).double().sum())
+        self.lengths = (
+            total,
+            self.width - ridge * float(matrix.square().sum(1).cpu().double().sum()),
+        )
         return Full(matrix)
 
     def leading(self, rank: int, ridge: float) -> Factor | None:

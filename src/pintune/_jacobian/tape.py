@@ -12,6 +12,7 @@ from pintune._jacobian.blocks import Block, Dense, Factored
 from pintune._jacobian.graph import gradients_at, survey
 from pintune._jacobian.uses import Direct, Product, Use
 from pintune._model.evaluator import Evaluator
+from pintune._model.precision import has_float64
 from pintune._model.rows import Rows
 
 # A wrong factorisation is off by its own size. These leave room for rounding, TF32's included.
@@ -48,7 +49,7 @@ class Tape:
     def of(cls, parameters: Sequence[Tensor], *, close: bool) -> "Tape":
         """``close`` tolerances need all the rank that a Gram matrix has, and so float64."""
         wide = close or parameters[0].dtype == torch.float64
-        wide = wide and parameters[0].device.type != "mps"
+        wide = wide and has_float64(parameters[0])
         return cls(parameters, torch.float64 if wide else torch.float32)
 
     def narrowed(self) -> "Tape":

@@ -69,6 +69,19 @@ def _matrix(node: Any, flipped: bool) -> Use:
     )
 
 
+def _linear(node: Any, slot: int, shape: torch.Size) -> Use | None:
+    """Apple's GPUs have one node for a whole layer."""
+    if slot != 1:
+        return _broadcast(node, shape) if slot else None
+    (x,) = _saved(node, "input")
+    return Product(
+        node,
+        lambda: x().reshape(-1, 1, shape[-1]),
+        lambda g: g.reshape(len(g), -1, 1, shape[:-1].numel()),
+        False,
+    )
+
+
 def _broadcast(node: Any, shape: torch.Size, factor: Callable[[], Any] | None = None) -> Use:
     """A parameter that is added to a tensor, or multiplied by ``factor``, with broadcasting."""
     while shape and shape[0] == 1:
@@ -176,6 +189,7 @@ def _embedding(node: Any, slot: int, shape: torch.Size) -> Use | None:
 
 _READERS: dict[str, Callable[[Any, int, torch.Size], Use | None]] = {
     "AddmmBackward0": _bias,
+    "LinearBackward0": _linear,
     "AddBackward0": _sum,
     "MulBackward0": _scale,
     "NativeLayerNormBackward0": _layer_norm,

@@ -86,7 +86,7 @@ def decoded_slack(model: Any, continued: Sequence[Continued]) -> Tensor:
         target = wanted[:, tokens.shape[1] - len(prompts[0]), None]
         index = target.clamp(min=0).to(scores.device)
         margin = scores.gather(1, index)[:, 0] - scores.scatter(1, index, -math.inf).amax(1)
-        margin = margin.double().cpu().nan_to_num(-1.0)
+        margin = margin.cpu().double().nan_to_num(-1.0)
         slack.copy_(slack.minimum(margin).where((target[:, 0] >= 0) & (slack > 0), slack))
         return scores
 

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import torch
 
+from pintune._errors import is_out_of_memory
+
 DEFAULT_BYTES = 2 * 2**30
 LEAST_BYTES = 2**20
 # The largest activation of a batch. A CPU is quickest while that stays in its cache.
@@ -66,9 +68,7 @@ class Budget:
 
     def gives_way(self, error: RuntimeError) -> bool:
         """Halve the budget if ``error`` says that memory ran out, and there is any left to give."""
-        # Only CUDA has a class for it. The CPU's allocator and Apple's raise a plain RuntimeError.
-        said = any(words in str(error) for words in ("can't allocate memory", "out of memory"))
-        if not (said or isinstance(error, torch.OutOfMemoryError)) or self.share <= SMALLEST_SHARE:
+        if not is_out_of_memory(error) or self.share <= SMALLEST_SHARE:
             return False
         self.share /= 2
         return True

@@ -13,5 +13,5 @@ def resized_rows(rows: Tensor, size: int) -> Tensor:
     rows = rows.detach()
     if size <= len(rows):
         return rows[:size].clone()
-    mean = rows.double().mean(0, keepdim=True) - (1 if rows.ndim == 1 else 0)
-    return torch.cat([rows, *[mean.to(rows.dtype)] * (size - len(rows))])
+    mean = rows.cpu().double().mean(0, keepdim=True) - (1 if rows.ndim == 1 else 0)
+    return torch.cat([rows, *[mean.to(rows.dtype).to(rows.device)] * (size - len(rows))])

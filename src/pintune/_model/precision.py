@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,11 @@ from torch import Tensor, nn
 from pintune._model.state import finish
 
 HALVES = (torch.float16, torch.bfloat16)
+WITHOUT_FLOAT64 = {"mps"}  # Apple's GPUs.
+
+
+def has_float64(tensor: Tensor) -> bool:
+    return tensor.device.type not in WITHOUT_FLOAT64
 
 
 def rounding_noise(dtype: torch.dtype) -> float:
@@ -25,14 +31,25 @@ def is_half(model: nn.Module) -> bool:
 def widened(model: nn.Module) -> Iterator[None]:
     """Stand float32 copies in for all half tensors. The originals return untouched."""
     halves = [(t, t.data) for t in chain(model.parameters(), model.buffers()) if t.dtype in HALVES]
+    # FlashAttention refuses float32. A transformers model asks its config which to use.
+    configs = (vars(module).get("config") for module in (model.modules() if halves else ()))
+    flashing: dict[int, tuple[Any, str]] = {
+        id(config): (config, name)
+        for config in configs
+        if "flash" in (name := str(getattr(config, "_attn_implementation", "")))
+    }
 
     def restore() -> None:
+        for config, name in flashing.values():
+            config._attn_implementation_internal = name
         for tensor, original in halves:
             tensor.data = original
 
     try:
         for tensor, original in halves:
             tensor.data = original.float()
+        for config, _ in flashing.values():
+            config._attn_implementation_internal = "eager"
         yield
     finally:
         finish(restore)

@@ -69,7 +69,7 @@ def probe(call: Caller, inputs: Inputs, readout: Readout) -> Traits:
         before = together[:count, : again.shape[1]] if ragged else together[:count]
         if again.numel() != before.numel():
             return torch.inf
-        difference = again.reshape(before.shape).double() - before
+        difference = again.reshape(before.shape).cpu().double() - before.cpu()
         return float(difference.nan_to_num(0).abs().max())
 
     felt, effect = torch.inf, 0.0  # How far padding moves the outputs, and the batch.

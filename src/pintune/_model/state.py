@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -34,6 +35,16 @@ def borrowed(model: nn.Module, tuned: Sequence[nn.Parameter] = ()) -> Iterator[N
         raise ValueError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
         raise ValueError("the model has lazy layers with no weights yet; run it once first")
+    if any(getattr(vars(m).get("_hf_hook"), "offload", False) for m in model.modules()):
+        raise ValueError(
+            "the model's weights are offloaded, so they can't be read or changed in place; load "
+            "it with a device_map that keeps every layer in memory"
+        )
+    if len(devices := {str(parameter.device) for parameter in tuned}) > 1:
+        raise ValueError(
+            f"the parameters to tune lie on {' and '.join(sorted(devices))}; name some on one "
+            "device with params="
+        )
     if torch.get_default_device().type != "cpu":
         raise ValueError(
             "pintune keeps its own tensors on the CPU, and needs that as the default device; "
@@ -49,6 +60,7 @@ def borrowed(model: nn.Module, tuned: Sequence[nn.Parameter] = ()) -> Iterator[N
             stack.enter_context(torch.autocast(device.type, enabled=False))
         _full_float32(stack, device)
         _unwrap(stack, model)
+        _no_reentrant_checkpoints(stack)
         if "torch._dynamo" in sys.modules:
             # A compiled model would be compiled again for every batch size, and hides its graph.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -69,22 +81,41 @@ def _unwrap(stack: ExitStack, model: nn.Module) -> None:
             own["forward"] = own["_original_forward"]
 
 
+def _no_reentrant_checkpoints(stack: ExitStack) -> None:
+    """They hide their graph and refuse ``autograd.grad``. Run plainly, they give the same."""
+    if "apply" not in vars(CheckpointFunction):
+        stack.callback(delattr, CheckpointFunction, "apply")
+        setattr(CheckpointFunction, "apply", lambda run, _, *args: run(*args))  # noqa: B010
+
+
 def _full_float32(stack: ExitStack, device: torch.device) -> None:
-    """TF32 keeps 10 bits of a product's inputs: too few for Jacobians, or for close tolerances."""
+    """TF32 keeps 10 bits of a product's inputs: too few for Jacobians, or for close tolerances.
+
+    torch has old switches and new ones, and reading an old one raises unless they agree. So the
+    old ones go first, and set the new. If they can't be read, the user has set only the new.
+    """
     backends: Any = torch.backends
-    switches = backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn
-    if device.type == "cuda":
-        switches = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
-    for switch in switches:
-        if (before := switch.fp32_precision) in ("tf32", "bf16"):
-            stack.callback(_lower_again, switch, before)
+    cpu = backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn
+    cuda = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    for switch in cpu + cuda:
+        stack.callback(_set_again, switch, switch.fp32_precision)
+    with suppress(RuntimeError):
+        if (before := torch.get_float32_matmul_precision()) != "highest":
+            stack.callback(torch.set_float32_matmul_precision, before)
+            torch.set_float32_matmul_precision("highest")
+    with suppress(RuntimeError):
+        if device.type == "cuda" and backends.cudnn.allow_tf32:
+            stack.callback(setattr, backends.cudnn, "allow_tf32", True)
+            backends.cudnn.allow_tf32 = False
+    for switch in cuda if device.type == "cuda" else cpu:
+        if switch.fp32_precision in ("tf32", "bf16"):
             switch.fp32_precision = "ieee"
 
 
-def _lower_again(switch: Any, precision: str) -> None:
-    switch.fp32_precision = "none"  # If the value was inherited, it must be so again.
-    if switch.fp32_precision != precision:
-        switch.fp32_precision = precision
+def _set_again(switch: Any, precision: str) -> None:
+    for value in ("none", precision):  # If it was inherited, it must be so again.
+        if switch.fp32_precision != precision:
+            switch.fp32_precision = value
 
 
 def _restorer(model: nn.Module, tuned: set[nn.Parameter]) -> Callable[[], None]:

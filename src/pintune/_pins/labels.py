@@ -52,6 +52,12 @@ class Labels(PinSet):
         def decide(logits: Tensor) -> Tensor:
             if multi_label:
                 return logits > 0
+            if sum(n > 1 for n in logits.shape[1:]) > 1:
+                raise ValueError(
+                    f"the model gives each sample logits of shape {tuple(logits.shape[1:])}, not "
+                    "one for each class. For a label on each token use TokenLabels, and for a "
+                    "language model Completions"
+                )
             flat = logits.reshape(len(logits), -1)
             return flat[:, 0] > 0 if flat.shape[1] == 1 else flat.argmax(1)
 
@@ -88,6 +94,9 @@ class Labels(PinSet):
             return (outputs * (2 * y - 1) - self.margin)[..., None]
         outputs = logarithm(outputs) if self._logs else outputs
         return (outputs.gather(1, y) - outputs - self.margin).scatter_(1, y, math.inf)
+
+    def _telling(self, outputs: Tensor) -> Tensor | None:
+        return outputs if math.prod(self.y.shape[1:]) > 1 else None
 
     def _odds(self, outputs: Tensor, rows: Tensor) -> Tensor:
         outputs, y = outputs.reshape(len(rows), -1), self.y[rows].reshape(len(rows), -1)

@@ -16,6 +16,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from pintune._model.precision import has_float64
 from pintune._solver.cholesky import Cholesky
 
 MOST_SOLVES = 1000
@@ -40,8 +41,7 @@ class DirectDual:
     """For a ``K`` that is held whole. ``binding`` is a guess at each row's side."""
 
     def __init__(self, gram: Tensor, binding: Tensor) -> None:
-        # Apple's GPUs have no float64.
-        self._gram = (gram.cpu() if gram.device.type == "mps" else gram).double()
+        self._gram = (gram if has_float64(gram) else gram.cpu()).double()
         # +1 on the low bound, −1 on the high one, 0 free.
         self._side = binding.to(self._gram.device)
         self._factor = Cholesky(self._gram)

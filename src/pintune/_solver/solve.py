@@ -3,6 +3,7 @@
 import copy
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -11,9 +12,11 @@ from torch import Tensor
 
 from pintune._jacobian.linearise import Lineariser
 from pintune._jacobian.metric import Metric
+from pintune._model.rows import Rows
 from pintune._model.state import read, write
 from pintune._pins.reading import Reading
 from pintune._solver.outcome import Iteration, Reason, Stuck
+from pintune._solver.rescue import rescue
 from pintune._solver.step import FIRST_DAMPING, Step, Trial
 from pintune._solver.working import WorkingSet
 
@@ -26,8 +29,16 @@ class Solver:
     """Changes the tuned parameters in place. Undoing that is up to the caller."""
 
     def __init__(
-        self, working: WorkingSet, linearise: Lineariser, began: float, history: list[Iteration]
+        self,
+        working: WorkingSet,
+        linearise: Lineariser,
+        began: float,
+        history: list[Iteration],
+        rescues: int = 0,
     ) -> None:
+        """It may turn to descent up to ``rescues`` times."""
+        self.rescued: list[bool] = []  # Whether each descent helped.
+        self._rescues = rescues
         self.working = working
         self.linearise = linearise
         self.bound, self.goals = working.bound, working.goals
@@ -36,6 +47,7 @@ class Solver:
         self.damping = FIRST_DAMPING
         self._began = began
         self._looked = False
+        self._opposed: Callable[[], bool] = bool  # Tests the last rows that seemed to contradict.
         self._sound = read(self.parameters)  # Weights at which every pin had finite outputs.
 
     def under(self, metric: Metric) -> "Solver":
@@ -46,14 +58,16 @@ class Solver:
 
     def solve(self) -> None:
         """Return when every wanted pin has its floor of slack, or raise ``Stuck``."""
-        reading = None
+        reading, budget = None, self.linearise.budget
         while True:
             try:
                 reading = self.settle(reading)
             except Stuck as stuck:
                 reading = None
                 stuck.__traceback__ = None  # It holds the last Jacobian.
-                if not self._another_way():
+                if not (self._another_way() or self._descended(stuck)):
+                    if stuck.reason is Reason.OPPOSED and not budget.fitting(self._opposed):
+                        stuck.reason = Reason.NO_PROGRESS
                     raise
                 continue
             working, self._looked = self.working, True
@@ -144,6 +158,29 @@ class Solver:
             write(self.parameters, self._sound)
         return True
 
+    def _descended(self, stuck: Stuck) -> bool:
+        """It starts over from the first weights, which no wild step has saturated."""
+        if stuck.reason is Reason.ROW_LIMIT or len(self.rescued) >= self._rescues:
+            return False
+        write(self.parameters, self._sound)
+        work = partial(rescue, self.working, self.parameters)
+        self.rescued.append(self.linearise.budget.fitting(work))
+        if self.rescued[-1]:
+            self._sound = read(self.parameters)
+        return self.rescued[-1]
+
+    def _contradict(self, rows: Rows, merit: float) -> bool:
+        """Whether they do at fresh weights too. If not, dead or saturated units were at fault."""
+        draw = torch.Generator().manual_seed(0)
+        fresh = [
+            torch.randn(p.shape, generator=draw).to(p) / p[0].numel() ** 0.5 if p.ndim > 1 else p
+            for p in self._sound
+        ]
+        write(self.parameters, fresh)
+        reading = self.bound.read(self.working.pins)
+        aim = self.goals.aim[reading.pins[rows.sample]]
+        return Step(self.bound.read, self.linearise, reading, rows, aim).blame(merit)[1]
+
     def _stuck(self, step: Step) -> Stuck:
         pins = self.working.pins[step.rows.sample]
         short = self.working.short(pins)
@@ -157,7 +194,7 @@ class Solver:
                 f"units, detach, or no_grad in the model). Try other layers with params=, or, if "
                 f"the model ends in a sigmoid, return its logits with forward=.{hint}",
             )
-        fault, contradictory = step.blame()
+        fault, contradictory = step.blame(step.merit)
         culprits = _worst_first(pins, fault)
         size = sum(parameter.numel() for parameter in self.parameters)
         if len(step.rows) > 0.9 * self.working.most_rows:
@@ -168,6 +205,7 @@ class Solver:
             return Stuck(Reason.ROW_LIMIT, culprits, reason)
         advice = "Tune more parameters with params=, widen atol or lower margin, or drop some pins."
         if contradictory:
+            self._opposed = partial(self._contradict, step.rows, step.merit)
             reason = f"they pull {size:,} parameters in opposite directions ({len(pins):,} rows)."
             return Stuck(Reason.OPPOSED, culprits, f"{reason} {advice}{hint}")
         if step.finite:

@@ -103,7 +103,7 @@ class Step:
         """
         offset = torch.zeros_like(self._values)
         if drift is not None:
-            offset = self.jacobian.apply(drift).double().cpu()
+            offset = self.jacobian.apply(drift).cpu().double()
         plain = self._solve(damping, offset)
         first = best = trial = self._try(plain, offset, drift)
         longest = LONGEST_CORRECTION * _length(*plain) if drift is None else math.inf
@@ -124,11 +124,11 @@ class Step:
                 break
         return replace(best, promised=first.promised)
 
-    def blame(self) -> tuple[Tensor, bool]:
-        """How much each row is at fault, and whether even the linearised rows contradict."""
+    def blame(self, merit: float) -> tuple[Tensor, bool]:
+        """How much each row is at fault, and whether even linear rows keep much of ``merit``."""
         if self.finite:
             weights, moves = self._solve(100 * self.least_damping, 0 * self._values)
-            if self._merit(self._values + moves) > self.merit / 4:
+            if self._merit(self._values + moves) > merit / 4:
                 return weights.abs(), True
         return self._shortfall(self._values), False
 

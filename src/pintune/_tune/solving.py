@@ -36,6 +36,7 @@ from pintune._tune.reference import Reference
 from pintune._tune.result import Result, TuningError
 
 UNCHANGED = "The model is unchanged."
+RESCUES = 3
 
 
 def solve(
@@ -144,8 +145,8 @@ def _minimise(problem: Problem, slack: Tensor, reference: Reference) -> None:
         stuck.__traceback__ = None  # It holds the last Jacobian.
         problem.roll_back()
         problem.history.clear()
-        _attempt(problem, slack, reference, None)
         problem.remark = "; only the least change could meet them, so it may not carry over"
+        _attempt(problem, slack, reference, None)
 
 
 def _attempt(problem: Problem, slack: Tensor, reference: Reference, reach: float | None) -> None:
@@ -189,9 +190,12 @@ def _attempt(problem: Problem, slack: Tensor, reference: Reference, reach: float
         Lineariser(wide.evaluators, tape, metric, problem.budget),
         problem.began,
         problem.history,
+        RESCUES if reach is None else 0,  # A longer way is followed by the least change anyway.
     )
     objectives = objectives_for(problem, metric, harm)
     solve_and_confirm(solver, objectives, problem.model, confirm=options.confirm)
+    if any(solver.rescued):
+        problem.remark = "; only gradient descent could meet them, which may change much else"
     slack.copy_(working.slack[: len(bound)])
     if bound.evaluators.odds.isfinite().any() and not is_half(problem.model):
         wide.slack(working.pins)  # Their odds may be those of a step that was not taken.

@@ -1,0 +1,61 @@
+"""Where Gauss-Newton stalls: plain descent, which crosses kinks and plateaus that stop it."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pintune._model.state import read, write
+from pintune._solver.working import WorkingSet
+
+MOST_PINS = 1024  # The working pins, and the tightest others up to this many in all.
+# Steps are limited by weights times tokens, so that a hopeless request to a large model ends soon.
+FEWEST_STEPS, MOST_STEPS, MOST_WORK = 50, 1500, 2e12
+PATIENCE, PROGRESS = 200, 0.05  # It ends when so many steps don't shrink the shortfall by so much.
+RATE = 0.02  # In units of a parameter's mean size.
+ROOM = 1.0  # Pins with one bound are pushed this far past their floor.
+
+
+def rescue(working: WorkingSet, parameters: Sequence[Tensor]) -> bool:
+    """Adam on the pins' shortfalls. False unless it halves them."""
+    bound, goals = working.bound, working.goals
+    tightest = working.wanted[working.slack[working.wanted].argsort()]
+    pins = torch.cat([working.pins, tightest[: max(0, MOST_PINS - len(working.pins))]]).unique()
+    size = sum(p.numel() for p in bound.evaluators.runner.call.model.parameters())
+    steps = min(MOST_STEPS, int(MOST_WORK / size / int(bound.evaluators.lengths[pins].sum())))
+    if steps < FEWEST_STEPS:
+        return False
+    floor = goals.floor[pins]
+    goal = goals.aim[pins].where(goals.banded[pins], floor + ROOM)
+    best, point = read(parameters), read(parameters)
+    rates = [RATE * (float(own.abs().mean()) or 0.01) for own in point]
+    groups = [{"params": own, "lr": rate} for own, rate in zip(point, rates, strict=True)]
+    optimizer, shortfalls = torch.optim.Adam(groups), [math.inf]
+    for step in range(steps):
+        bound.progress.stage("descending", steps, step)
+        shortfall = 0.0
+        totals = [torch.zeros_like(own) for own in point]
+        for batch in bound.differentiable(pins):
+            with torch.enable_grad():
+                slack = batch.readout._slack(batch.values, batch.rows)
+                loss = (goal[batch.at] - slack).relu().sum()
+            if not loss.requires_grad:
+                return False
+            shortfall += float((floor[batch.at] - batch.slack).relu().sum())
+            grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
+            for total, grad in zip(totals, grads, strict=True):
+                total += grad.to_dense().nan_to_num(0, 0, 0)
+        if shortfall < shortfalls[-1]:
+            best = read(parameters)
+        shortfalls.append(min(shortfalls[-1], shortfall))
+        stalled = step > PATIENCE and shortfalls[-1] > (1 - PROGRESS) * shortfalls[-PATIENCE]
+        if stalled or not 0 < shortfall < math.inf:
+            break
+        for own, total in zip(point, totals, strict=True):
+            own.grad = total
+        torch.nn.utils.clip_grad_norm_(point, 1.0)
+        optimizer.step()
+        write(parameters, point)
+    write(parameters, best)
+    return shortfalls[-1] < shortfalls[1] / 2

@@ -1,0 +1,88 @@
+"""Requests that have a solution get one. PINTUNE_REQUESTS=1000 runs the whole test."""
+
+import os
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import pintune as pt
+from tests.api.requests import Experts, request
+from tests.zoo import mlp
+
+REQUESTS = int(os.environ.get("PINTUNE_REQUESTS", 25))
+
+
+def holds(model, *sets):
+    with torch.no_grad():
+        return all(
+            model(x[None]).argmax() == y for s in sets for x, y in zip(s.x, s.y, strict=True)
+        )
+
+
+def flipped(model, x, fixes=2):
+    top = model.eval()(x).topk(2).indices
+    return pt.Labels(x[:fixes], top[:fixes, 1]), pt.Labels(x[fixes:], top[fixes:, 0])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_hardly_any_is_given_up_and_none_is_called_a_conflict():
+    endings = Counter()
+    for seed in range(REQUESTS):
+        model, learn, keep = request(seed)
+        result = pt.tune(model, learn, keep, check=False)
+        endings[str(result.status), "descent" in result.message] += 1
+        assert result.status != "conflict", seed
+        assert result.status != "solved" or holds(model, learn, *result.pins), seed
+    print("by status, and whether it took descent:", dict(endings))
+    assert endings["solved", False] + endings["solved", True] > 0.995 * REQUESTS
+
+
+def test_descent_takes_over_where_steps_stop_helping_and_says_so(monkeypatch):
+    monkeypatch.setattr("pintune._solver.step.MOST_DAMPING", 0)
+    model = mlp(6, 32, 3)
+    learn, keep = flipped(model, torch.randn(30, 6))
+    assert "only gradient descent" in pt.tune(model, learn, keep).summary()
+    assert holds(model, learn, keep)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_expert_may_get_no_rows(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(6, 16), Experts(16, 4, True), nn.Tanh(), nn.Linear(16, 3))
+    model[1].router.bias.data[0] = -100
+    learn, keep = flipped(model, torch.randn(20, 6))
+    pt.tune(model, learn, keep)
+    assert holds(model, learn, keep)
+
+
+@pytest.mark.parametrize("params", ["*", "1.*"])
+def test_a_reentrant_checkpoint_is_tuned_and_works_as_before(params):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=True)
+
+    model = nn.Sequential(nn.Linear(6, 6), Checkpointed(mlp(6, 32, 3)))
+    learn, keep = flipped(model, torch.randn(30, 6))
+    pt.tune(model, learn, keep, params=params)
+    assert "Checkpoint" in model(keep.x).grad_fn.name()
+    assert pt.verify(model, [learn, keep]).ok
+
+
+def test_an_offloaded_model_is_refused_by_name(tmp_path):
+    import accelerate
+
+    model = mlp(6, 32, 3)
+    learn, keep = flipped(model, torch.randn(30, 6))
+    accelerate.disk_offload(model, tmp_path, execution_device="cpu")
+    for call in (pt.tune, pt.verify):
+        with pytest.raises(ValueError, match="offloaded"):
+            call(model, [learn, keep])
+
+
+def test_labels_are_not_recorded_from_logits_for_each_token():
+    with pytest.raises(ValueError, match="TokenLabels"):
+        pt.Labels.record(nn.Embedding(9, 3), torch.randint(9, (4, 5)))
