@@ -86,3 +86,21 @@ def test_an_offloaded_model_is_refused_by_name(tmp_path):
 def test_labels_are_not_recorded_from_logits_for_each_token():
     with pytest.raises(ValueError, match="TokenLabels"):
         pt.Labels.record(nn.Embedding(9, 3), torch.randint(9, (4, 5)))
+
+
+def test_after_a_conflict_the_candidate_is_the_compromise_that_was_reached():
+    model, x = nn.Linear(1, 1, bias=False), torch.tensor([[1.0], [-1.0]])
+    learn = pt.Outputs(x, torch.tensor([[5.0], [-3.0]]))
+    result = pt.tune(model, learn, check=False)
+    assert result.status == "conflict"
+    assert float(result.candidate["weight"]) == pytest.approx(4, abs=0.1)
+
+
+def test_turning_one_of_several_labels_on_leaves_the_other_logits_alone():
+    model, x = nn.Linear(20, 2, bias=False), torch.randn(2000, 20)
+    keep = pt.Labels.record(model, x * (torch.arange(20) < 19), multi_label=True)
+    new, before = torch.eye(20)[19:], model.weight.detach().clone()
+    wanted = (model(new) > 0) ^ torch.tensor([True, False])
+    pt.tune(model, pt.Labels(new, wanted.long()), keep, reach=0, headroom=0.001)
+    first, second = (model.weight - before)[:, 19].abs()
+    assert second < first / 10

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -164,7 +165,13 @@ def multi_label():
     model, x = mlp(), normal(1, 24, 6)
     today = pt.Labels.record(model, x, multi_label=True)
     learn = pt.Labels(x[:2], (model(x[:2]) < 0).long())
-    return model, lambda: least_change(model, learn, today[2:])
+
+    # The release gave these pins the metric of single labels. All else must be as it was.
+    @mock.patch.object(pt.Labels, "_telling", lambda *_: None, create=True)
+    def solve():
+        return least_change(model, learn, today[2:])
+
+    return model, solve
 
 
 def ode(**options):

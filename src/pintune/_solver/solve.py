@@ -65,11 +65,15 @@ class Solver:
             except Stuck as stuck:
                 reading = None
                 stuck.__traceback__ = None  # It holds the last Jacobian.
-                if not (self._another_way() or self._descended(stuck)):
-                    if stuck.reason is Reason.OPPOSED and not budget.fitting(self._opposed):
-                        stuck.reason = Reason.NO_PROGRESS
-                    raise
-                continue
+                if self._another_way():
+                    continue
+                reached = read(self.parameters)
+                if self._descended(stuck):
+                    continue
+                if stuck.reason is Reason.OPPOSED and not budget.fitting(self._opposed):
+                    stuck.reason = Reason.NO_PROGRESS
+                write(self.parameters, reached)  # They become the result's candidate.
+                raise
             working, self._looked = self.working, True
             if not working.search() and not working.short(working.pins).any():
                 return
