@@ -43,14 +43,14 @@ def peak():
 
 
 def command(*words):
-    """Run ``pintune``: its JSON, its seconds from start to exit, and its peak gigabytes."""
-    start = time.perf_counter()
-    argv = [sys.executable, "-c", _MEASURED, *map(str, words), "--json"]
+    """Run ``pintune``: its answer, its seconds from start to exit, and its peak gigabytes."""
+    start, plain = time.perf_counter(), words[0] == "predict"
+    argv = [sys.executable, "-c", _MEASURED, *map(str, words), *([] if plain else ["--json"])]
     run = subprocess.run(argv, capture_output=True, text=True)
     seconds = time.perf_counter() - start
     assert run.returncode == 0, run.stderr
     answer, gigabytes = run.stdout.rsplit(maxsplit=1)
-    return json.loads(answer), seconds, float(gigabytes)
+    return answer if plain else json.loads(answer), seconds, float(gigabytes)
 
 
 _MEASURED = f"""

@@ -3,7 +3,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 from tests.cli.kit import image_model, picture, plain_image_labels, run, write
 
@@ -25,6 +27,20 @@ def test_class_folders_are_learnt_and_a_plain_folder_is_kept(vit):
     assert plain_image_labels("v", fixes) == ["cat", "cat", "dog", "crane, bird", "fox", "fox"]
     assert plain_image_labels("v", kept) == plain_image_labels(vit, kept)
     assert run("predict", "v", "kept").predictions == plain_image_labels(vit, kept)
+
+
+@pytest.mark.parametrize("flags", [[], ["--train", "--epochs", 2], ["--serve", "onnx"]])
+def test_images_that_are_decoded_as_needed_give_the_same_weights(vit, monkeypatch, flags):
+    for i, label in enumerate(["cat", "dog"] * 2):
+        picture(Path(f"fixes/{label}/{i}.png"), i)
+    for i in range(12):
+        picture(Path(f"kept/{i}.png"), 100 + i)
+    given = "fix", vit, "--learn", "fixes", "--keep", "kept", *flags, "--out"
+    run(*given, "held")
+    monkeypatch.setattr("pintune._cli.tasks.image.MOST_IN_MEMORY", 0)
+    run(*given, "streamed")
+    held, streamed = (load_file(f"{name}/model.safetensors") for name in ("held", "streamed"))
+    torch.testing.assert_close(streamed, held)
 
 
 def test_pins_outlive_the_image_files_and_match_by_content(vit):

@@ -167,7 +167,7 @@ def multi_label():
     learn = pt.Labels(x[:2], (model(x[:2]) < 0).long())
 
     # The release gave these pins the metric of single labels. All else must be as it was.
-    @mock.patch.object(pt.Labels, "_telling", lambda *_: None, create=True)
+    @mock.patch.object(pt.Labels, "_telling", mock.Mock(return_value=None), create=True)
     def solve():
         return least_change(model, learn, today[2:])
 

@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 import transformers
 from torch import Tensor
+from torch.utils.data import Dataset
 from transformers.models.auto import modeling_auto as models
 
 from pintune._cli.formats.foreign import explained
@@ -18,8 +19,10 @@ from pintune._cli.formats.pins import Sample
 from pintune._cli.formats.table import Names, Table, preferring
 from pintune._cli.huggingface.checkpoint import Checkpoint
 from pintune._cli.tasks.pretrained import PretrainedClassifier
+from pintune._pins.base import PinSet
 
 _USUAL_COLUMNS = ("image", *USUAL_COLUMNS, "image_path", "file_path")
+MOST_IN_MEMORY = 1024  # Pictures of one set. More are decoded whenever they are needed.
 
 
 class Picture(Sample):
@@ -29,6 +32,18 @@ class Picture(Sample):
 @dataclass(frozen=True, kw_only=True)
 class _Varied(Picture):
     effect: Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class _Decoded(Dataset[dict[str, Tensor]]):
+    encode: Callable[[Sequence[Sample]], dict[str, Tensor]]
+    samples: Sequence[Sample]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, row: int) -> dict[str, Tensor]:
+        return {key: batch[0] for key, batch in self.encode([self.samples[row]]).items()}
 
 
 class ImageTask(PretrainedClassifier):
@@ -82,6 +97,11 @@ class ImageTask(PretrainedClassifier):
         seen, unseen = effects(str(sample.inputs["image"]))
         varied: list[Sample] = [_Varied(**vars(sample), effect=own) for own in (*seen, *unseen)]
         return varied[: len(seen)], varied[len(seen) :]
+
+    def pin_set(self, samples: Sequence[Sample], answers: Sequence[Any], recorded: bool) -> PinSet:
+        if len(samples) <= MOST_IN_MEMORY:
+            return super().pin_set(samples, answers, recorded)
+        return self.head.pin_set(_Decoded(self.encode, samples), answers, recorded)
 
     def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         pixels, grey = None, getattr(self.module.config, "num_channels", 3) == 1

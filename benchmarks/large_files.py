@@ -1,0 +1,66 @@
+"""The commands on large files: a table at two sizes, and 20,000 pinned images."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from common import Table, arguments, command
+from PIL import Image
+
+ROWS, IMAGES, FIXES = (20_000, 200_000), 20_000, 10
+
+
+def letters(data, count, path, noise=0.1):
+    """The public rows over and over, each with a little noise, so that all differ."""
+    rows = np.loadtxt(data / "tabular" / "letter-recognition.data", str, delimiter=",")
+    draw, rows = np.random.default_rng(count), np.resize(rows, (count, 17))
+    x = rows[:, 1:].astype(float) + draw.normal(0, noise, (count, 16))
+    header = ",".join(["letter", *(f"x{i}" for i in range(16))])
+    cells = np.column_stack([rows[:, 0], x.round(3).astype(str)])
+    np.savetxt(path, cells, "%s", ",", header=header, comments="")
+    return path
+
+
+def tables(data, folder):
+    fixes = letters(data, FIXES, folder / "fixes.csv", noise=2)
+    for count in ROWS:
+        table = letters(data, count, folder / f"{count}.csv")
+        first, second = folder / f"fit-{count}", folder / f"fix-{count}"
+        flags = "--target", "letter", "--model", "mlp", "--epochs", 10
+        yield count, "rows", ("fit", table, *flags, "--out", first)
+        yield count, "rows", ("fix", first, "--learn", fixes, "--out", second)
+        yield count, "rows", ("verify", second)
+        yield count, "rows", ("predict", second, table)
+
+
+def images(data, folder):
+    """A small untrained ViT: the memory in question is that of the pixels, at 224 × 224."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
+    config = transformers.ViTConfig(patch_size=32, num_hidden_layers=2, **sizes)
+    transformers.ViTForImageClassification(config).save_pretrained(folder / "vit")
+    transformers.ViTImageProcessorPil().save_pretrained(folder / "vit")
+    for i, digit in enumerate(np.load(data / "images" / "mnist.npz")["x_train"][: IMAGES + FIXES]):
+        own = folder / ("kept" if i < IMAGES else f"fixes/LABEL_{i % 2}")
+        own.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(digit.reshape(28, 28)).save(own / f"{i}.png")
+    files = "--learn", folder / "fixes", "--keep", folder / "kept"
+    yield IMAGES, "images", ("fix", folder / "vit", *files, "--out", folder / "fixed")
+
+
+def main():
+    parser = arguments(__doc__, seeds=0)
+    parser.add_argument("--only", choices=("tables", "images"))
+    args, table = parser.parse_args(), Table("input", "command", "time", "peak memory")
+    for cases in (tables, images):
+        if args.only in (None, cases.__name__):
+            with tempfile.TemporaryDirectory() as folder:
+                for count, unit, words in cases(args.data, Path(folder)):
+                    _, seconds, peak = command(*words)
+                    table.row(f"{count:,} {unit}", words[0], f"{seconds:.0f} s", f"{peak:.1f} GB")
+
+
+if __name__ == "__main__":
+    main()
