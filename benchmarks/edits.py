@@ -135,7 +135,10 @@ METHODS = {
 def run(name, args, first):
     torch.manual_seed(0)
     cases, each = cases_of(args.data, args.facts), args.edits
-    cases, pinned = cases[first:][: args.rounds * each], [case["prompt"] for case in cases[-PINS:]]
+    pinned, distinct = [case["prompt"] for case in cases[-PINS:]], {}
+    for case in cases[first:-PINS]:  # A prompt may come twice, with two answers.
+        distinct.setdefault(case["prompt"], case)
+    cases = [*distinct.values()][: args.rounds * each]
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     judge, seconds = Judge(args.data, args.model), 0.0
     old, edit = judge.says(model, pinned, 1), METHODS[name](model, judge.tokenizer, pinned)
