@@ -128,7 +128,9 @@ METHODS = {
     "pintune, reach 0.1": partial(Pinned, reach=0.1),
     "pintune, reach 0": partial(Pinned, reach=0),
     "fine-tuning": editors.FineTuning,
+    "fine-tuning, rate 0.003": partial(editors.FineTuning, rate=3e-3),
     "null-space editor": editors.NullSpace,
+    "null-space editor, clamp 3": partial(editors.NullSpace, clamp=3.0),
 }
 
 
