@@ -134,13 +134,15 @@ def test_a_kept_completion_is_skipped_only_if_generate_does_not_say_it(gpt2, pen
     assert result.skipped == ([(0, 0)] if penalty else [])
 
 
-def test_the_output_layer_sees_only_the_completions_positions(gpt2):
+@pytest.mark.parametrize(("reach", "sequel"), [(0, 0), (None, 2)])
+def test_the_output_layer_sees_only_the_completions_positions(gpt2, reach, sequel):
+    """Reference text is scored as a completion too, also where it follows a carried answer."""
     model, tokenizer = gpt2
     widths = []
     model.lm_head.register_forward_hook(lambda _, args, output: widths.append(output.shape[1]))
     learn = pt.Completions(tokenizer, [PROMPTS[0] * 4], [" Oslo"])
-    pt.tune(model, learn, reference=[[5, 6]])  # Reference text is scored as a completion too.
-    assert max(widths) == learn.y.shape[1]
+    pt.tune(model, learn, reference=[[5, 6]], reach=reach)
+    assert max(widths) == learn.y.shape[1] + sequel
 
 
 def test_a_model_without_generate_is_checked_by_teacher_forcing(gpt2):

@@ -70,7 +70,7 @@ def in_half(case, model, keep, x, y):
         fit(wrapped, optimizer, x, y[rank::2], 60, guard)
     holds = right(model, keep.x, keep.y).all()
     optimizer.zero_grad()
-    cross_entropy(wrapped(x), y[rank::2]).backward()
+    cross_entropy(wrapped.eval()(x), y[rank::2]).backward()  # BatchNorm would move on each rank.
     gradients = digest({name: p.grad for name, p in model.named_parameters()})
     return {"holds": bool(holds), "steps": len(guard.result.history), "gradients": gradients}
 
