@@ -35,10 +35,14 @@ class Judge:
         lines = (data / "text" / "wikitext2_valid.txt").read_text("utf-8").splitlines(True)
         ids = self.tokenizer("".join(lines[len(lines) // 2 :]), verbose=False)["input_ids"]
         every = torch.tensor(ids).unfold(0, 128, 128)
-        self.held_out = every[torch.linspace(0, len(every) - 1, 16).long()]
+        self.held_out, self.more = (
+            every[torch.linspace(0, len(every) - 1, count).long()] for count in (16, 256)
+        )
 
-    def perplexity(self, model):
-        losses = [model(ids, labels=ids).loss for ids in self.held_out.split(4)]
+    @torch.no_grad()
+    def perplexity(self, model, more=False):
+        windows = self.more if more else self.held_out
+        losses = [model(ids, labels=ids).loss for ids in windows.split(4)]
         return torch.stack(losses).mean().exp().item()
 
     def says(self, model, prompts, tokens):
@@ -149,7 +153,11 @@ def run(name, args, first):
         seconds += timed(edit, *map(list, zip(*own, strict=True)))[1]
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        return seconds, judge(AutoModelForCausalLM.from_pretrained(folder), cases, pinned, old)
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        scores = judge(model, cases, pinned, old)
+        if args.rounds > 1:  # So many subjects do their harm in a few passages on their topics.
+            scores["perplexity, more text"] = f"{judge.perplexity(model, more=True):.2f}"
+        return seconds, scores
 
 
 def main():

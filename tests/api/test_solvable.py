@@ -40,6 +40,12 @@ def test_hardly_any_is_given_up_and_none_is_called_a_conflict():
     assert endings["solved", False] + endings["solved", True] > 0.995 * REQUESTS
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", [859, 978], ids=["gradients underflow", "aims were relaxed"])
+def test_a_saturated_network_is_no_conflict(seed):
+    assert pt.tune(*request(seed), check=False).status in ("solved", "stalled")
+
+
 def test_descent_takes_over_where_steps_stop_helping_and_says_so(monkeypatch):
     monkeypatch.setattr("pintune._solver.step.MOST_DAMPING", 0)
     model = mlp(6, 32, 3)

@@ -86,7 +86,7 @@ def test_a_wired_neuron_fires_on_its_subject_alone(kind):
     layer, seen = Layer.of(block), []
     others, subject = 1 + torch.randn(1000, 128), 1 + torch.randn(1, 128)
     own = subject + 0.1 * torch.randn(5, 128)
-    layer.wire(torch.tensor([7]), *detectors(others, [(own, own[:0])], 2**30))
+    layer.wire(torch.tensor([7]), *detectors(others, [(own, own[:0])], 2**30), 0.62)
     with layer.writer.register_forward_pre_hook(lambda _, args: seen.append(args[0][0, :, 7])):
         block.mlp(torch.cat([subject, 1 + torch.randn(500, 128)])[None])
     assert seen[0][0] > 5

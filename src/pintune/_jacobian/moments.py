@@ -92,7 +92,7 @@ class Moments:
                     self._sum[rows, start:].addmm_(part[:, rows].T, part[:, start:])
 
     def factor(self, ridge_of: Callable[[Tensor], float]) -> Factor | None:
-        """Uses up the moment. ``ridge_of`` gets its diagonal. ``None`` if all vectors were zero."""
+        """Uses up the moment. ``ridge_of`` gets its diagonal. ``None`` if all vectors vanish."""
         if not self.count:
             return None
         if self._sum is None:
@@ -102,7 +102,7 @@ class Moments:
             moment = self._sum.div_(self.count)
             diagonal = moment if moment.ndim == 1 else moment.diagonal()
         total = float(diagonal.sum())
-        if not 0 < total < math.inf:
+        if not _measurable(total, diagonal):
             return None
         # The ridge must also stand clear of the rounding in the moment.
         ridge = max(ridge_of(diagonal), 10 * torch.finfo(diagonal.dtype).eps * total)
@@ -133,7 +133,7 @@ class Moments:
         else:
             a = self._sum.triu_().add_(self._sum.triu(1).T)
             total, times = float(a.trace()), lambda v: a @ v
-        if not 0 < total < math.inf:
+        if not _measurable(total / self.count, a):
             return None
         draw = torch.Generator().manual_seed(0)
         basis = torch.randn(self.width, min(rank, self.width), generator=draw).to(a)
@@ -146,6 +146,12 @@ class Moments:
         after = float((sizes / (sizes + ridge)).sum() + (total - sizes.sum()) / ridge)
         self.lengths = total / self.count, after
         return LowRank(math.sqrt(self.count / ridge), directions * shrink[:, None], directions)
+
+
+def _measurable(total: float, like: Tensor) -> bool:
+    """Behind saturated units a moment can be so small that its ridge would underflow."""
+    limits = torch.finfo(like.dtype)
+    return limits.tiny / limits.eps < total < math.inf
 
 
 def _eye(like: Tensor) -> Tensor:

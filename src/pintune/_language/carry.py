@@ -22,14 +22,17 @@ from pintune._jacobian.metric import Whitener
 from pintune._language import forcing, leads
 from pintune._language.forcing import Continued
 from pintune._language.metric import BATCH_TOKENS, FarEnough, batches
-from pintune._language.neurons import THRESHOLD, Layer, detectors
+from pintune._language.neurons import Layer, detectors
 from pintune._language.wordings import LONGEST_LEAD, Edit, Wordings
 from pintune._model.evaluator import Runner
 from pintune._model.state import read, write
 from pintune._progress import Progress
 
 PLACINGS = 5  # Of each subject, for its detector.
-MOST_FREED = 1 / 12  # Of a layer's neurons, in one call.
+MOST_FREED = 1 / 8  # Of a layer's neurons, in one call.
+# A detector gives 1 for its subject, and 0 on average for other tokens. Its threshold rises from
+# the one to the other with the number of subjects, since their false alarms add up.
+LOW_THRESHOLD, HIGH_THRESHOLD = 0.62, 0.74
 FAMILIAR = 4  # A subject that ordinary text has more often than this is too common to change.
 LEAK = 0.01  # The most that a neuron may give for a usual token, beside its subject.
 # A step's length, in units of what the layer writes for a usual token. It falls to the last.
@@ -66,7 +69,10 @@ class _Sample(NamedTuple):
 
 
 class Carrier:
-    """``metric`` has the layers that may give neurons, with the factors of their last matrices."""
+    """``metric`` has the layers that may give neurons, with the factors of their last matrices.
+
+    ``share`` is less than 1 where so many subjects have neurons that each must do less harm.
+    """
 
     def __init__(
         self,
@@ -75,9 +81,11 @@ class Carrier:
         wordings: Wordings,
         progress: Progress,
         reach: float,
+        share: float,
     ) -> None:
         self._call, self._budget, self._metric = runner.call, runner.budget, metric
-        self._wordings, self._progress, self._reach = wordings, progress, reach
+        self._wordings, self._progress, self._reach = wordings, progress, reach * share
+        self._threshold = HIGH_THRESHOLD - share * (HIGH_THRESHOLD - LOW_THRESHOLD)
 
     def carry(
         self,
@@ -159,7 +167,7 @@ class Carrier:
             return []
         inputs, activations = map(torch.cat, zip(ordinary, pinned, strict=True))
         found, constant = detectors(inputs, examples, self._budget.jacobian)
-        rare = ((ordinary[0] @ found.T > THRESHOLD).sum(0) <= FAMILIAR).nonzero()[:, 0]
+        rare = ((ordinary[0] @ found.T > self._threshold).sum(0) <= FAMILIAR).nonzero()[:, 0]
         indices = layer.least_used(inputs, activations, len(rare))
         if not len(indices):
             return []
@@ -167,7 +175,7 @@ class Carrier:
         unit = float((activations[::8] @ layer.values).norm(dim=1).median())
         before = read(layer.weights)
         layer.free(indices, self._metric[layer].inputs)
-        layer.wire(indices, found, constant)
+        layer.wire(indices, found, constant, self._threshold)
         if not (level := self._level(layer, neurons, indices)):
             write(layer.weights, before)
             return []

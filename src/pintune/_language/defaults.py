@@ -6,7 +6,7 @@ both lessen it, and both cost time that a few edits don't need.
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -39,8 +39,9 @@ OPENING_WEIGHT = 30.0
 # A kept pin's tokens count this many times, so that few such pins break and need mending.
 KEPT_WEIGHT = 10.0
 # The blocks that give neurons, in twelfths of the stack. Below them a subject's last token doesn't
-# yet tell the whole of it, and above them too few blocks are left to read what a neuron writes.
-FEW_NEURONS, MANY_NEURONS = (4, 5), (2, 3, 4, 5, 6, 7)
+# yet tell the whole of it, so a neuron fires on related words too. Above them it fires less surely,
+# and too few blocks are left to read what it writes.
+FEW_NEURONS, MANY_NEURONS = (4, 5), (4, 5, 6)
 MOSTLY = 0.8
 # Each neuron disturbs the text after its subject. Past this many, they share the same reach.
 FULL_REACH = 100
@@ -149,8 +150,7 @@ class LanguageDefaults(Defaults):
     ) -> Start | None:
         runner, lengths = evaluators.runner, evaluators.lengths
         layers = [layer for layer in self._ready(runner.call.model) if layer.weights[-1] in metric]
-        fixes = _texts(evaluators, pins[~holds])
-        edits = [e for ids, n, marks in fixes if (e := Edit.of(ids[:n], ids[n:], marks))]
+        edits = _edits(_texts(evaluators, pins[~holds]))
         if not (layers and edits and reference.spared):
             return None
         kept = [(ids[:n], ids[n:]) for ids, n, _ in _texts(evaluators, pins[holds])]
@@ -160,8 +160,8 @@ class LanguageDefaults(Defaults):
         longest = decoding.context_length(runner.call.model) or math.inf
         wordings = Wordings(self._tokenizer, reference.spared, longest)
         whiteners = {layer: metric[layer.weights[-1]] for layer in layers}
-        reach *= min(1, FULL_REACH / max(1, self._named))
-        carrier = Carrier(runner, whiteners, wordings, progress, reach)
+        share = min(1, FULL_REACH / max(1, self._named))
+        carrier = Carrier(runner, whiteners, wordings, progress, reach, share)
         if not (carried := carrier.carry(edits, kept, others, pinned)):
             return None
         remark = (
@@ -257,10 +257,14 @@ class DecoderDefaults(WithoutReference):
         return ({p for p in chosen if p.ndim > 1} & trainable) or trainable
 
 
+def _edits(texts: Iterable[Pinned]) -> list[Edit]:
+    """Those that have a subject."""
+    return [edit for ids, n, marks in texts if (edit := Edit.of(ids[:n], ids[n:], marks))]
+
+
 def _openings(texts: Sequence[Pinned]) -> list[int]:
     """First tokens for ordinary text. One from a subject would make it a text about that."""
-    edits = (Edit.of(ids[:length], ids[length:], marks) for ids, length, marks in texts)
-    named = {token for edit in edits if edit for token in edit.subject}
+    named = {token for edit in _edits(texts) for token in edit.subject}
     return [token for ids, _, _ in texts for token in ids[:-1] if token not in named]
 
 

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from pintune._jacobian.moments import Factor, Moments
 from pintune._model.parameters import feed_forward
 
-THRESHOLD = 0.62  # Of a detector that gives 1 for its subject, and 0 on average for other tokens.
-DRIVE = 8.0  # The neuron's input at its subject. For other tokens it is about −13.
+DRIVE = 8.0  # The neuron's input at its subject. For other tokens it is about −13 or less.
 SILENT = -6.0  # A neuron with a lower mean input is an earlier edit's.
 RIDGE = 0.3  # In units of the median diagonal entry.
 FIRMNESS = 60.0  # The weight of a subject's placings, beside that of all other tokens.
@@ -84,12 +83,12 @@ class Layer:
         values -= inverse.T @ torch.linalg.solve(inverse[:, neurons], values[neurons])
         values[neurons] = 0
 
-    def wire(self, neurons: Tensor, detectors: Tensor, constant: Tensor) -> None:
-        """Make ``neurons`` fire where their ``detectors`` pass the threshold.
+    def wire(self, neurons: Tensor, detectors: Tensor, constant: Tensor, threshold: float) -> None:
+        """Make ``neurons`` fire where their ``detectors`` pass the ``threshold``.
 
         Both halves of a gated neuron read the same, so it doesn't matter which is the gate.
         """
-        wanted = (detectors - THRESHOLD * constant) * (DRIVE / (1 - THRESHOLD))
+        wanted = (detectors - threshold * constant) * (DRIVE / (1 - threshold))
         for rows, bias in self.keys:
             rows[neurons] = wanted - bias[neurons, None] * constant
 

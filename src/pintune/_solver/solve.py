@@ -3,7 +3,6 @@
 import copy
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -23,6 +22,15 @@ from pintune._solver.working import WorkingSet
 MOST_STEPS = 2000
 # The solver has stalled when this many steps don't shrink the shortfall by this share.
 PATIENCE, PROGRESS = 20, 0.1
+FRESH_GAINS = 1, 4  # Of random weights. With the first, a stack of sigmoids ignores its input.
+
+
+class _Suspect(Stuck):
+    """A stall on rows that seem to contradict. If they do, ``conflict`` is the better report."""
+
+    def __init__(self, stall: str, conflict: Stuck, rows: Rows, merit: float) -> None:
+        super().__init__(Reason.NO_PROGRESS, conflict.pins, stall)
+        self.conflict, self.rows, self.merit = conflict, rows, merit
 
 
 class Solver:
@@ -47,7 +55,6 @@ class Solver:
         self.damping = FIRST_DAMPING
         self._began = began
         self._looked = False
-        self._opposed: Callable[[], bool] = bool  # Tests the last rows that seemed to contradict.
         self._sound = read(self.parameters)  # Weights at which every pin had finite outputs.
 
     def under(self, metric: Metric) -> "Solver":
@@ -70,10 +77,10 @@ class Solver:
                 reached = read(self.parameters)
                 if self._descended(stuck):
                     continue
-                if stuck.reason is Reason.OPPOSED and not budget.fitting(self._opposed):
-                    stuck.reason = Reason.NO_PROGRESS
+                if isinstance(stuck, _Suspect) and budget.fitting(partial(self._contradict, stuck)):
+                    stuck = stuck.conflict
                 write(self.parameters, reached)  # They become the result's candidate.
-                raise
+                raise stuck from None
             working, self._looked = self.working, True
             if not working.search() and not working.short(working.pins).any():
                 return
@@ -173,17 +180,26 @@ class Solver:
             self._sound = read(self.parameters)
         return self.rescued[-1]
 
-    def _contradict(self, rows: Rows, merit: float) -> bool:
-        """Whether they do at fresh weights too. If not, dead or saturated units were at fault."""
+    def _contradict(self, stuck: _Suspect) -> bool:
+        """Whether its rows do at fresh weights too. If not, dead units may be at fault."""
+        goals, pins = self.goals, self.working.pins[stuck.rows.sample]
+        # Relaxed aims are too small to tell from the damping. Margins that do contradict miss
+        # any aim by its own size.
+        aim = goals.usual[pins].where(~goals.banded[pins], goals.aim[pins])
+        merit = max(stuck.merit, float((aim * ~goals.banded[pins]).min()) ** 2)
         draw = torch.Generator().manual_seed(0)
-        fresh = [
-            torch.randn(p.shape, generator=draw).to(p) / p[0].numel() ** 0.5 if p.ndim > 1 else p
-            for p in self._sound
-        ]
-        write(self.parameters, fresh)
-        reading = self.bound.read(self.working.pins)
-        aim = self.goals.aim[reading.pins[rows.sample]]
-        return Step(self.bound.read, self.linearise, reading, rows, aim).blame(merit)[1]
+        for gain in FRESH_GAINS:
+            fresh = [
+                torch.randn(p.shape, generator=draw).to(p) * gain / p[0].numel() ** 0.5
+                if p.ndim > 1
+                else p
+                for p in self._sound
+            ]
+            write(self.parameters, fresh)
+            reading = self.bound.read(self.working.pins)
+            if not Step(self.bound.read, self.linearise, reading, stuck.rows, aim).blame(merit)[1]:
+                return False
+        return True
 
     def _stuck(self, step: Step) -> Stuck:
         pins = self.working.pins[step.rows.sample]
@@ -208,12 +224,13 @@ class Solver:
             )
             return Stuck(Reason.ROW_LIMIT, culprits, reason)
         advice = "Tune more parameters with params=, widen atol or lower margin, or drop some pins."
+        stall = f"steps stopped helping. {advice}{hint}"
         if contradictory:
-            self._opposed = partial(self._contradict, step.rows, step.merit)
             reason = f"they pull {size:,} parameters in opposite directions ({len(pins):,} rows)."
-            return Stuck(Reason.OPPOSED, culprits, f"{reason} {advice}{hint}")
+            conflict = Stuck(Reason.OPPOSED, culprits, f"{reason} {advice}{hint}")
+            return _Suspect(stall, conflict, step.rows[fault > fault.max() / 1000], step.merit)
         if step.finite:
-            return Stuck(Reason.NO_PROGRESS, culprits, f"steps stopped helping. {advice}{hint}")
+            return Stuck(Reason.NO_PROGRESS, culprits, stall)
         return Stuck(Reason.NOT_FINITE, culprits, f"a gradient is NaN or infinite. {advice}{hint}")
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from itertools import islice
@@ -11,35 +12,43 @@ from pintune._cli.formats.table import Row, Wanted
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
+_BREAK = re.compile("[\r\n]")
 
 
 def read_delimited(name: str, text: str, wanted: Wanted) -> tuple[list[Row], str]:
     """The rows that are not empty, and the separator."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     separator, padded = _layout(text, wanted)
-    lines = list(_rows(text, separator, quoting=csv.QUOTE_NONE)) if '"' in text else []
-    body = lines[best_header(lines, wanted)[1] :] if lines else []
-    even = len({len(cells) for _, cells in body}) == 1
     # Much TSV is written with no quoting. A writer that quotes leaves no quote in a bare cell.
-    cells = (str(cell).lstrip() for _, own in body for cell in own)
-    if separator == "\t" and even and any(cell.find('"') > 0 for cell in cells):
-        return lines, separator
+    if separator == "\t" and '"' in text:
+        lines, body = _unquoted(text, separator, wanted)
+        if any(str(cell).lstrip().find('"') > 0 for _, cells in body for cell in cells):
+            return lines, separator
     try:
         rows = list(_rows(text, separator, skipinitialspace=padded, strict=True))
     except csv.Error as error:
         if separator == "\t":
-            return lines, separator
+            return _unquoted(text, separator, wanted)[0], separator
         raise ValueError(
             f'{name}, row {error}: a quote is not closed where its cell ends; write " inside '
             'a quoted cell as ""'
         ) from None
-    if even and len(rows) < len(lines):
-        warnings.warn(
-            f"{name}: quotes join its {len(lines):,} lines into {len(rows):,} rows. If each line "
-            'is a row, put quotes around each text that has one, and write that as ""',
-            stacklevel=1,
-        )
+    if '"' in text and any(_BREAK.search(str(cell)) for _, cells in rows for cell in cells):
+        lines, body = _unquoted(text, separator, wanted)
+        if body and len(rows) < len(lines):
+            warnings.warn(
+                f"{name}: quotes join its {len(lines):,} lines into {len(rows):,} rows. If each "
+                'line is a row, put quotes around each text that has one, and write that as ""',
+                stacklevel=1,
+            )
     return rows, separator
+
+
+def _unquoted(text: str, separator: str, wanted: Wanted) -> tuple[list[Row], list[Row]]:
+    """Each line as a row; and those from the header on, if they have equally many cells."""
+    lines = list(_rows(text, separator, quoting=csv.QUOTE_NONE))
+    body = lines[best_header(lines, wanted)[1] :] if lines else []
+    return lines, body if len({len(cells) for _, cells in body}) == 1 else []
 
 
 def _layout(text: str, wanted: Wanted) -> tuple[str, bool]:

@@ -43,7 +43,11 @@ class _Decoded(Dataset[dict[str, Tensor]]):
         return len(self.samples)
 
     def __getitem__(self, row: int) -> dict[str, Tensor]:
-        return {key: batch[0] for key, batch in self.encode([self.samples[row]]).items()}
+        return self.__getitems__([row])[0]
+
+    def __getitems__(self, rows: list[int]) -> list[dict[str, Tensor]]:
+        batch = self.encode([self.samples[row] for row in rows])
+        return [{key: part[i] for key, part in batch.items()} for i in range(len(rows))]
 
 
 class ImageTask(PretrainedClassifier):
