@@ -9,6 +9,7 @@ from torch import nn
 
 import pintune as pt
 from pintune._model.budget import Budget
+from pintune._solver.working import WorkingSet
 from tests.zoo import mlp
 
 SMALL = 2**24
@@ -92,3 +93,20 @@ def test_past_a_limit_the_refusal_needs_no_memory():
     assert run.returncode == 0, run.stderr
     assert "16,777,217 pins are more than the 16,777,216" in run.stdout
     assert "132,000 rows at once, more than the 131,072" in run.stdout
+
+
+@pytest.mark.parametrize("gap", [True, False], ids=["room to push", "on both sides"])
+def test_dense_pins_are_pushed_clear_only_where_there_is_room(gap, monkeypatch):
+    for name, value in {"working.DENSE": 20, "working.STRAYS": 4, "solve.MOST_EXACT": 20}.items():
+        monkeypatch.setattr(f"pintune._solver.{name}", value)
+    clear, seen = WorkingSet._clear, []
+    monkeypatch.setattr(WorkingSet, "_clear", lambda *a: (seen.append(a[0]), clear(*a)))
+    model, x = mlp(100, 200, 2) if gap else mlp(6, 200, 2), torch.randn(3005, 100 if gap else 6)
+    model[-1].weight.data *= 10
+    model[-1].bias.data -= model(x).mean(0).detach()
+    x = x[(model(x).diff().abs() > 0.1 * gap)[:, 0]]
+    y = model(x).argmax(1)
+    y[:5] = 1 - y[:5]
+    pt.tune(model, pt.Labels(x[:5], y[:5]), pt.Labels(x[5:], y[5:]), reach=0)
+    assert torch.equal(model(x).argmax(1), y)
+    assert seen[0].dense == gap

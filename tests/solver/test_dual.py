@@ -45,6 +45,13 @@ def test_bands_and_equalities_give_the_least_norm_step():
     np.testing.assert_allclose(solved(jacobian, low, high, 1e-10) @ jacobian, expected, atol=1e-5)
 
 
+def test_an_operator_of_a_matrix_has_its_diagonal_and_products():
+    gram, vector = torch.randn(200, 200).double(), torch.randn(200).double()
+    operator = GramOperator.of(gram)
+    assert torch.equal(operator.diagonal(), gram.diagonal())
+    assert torch.equal(operator.times(vector), gram @ vector)
+
+
 def test_rows_that_hold_need_no_step():
     low = -torch.ones(4, dtype=torch.float64)
     assert not solved(torch.randn(4, 6, dtype=torch.float64), low, -low, 1e-6).any()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 BLOCK_ROWS = 128
 PADDING = -1
@@ -17,6 +18,13 @@ class GramOperator:
     times: Callable[[Tensor], Tensor]
     blocks: Tensor  # (blocks, BLOCK_ROWS, BLOCK_ROWS), on the model's device
     rows: Tensor  # (blocks, BLOCK_ROWS): each row once, and PADDING
+
+    @classmethod
+    def of(cls, gram: Tensor) -> "GramOperator":
+        rows = torch.arange(len(gram))
+        rows = pad(rows, [0, -len(rows) % BLOCK_ROWS], value=PADDING).view(-1, BLOCK_ROWS)
+        blocks = gram[rows[:, :, None], rows[:, None, :]]
+        return cls(lambda weights: (gram @ weights.to(gram)).cpu().double(), blocks, rows)
 
     def diagonal(self) -> Tensor:
         return self._unblocked(self.blocks.diagonal(dim1=1, dim2=2)).to(self.blocks.dtype)

@@ -8,6 +8,7 @@ from torch import Tensor
 from pintune._pins.bound import BoundPins
 
 WIDE_GAP = 1.0
+RESTING = 0.1
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Goals:
     limit: Tensor
     usual: Tensor  # The most that a pin of its set aims to keep.
     banded: Tensor  # Bounded on both sides, as outputs are.
+    kept: Tensor  # It held at first.
     crowded: bool
     relaxed: bool = False
 
@@ -37,12 +39,21 @@ class Goals:
         holds = slack > 0
         aim = torch.where(holds, slack.clamp(2 * least, usual), full)
         floor = torch.maximum(least, aim * torch.where(holds, 0.1, 0.5))
-        return cls(aim, floor, least, limit, usual, banded, any(r.crowded for r in rooms))
+        return cls(aim, floor, least, limit, usual, banded, holds, any(r.crowded for r in rooms))
 
     def overshoot(self, pins: Tensor) -> None:
         """Steps keep falling short for ``pins``, so aim further than the little that they had."""
         if not self.relaxed:
             self.aim[pins] = self.aim[pins].maximum(self.usual[pins])
+
+    def rest(self, pins: Tensor) -> None:
+        """Let the kept ones among ``pins`` sink nearly to their floor, and stay there."""
+        pins = pins[self.kept[pins] & ~self.banded[pins]]
+        self.aim[pins] = self.aim[pins].minimum(self.floor[pins] + RESTING * self.usual[pins])
+
+    def lower(self, aim: Tensor) -> None:
+        """Go back to an earlier ``aim``, as far as today's floors allow."""
+        self.aim = self.aim.minimum(aim.maximum(2 * self.floor))
 
     def relax(self) -> bool:
         """Ask for less headroom, where bounded outputs may not allow it. False at the minimum."""

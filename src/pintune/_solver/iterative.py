@@ -1,4 +1,4 @@
-"""The dual problem of ``dual.py`` for a ``K`` too large to hold, by conjugate gradients.
+"""The dual problem of ``dual.py`` for many rows, by conjugate gradients.
 
 A short run of them on the active rows gives a direction. The step along it is cut where a weight
 would change its sign, and is halved until the cost falls. The solution is rough, as the real model

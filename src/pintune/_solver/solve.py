@@ -22,7 +22,8 @@ from pintune._solver.working import WorkingSet
 MOST_STEPS = 2000
 # The solver has stalled when this many steps don't shrink the shortfall by this share.
 PATIENCE, PROGRESS = 20, 0.1
-FRESH_GAINS = 1, 4  # Of random weights. With the first, a stack of sigmoids ignores its input.
+MOST_EXACT = 1024  # Rows of dense pins. To find out exactly which of more bind takes long.
+LIVELY_GAIN = 6  # With less, a stack of sigmoids ignores its input.
 
 
 class _Suspect(Stuck):
@@ -125,7 +126,8 @@ class Solver:
     def linearised(self, reading: Reading) -> Step:
         rows = self.working.rows(reading)
         aim = self.goals.aim[reading.pins[rows.sample]]
-        return Step(self.bound.read, self.linearise, reading, rows, aim)
+        rough = self.working.dense and len(rows) > MOST_EXACT
+        return Step(self.bound.read, self.linearise, reading, rows, aim, rough)
 
     def record(self, step: Step, trial: Trial) -> None:
         self.working.update(trial.reading, step.rows)
@@ -188,14 +190,8 @@ class Solver:
         aim = goals.usual[pins].where(~goals.banded[pins], goals.aim[pins])
         merit = max(stuck.merit, float((aim * ~goals.banded[pins]).min()) ** 2)
         draw = torch.Generator().manual_seed(0)
-        for gain in FRESH_GAINS:
-            fresh = [
-                torch.randn(p.shape, generator=draw).to(p) * gain / p[0].numel() ** 0.5
-                if p.ndim > 1
-                else p
-                for p in self._sound
-            ]
-            write(self.parameters, fresh)
+        for lively in (False, True):
+            write(self.parameters, [_fresh(weights, draw, lively) for weights in self._sound])
             reading = self.bound.read(self.working.pins)
             if not Step(self.bound.read, self.linearise, reading, stuck.rows, aim).blame(merit)[1]:
                 return False
@@ -232,6 +228,15 @@ class Solver:
         if step.finite:
             return Stuck(Reason.NO_PROGRESS, culprits, stall)
         return Stuck(Reason.NOT_FINITE, culprits, f"a gradient is NaN or infinite. {advice}{hint}")
+
+
+def _fresh(like: Tensor, draw: torch.Generator, lively: bool) -> Tensor:
+    """A random matrix. A ``lively`` one is larger, and blind to what all its inputs share."""
+    if like.ndim < 2:
+        return like
+    rows = torch.randn(len(like), like[0].numel(), generator=draw) / like[0].numel() ** 0.5
+    rows = LIVELY_GAIN * (rows - rows.mean(1, keepdim=True)) if lively else rows
+    return rows.view(like.shape).to(like)
 
 
 def _stalled(shortfalls: deque[float]) -> bool:

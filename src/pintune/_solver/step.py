@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pintune._jacobian.linearise import Lineariser
+from pintune._jacobian.operator import GramOperator
 from pintune._model.rows import Rows
 from pintune._model.state import read, write
 from pintune._pins.reading import Reading
@@ -36,7 +37,10 @@ class Trial:
 
 
 class Step:
-    """The rows of a reading, linearised at the present weights."""
+    """The rows of a reading, linearised at the present weights.
+
+    A ``rough`` one is solved by conjugate gradients, even if its Gram matrix fits.
+    """
 
     def __init__(
         self,
@@ -45,6 +49,7 @@ class Step:
         reading: Reading,
         rows: Rows,
         aim: Tensor,
+        rough: bool = False,
     ) -> None:
         self._measure, self._linearise = measure, linearise
         self._parameters = linearise.tape.parameters
@@ -65,6 +70,8 @@ class Step:
         self.merit = self._merit(self._values)
         near = rows.slack(self._values) < 1.05 * aim
         side = torch.where(self._values - rows.low < rows.high - self._values, 1, -1)
+        if rough and isinstance(gram, Tensor):
+            gram = GramOperator.of(gram)
         self._dual: Dual = (
             DirectDual(gram, side * near) if isinstance(gram, Tensor) else IterativeDual(gram)
         )

@@ -21,6 +21,11 @@ QUOTA = 256  # Pins admitted at once, unless more than that are working already.
 TIERS = (1 / 64, 1 / 16, 1 / 4, 1)
 # With this share of the working pins still broken, up to this many times as many are searched.
 NEARLY, FEW_MORE = 0.1, 5
+# Pins are dense if one search finds this many short. Then every step is likely to break some more.
+DENSE = 2048
+DENSE_REACH = 0.4
+DENSE_STEPS = 3  # If pushing them takes more, they lie on both sides of a boundary, and can't move.
+STRAYS = 64  # So few short ones are mended without their neighbours.
 
 
 class WorkingSet:
@@ -33,6 +38,9 @@ class WorkingSet:
         self.goals = goals
         self.most_rows = most
         self.pins = wanted[:0]
+        self.dense = False
+        self._modest_aim: Tensor | None = None  # From before dense pins were pushed.
+        self._steps = 0  # Since the last search.
         self._inside = torch.zeros(len(bound), dtype=torch.bool)
         # How often a row that was left out broke each pin. Every time, twice as many are taken.
         self._misses = torch.zeros(len(bound), dtype=torch.long)
@@ -79,7 +87,7 @@ class WorkingSet:
 
     def rows(self, reading: Reading) -> Rows:
         effort = 2 ** self._misses[self.pins].clamp(max=MOST_MISSES)
-        reach = self.goals.usual[self.pins] * REACH * effort
+        reach = self.goals.usual[self.pins] * (DENSE_REACH if self.dense else REACH) * effort
         reach = reach.where(~self.goals.banded[self.pins], math.inf)
         rows = reading.rows(self.goals.aim[self.pins] + reach, RIVALS * effort)
         if len(rows) > self.most_rows:
@@ -95,6 +103,10 @@ class WorkingSet:
         missed = self.short(self.pins) & (reading.slack < seen - 1e-9)
         self._misses[self.pins] += missed
         self.goals.overshoot(self.pins[missed])
+        self._steps += 1
+        if self.dense and self._modest_aim is not None and self._steps > DENSE_STEPS:
+            self.goals.lower(self._modest_aim)
+            self.dense = False
 
     def worth_a_look(self) -> bool:
         """Whether to search now, so that the last few edits and the pins they broke share steps."""
@@ -105,17 +117,35 @@ class WorkingSet:
         """Run the other pins until some fall short, and admit those. False if none does."""
         others = self.wanted[~self._inside[self.wanted]]
         others = others[(self.slack[others] / self.goals.usual[others]).argsort()]
-        start = 0
+        start = self._steps = 0
         for share in TIERS:
             end = min(len(others), max(SMALLEST_TIER, math.ceil(len(others) * share)))
             tier, start = others[start:end].sort().values, end
             self.bound.progress.stage("checking pins", len(others), end - len(tier))
             self.slack[tier] = self.bound.slack(tier)
-            if self.short(tier).any():
-                near = tier[self.slack[tier] < (self.goals.aim + NEAR * self.goals.usual)[tier]]
-                self.admit(tier[self.short(tier)], max(QUOTA, len(self.pins)))
-                self.admit(near, QUOTA)
-                if self.goals.crowded:
-                    self.goals.overshoot(near[self._inside[near]])
+            if len(short := tier[self.short(tier)]):
+                if self._modest_aim is None and (~self.goals.banded[short]).sum() > DENSE:
+                    self.dense, self._modest_aim = True, self.goals.aim.clone()
+                (self._clear if self.dense else self._watch)(short, tier)
                 return True
         return False
+
+    def _watch(self, short: Tensor, tier: Tensor) -> None:
+        """Admit ``short`` pins, and some of their ``tier`` that may be next."""
+        near = tier[self.slack[tier] < (self.goals.aim + NEAR * self.goals.usual)[tier]]
+        self.admit(short, max(QUOTA, len(self.pins)))
+        self.admit(near, QUOTA)
+        if self.goals.crowded:
+            self.goals.overshoot(near[self._inside[near]])
+
+    def _clear(self, short: Tensor, tier: Tensor) -> None:
+        """Push the tightest pins well inside their bounds, once. Their neighbours move with them.
+
+        If each only got back the little that it had, thousands would bind in every later step.
+        """
+        goals, quota = self.goals, max(DENSE, len(self.pins))
+        goals.rest(self.pins)
+        self.admit(short, quota)
+        if STRAYS < len(short) < quota:
+            self.admit(tier[self.slack[tier] < goals.usual[tier]], quota - len(short))
+        goals.overshoot(tier[self._inside[tier]])
