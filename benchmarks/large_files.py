@@ -36,7 +36,10 @@ def tables(data, folder):
 
 
 def images(data, folder):
-    """A small untrained ViT: the memory in question is that of the pixels, at 224 × 224."""
+    """A small untrained ViT: the memory in question is that of the pixels, at 224 × 224.
+
+    The pins are digits, and the fixes are digits in inverted colours.
+    """
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
     config = transformers.ViTConfig(patch_size=32, num_hidden_layers=2, **sizes)
@@ -45,7 +48,7 @@ def images(data, folder):
     for i, digit in enumerate(np.load(data / "images" / "mnist.npz")["x_train"][: IMAGES + FIXES]):
         own = folder / ("kept" if i < IMAGES else f"fixes/LABEL_{i % 2}")
         own.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(digit.reshape(28, 28)).save(own / f"{i}.png")
+        Image.fromarray(digit.reshape(28, 28) ^ (0 if i < IMAGES else 255)).save(own / f"{i}.png")
     files = "--learn", folder / "fixes", "--keep", folder / "kept"
     yield IMAGES, "images", ("fix", folder / "vit", *files, "--out", folder / "fixed")
 
@@ -53,13 +56,16 @@ def images(data, folder):
 def main():
     parser = arguments(__doc__, seeds=0)
     parser.add_argument("--only", choices=("tables", "images"))
-    args, table = parser.parse_args(), Table("input", "command", "time", "peak memory")
+    parser.add_argument("--untimed", action="store_true", help="on a machine that is busy")
+    args = parser.parse_args()
+    table = Table("input", "command", "peak memory", *["time"] * (not args.untimed))
     for cases in (tables, images):
         if args.only in (None, cases.__name__):
             with tempfile.TemporaryDirectory() as folder:
                 for count, unit, words in cases(args.data, Path(folder)):
                     _, seconds, peak = command(*words)
-                    table.row(f"{count:,} {unit}", words[0], f"{seconds:.0f} s", f"{peak:.1f} GB")
+                    time = [] if args.untimed else [f"{seconds:.0f} s"]
+                    table.row(f"{count:,} {unit}", words[0], f"{peak:.1f} GB", *time)
 
 
 if __name__ == "__main__":

@@ -64,3 +64,16 @@ def test_whitening_spares_the_directions_that_old_data_uses(source):
         pt.tune(model, pt.Outputs(new, model(new) + 1), metric=metric, **{source: given})
         moved[metric] = (model(unseen) - before).norm()
     assert moved["whitened"] < moved["euclidean"] / 10
+
+
+def test_moments_keep_nothing_of_the_vectors_that_they_have_no_room_for():
+    moments = Moments(100, room=20 * 400)
+    for _ in range(5):
+        moments.add(torch.randn(50, 100))
+    assert sum(part.untyped_storage().nbytes() for part in moments._inputs) <= 20 * 400
+
+
+def test_a_moment_that_underflows_has_no_factor():
+    moments = Moments(4, room=2**20)
+    moments.add(torch.full((400, 4), 3e-22))
+    assert moments.factor(lambda diagonal: float(diagonal.mean()) / 10) is None

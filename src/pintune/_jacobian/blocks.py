@@ -65,7 +65,8 @@ class Factored:
         size, tokens = math.prod(self.shape), self.g.shape[1]
         width = self.g.shape[2] + self.a.shape[2]
         quicker = size * (2 * tokens + rows) < rows * tokens**2 * width
-        return size <= tokens * width or (quicker and rows * size * self.g.itemsize <= room)
+        fits = size <= 2 * tokens * width or rows * size * self.g.itemsize <= room
+        return size <= tokens * width or (quicker and fits)
 
     def dense(self) -> Dense:
         g, a = self.g, self.a if len(self.a) == len(self.g) else self.a[self.sample]

@@ -79,7 +79,8 @@ class Moments:
         a = a.to(torch.promote_types(a.dtype, torch.float32))
         fitting = self.room // (self.width * a.itemsize)
         if fitting < self.width:
-            a = a[: max(0, max(1, fitting // 2) - self.count)]
+            # A copy, since even an empty view would keep the whole batch in memory.
+            a = a[: max(0, max(1, fitting // 2) - self.count)].clone()
         self._inputs.append(a)
         self.count += len(a)
         if fitting >= self.width and 2 * self.count > self.width:
