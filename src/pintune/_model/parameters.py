@@ -9,8 +9,14 @@ from torch import nn
 
 # Up to this many trainable numbers, the default is all of them.
 SMALL_MODEL = 4_000_000
-# Matrices outside the feed-forward layer. The last two choose experts.
-_ELSEWHERE = re.compile(r"attn|attention|router|\bgate\.weight", re.IGNORECASE)
+# Parameters with several axes that are no matrices of the feed-forward layer.
+_ELSEWHERE = re.compile(
+    r"attn|attention"
+    r"|router|(\b|expert_)gate\.weight"  # They choose experts.
+    r"|experts\.\w+_bias$"  # One row for each expert.
+    r"|_hc\.|hyper_connection|layernorm\.mlp|per_layer_|conv\w*\.conv1d",  # Around the layer.
+    re.IGNORECASE,
+)
 
 
 Default = Callable[[nn.Module, set[nn.Parameter]], set[nn.Parameter]]
