@@ -8,7 +8,7 @@ import pintune as pt
 from pintune._language.defaults import LanguageDefaults
 from tests.serving.architectures import texts, tiny, tokenizer
 
-FAMILIES = "deepseek_v3 deepseek_v4 gemma4_text gpt_oss mixtral qwen2_moe qwen3_moe qwen3_next"
+FAMILIES = "bamba deepseek_v4 falcon_h1 gemma4_text gpt_oss mixtral qwen2_moe qwen3_moe qwen3_next"
 
 
 @pytest.mark.parametrize("family", FAMILIES.split())

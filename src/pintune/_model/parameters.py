@@ -14,6 +14,7 @@ _ELSEWHERE = re.compile(
     r"attn|attention"
     r"|router|(\b|expert_)gate\.weight"  # They choose experts.
     r"|experts\.\w+_bias$"  # One row for each expert.
+    r"|\b(mamba|altup|laurel|ple)\."  # Other parts of a block.
     r"|_hc\.|hyper_connection|layernorm\.mlp|per_layer_|conv\w*\.conv1d",  # Around the layer.
     re.IGNORECASE,
 )

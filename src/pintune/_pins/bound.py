@@ -22,6 +22,7 @@ from pintune._runtimes.base import Runtime
 # Each backward pass writes a gradient the size of the model, so it is worth more padding.
 ENOUGH_FOR_GRADIENTS = 640  # Tokens.
 JOIN_BELOW_BYTES = 8 * 2**20
+MOST_NAMED = 6  # Pins in one message.
 
 
 def named(role: str, sets: list[PinSet]) -> dict[str, PinSet]:
@@ -105,9 +106,10 @@ class BoundPins:
         """What each set has of ``pins``. Sets that have none are left out."""
         return tuple(self.sets[number][rows] for number, _, rows in self.numbering.split(pins))
 
-    def describe(self, pins: Tensor, most: int = 6) -> str:
-        words = [f"{self.names[ref.set]} row {ref.row}" for ref in self.refs(pins[:most])]
-        return ", ".join(words) + (f" and {len(pins) - most} more" if len(pins) > most else "")
+    def describe(self, pins: Tensor) -> str:
+        words = [f"{self.names[ref.set]} row {ref.row}" for ref in self.refs(pins[:MOST_NAMED])]
+        more = len(pins) - len(words)
+        return ", ".join(words) + (f" and {more} more" if more else "")
 
     def rooms(self, headroom: float | None) -> Sequence[Room]:
         return [p._room(traits, headroom) for p, traits in zip(self.sets, self.traits, strict=True)]

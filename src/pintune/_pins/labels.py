@@ -18,6 +18,12 @@ from pintune._pins.base import PinSet
 from pintune._pins.confidence import class_odds
 
 
+def checked_margin(margin: float) -> float:
+    if not 0 <= margin < math.inf:
+        raise ValueError(f"margin must be zero or a positive number, not {margin}")
+    return float(margin)
+
+
 class Labels(PinSet):
     """Pins that hold when logit ``y`` beats every other by more than ``margin``.
 
@@ -32,9 +38,7 @@ class Labels(PinSet):
         self, x: Any, y: Any = None, margin: float = 0.0, *, recorded: bool = False
     ) -> None:
         super().__init__(x, y, recorded=recorded)
-        if not 0 <= margin < math.inf:
-            raise ValueError(f"margin must be zero or a positive number, not {margin}")
-        self.margin = float(margin)
+        self.margin = checked_margin(margin)
         self._logs = self._softmax = False
         whole = self.y.long()
         self._refuse((whole != self.y) | (whole < 0), "is not a class index")

@@ -13,6 +13,7 @@ from pintune._model.calling import Forward
 from pintune._model.readout import BY_TOKEN
 from pintune._pins.base import NOT_PINNED, PinSet
 from pintune._pins.confidence import class_odds
+from pintune._pins.labels import checked_margin
 
 
 class TokenLabels(PinSet):
@@ -29,9 +30,7 @@ class TokenLabels(PinSet):
         self, x: Any, y: Any = None, margin: float = 0.0, *, recorded: bool = False
     ) -> None:
         super().__init__(x, y, recorded=recorded)
-        if not 0 <= margin < math.inf:
-            raise ValueError(f"margin must be zero or a positive number, not {margin}")
-        self.margin = float(margin)
+        self.margin = checked_margin(margin)
         mask = self._inputs.mask
         if self.y.ndim != 2 or (mask is not None and self.y.shape[1] != mask.shape[1]):
             tokens = "tokens" if mask is None else mask.shape[1]

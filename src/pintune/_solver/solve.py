@@ -126,7 +126,8 @@ class Solver:
     def linearised(self, reading: Reading) -> Step:
         rows = self.working.rows(reading)
         aim = self.goals.aim[reading.pins[rows.sample]]
-        rough = self.working.dense and len(rows) > MOST_EXACT
+        many = self.working.dense and len(rows) > MOST_EXACT
+        rough = many and not self.goals.banded[reading.pins].any()
         return Step(self.bound.read, self.linearise, reading, rows, aim, rough)
 
     def record(self, step: Step, trial: Trial) -> None:
@@ -155,6 +156,8 @@ class Solver:
         self.damping = FIRST_DAMPING
         if self._exhausted():
             return False
+        if self.working.back_off():
+            return True
         tape = self.linearise.tape
         slow = len(tape.slow)
         tape.checked.clear()
@@ -224,7 +227,7 @@ class Solver:
         if contradictory:
             reason = f"they pull {size:,} parameters in opposite directions ({len(pins):,} rows)."
             conflict = Stuck(Reason.OPPOSED, culprits, f"{reason} {advice}{hint}")
-            return _Suspect(stall, conflict, step.rows[fault > fault.max() / 1000], step.merit)
+            return _Suspect(stall, conflict, step.rows[fault >= fault.max() / 1000], step.merit)
         if step.finite:
             return Stuck(Reason.NO_PROGRESS, culprits, stall)
         return Stuck(Reason.NOT_FINITE, culprits, f"a gradient is NaN or infinite. {advice}{hint}")
@@ -235,7 +238,8 @@ def _fresh(like: Tensor, draw: torch.Generator, lively: bool) -> Tensor:
     if like.ndim < 2:
         return like
     rows = torch.randn(len(like), like[0].numel(), generator=draw) / like[0].numel() ** 0.5
-    rows = LIVELY_GAIN * (rows - rows.mean(1, keepdim=True)) if lively else rows
+    if lively:
+        rows = LIVELY_GAIN * (rows - rows.mean(1, keepdim=True) * (rows.shape[1] > 1))
     return rows.view(like.shape).to(like)
 
 

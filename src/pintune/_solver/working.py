@@ -104,9 +104,16 @@ class WorkingSet:
         self._misses[self.pins] += missed
         self.goals.overshoot(self.pins[missed])
         self._steps += 1
-        if self.dense and self._modest_aim is not None and self._steps > DENSE_STEPS:
-            self.goals.lower(self._modest_aim)
-            self.dense = False
+        if self._steps > DENSE_STEPS:
+            self.back_off()
+
+    def back_off(self) -> bool:
+        """Stop pushing dense pins, for good. False if none were being pushed."""
+        if not self.dense or self._modest_aim is None:
+            return False
+        self.goals.lower(self._modest_aim)
+        self.dense = False
+        return True
 
     def worth_a_look(self) -> bool:
         """Whether to search now, so that the last few edits and the pins they broke share steps."""
