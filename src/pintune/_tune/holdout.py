@@ -79,7 +79,7 @@ class Holdout:
         if max_flips is not None and flips > (most := allowed_flips(max_flips, self.size)):
             return (
                 f"{flips:,} of {self.size:,} held-out samples went from right to wrong, "
-                f"and the budget is {most:,}"
+                f"and the budget is {most:,}" + f" ({max_flips})" * isinstance(max_flips, str)
             )
         if max_drop is not None and 100 * lost > max_drop * self.size + 1e-9:
             return (

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         if step.new_labels:
             say(f"  new labels: {listed(step.new_labels)}")
         if step.holdout:
-            say(f"  {held_out(step.holdout)}")
+            say(f"  {'in PyTorch: ' * bool(step.serve)}{held_out(step.holdout)}")
             if step.holdout.get("dropped"):
                 say("  WARNING: that drop is more than chance explains")
         for name, change in step.measures.items():

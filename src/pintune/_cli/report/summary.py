@@ -1,6 +1,6 @@
 """What ``fix`` prints of a round: in words, and as JSON."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pintune._cli import figures
@@ -33,7 +33,7 @@ def lines(step: Round, found: Findings) -> Iterator[str]:
             f"{ROLES[role]} {' -> '.join(map(figures.chance, spread.medians))}"
             for role, spread in found.spreads.items()
         )
-        yield f"Median confidence: {', '.join(medians)}."
+        yield f"Median confidence{' in PyTorch' * bool(step.serve)}: {', '.join(medians)}."
     if found.survival:
         yield f"{found.survival} ({figures.shares(found.survival.interval)})."
     yield from _unpinned(step, found)
@@ -44,16 +44,20 @@ def _unpinned(step: Round, found: Findings) -> Iterator[str]:
         yield f"{figures.held_out(held)}."
         worse = held["negative_flips"] / held["rows"]
         line = f"That is {worse:.1%} gone wrong ({figures.shares(held['flip_interval'])})"
-        if "unsure" in held:
-            threshold = figures.level(held["threshold"])
-            line += f"; {counted(held['unsure'], 'row')} fell below a confidence of {threshold}"
-        yield f"{line}. Intervals are of 95%."
+        yield f"{line}{_unsure(held)}. Intervals are of 95%."
         for name, own in found.served_holdout.items():
-            yield f"In {name}: {figures.held_out(own)}."
+            yield f"In {name}: {figures.held_out(own)}{_unsure(own)}."
         return
     if found.estimate:
         yield f"Estimate: {found.estimate}."
     yield "Inputs without a pin may have changed; measure that with --holdout."
+
+
+def _unsure(held: Mapping[str, Any]) -> str:
+    if "unsure" not in held:
+        return ""
+    threshold = figures.level(held["threshold"])
+    return f"; {counted(held['unsure'], 'row')} fell below a confidence of {threshold}"
 
 
 def record(step: Round, found: Findings) -> dict[str, Any]:
