@@ -71,7 +71,7 @@ def _loss(image: "Image") -> str | None:
         return "have more than 8 bits, and their values are cut to whole numbers from 0 to 255"
     if getattr(image, "is_animated", False) and image.format != "MPO":  # A camera's preview.
         return "have several frames, and only the first is read"
-    if image.has_transparency_data and image.convert("RGBA").getextrema()[3] != (255, 255):
+    if image.has_transparency_data and any(image.convert("RGBA").getchannel("A").histogram()[:-1]):
         return "are partly transparent, and the colours beneath are read instead"
     return None
 
