@@ -13,6 +13,7 @@ from tests.api.requests import Experts, request
 from tests.zoo import mlp
 
 REQUESTS = int(os.environ.get("PINTUNE_REQUESTS", 25))
+FIRST = int(os.environ.get("PINTUNE_FIRST_REQUEST", 0))  # The first 1,000 shaped the solver.
 
 
 def holds(model, *sets):
@@ -30,7 +31,7 @@ def flipped(model, x, fixes=2):
 @pytest.mark.filterwarnings("ignore")
 def test_hardly_any_is_given_up_and_none_is_called_a_conflict():
     endings = Counter()
-    for seed in range(REQUESTS):
+    for seed in range(FIRST, FIRST + REQUESTS):
         model, learn, keep = request(seed)
         result = pt.tune(model, learn, keep, check=False)
         endings[str(result.status), "descent" in result.message] += 1
@@ -44,6 +45,16 @@ def test_hardly_any_is_given_up_and_none_is_called_a_conflict():
 @pytest.mark.parametrize("seed", [859, 978], ids=["gradients underflow", "aims were relaxed"])
 def test_a_saturated_network_is_no_conflict(seed):
     assert pt.tune(*request(seed), check=False).status in ("solved", "stalled")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_saturated_network_is_solved_from_a_second_start(monkeypatch):
+    model, learn, keep = request(161)
+    with monkeypatch.context() as patched:
+        patched.setattr("pintune._solver.rescue.SHRINK", 1)
+        assert pt.tune(model, learn, keep, check=False).status == "stalled"
+    assert "may change much else" in pt.tune(model, learn, keep).remark
+    assert holds(model, learn, keep)
 
 
 def test_descent_takes_over_where_steps_stop_helping_and_says_so(monkeypatch):

@@ -15,17 +15,31 @@ FEWEST_STEPS, MOST_STEPS, MOST_WORK = 50, 1500, 2e12
 PATIENCE, PROGRESS = 200, 0.05  # It ends when so many steps don't shrink the shortfall by so much.
 RATE = 0.02  # In units of a parameter's mean size.
 ROOM = 1.0  # Pins with one bound are pushed this far past their floor.
+SHRINK = 0.5  # Of the matrices, for a second start. Milder factors left units saturated.
 
 
 def rescue(working: WorkingSet, parameters: Sequence[Tensor]) -> bool:
-    """Adam on the pins' shortfalls. False unless it halves them."""
-    bound, goals = working.bound, working.goals
+    """False unless it halves the pins' shortfalls. A small model gets a second start."""
+    bound = working.bound
     tightest = working.wanted[working.slack[working.wanted].argsort()]
     pins = torch.cat([working.pins, tightest[: max(0, MOST_PINS - len(working.pins))]]).unique()
     size = sum(p.numel() for p in bound.evaluators.runner.call.model.parameters())
-    steps = min(MOST_STEPS, int(MOST_WORK / size / int(bound.evaluators.lengths[pins].sum())))
+    steps = int(MOST_WORK / size / int(bound.evaluators.lengths[pins].sum()))
     if steps < FEWEST_STEPS:
         return False
+    start = read(parameters)
+    first, least = _descend(working, parameters, pins, min(steps, MOST_STEPS))
+    if least >= first / 2 and steps >= 2 * MOST_STEPS:
+        write(parameters, [SHRINK * own if own.ndim > 1 else own for own in start])
+        _, least = _descend(working, parameters, pins, MOST_STEPS)
+    return least < first / 2
+
+
+def _descend(
+    working: WorkingSet, parameters: Sequence[Tensor], pins: Tensor, steps: int
+) -> tuple[float, float]:
+    """Adam. Leaves the best weights, and gives the total shortfall at first and at those."""
+    bound, goals = working.bound, working.goals
     floor = goals.floor[pins]
     goal = goals.aim[pins].where(goals.banded[pins], floor + ROOM)
     best, point = read(parameters), read(parameters)
@@ -41,7 +55,7 @@ def rescue(working: WorkingSet, parameters: Sequence[Tensor]) -> bool:
                 slack = batch.readout._slack(batch.values, batch.rows)
                 loss = (goal[batch.at] - slack).relu().sum()
             if not loss.requires_grad:
-                return False
+                return math.inf, math.inf
             shortfall += float((floor[batch.at] - batch.slack).relu().sum())
             grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
             for total, grad in zip(totals, grads, strict=True):
@@ -58,4 +72,4 @@ def rescue(working: WorkingSet, parameters: Sequence[Tensor]) -> bool:
         optimizer.step()
         write(parameters, point)
     write(parameters, best)
-    return shortfalls[-1] < shortfalls[1] / 2
+    return shortfalls[1], shortfalls[-1]
