@@ -258,3 +258,10 @@ def test_keep_takes_a_folder_and_skips_the_pins_that_do_not_hold_here(base, firs
     outcome = run("fix", base, "--learn", learn, "--keep", first.folder, "--out", "v", "--json")
     assert (outcome.json["pins"], outcome.json["skipped"]) == (32, 4)
     assert holds("v", first.kept)
+
+
+def test_a_fix_that_took_descent_says_so_here_and_in_the_report(base, first, monkeypatch):
+    monkeypatch.setattr("pintune._solver.step.MOST_DAMPING", 0)
+    outcome = run("fix", base, "--learn", first.learn, "--reach", 0, "--out", "v1")
+    for text in (outcome.err, Path("v1", "report.html").read_text("utf-8")):
+        assert "may change much else" in text

@@ -165,8 +165,8 @@ class LanguageDefaults(Defaults):
         if not (carried := carrier.carry(edits, kept, others, pinned)):
             return None
         remark = (
-            f"; {len(carried):,} tied to their subjects, which may change the answers to other "
-            "questions about those"
+            f"{len(carried):,} of the edits are tied to their subjects, which may change the "
+            "answers to other questions about those"
         )
         return Start(remark, partial(carrier.survival, carried))
 

@@ -72,7 +72,7 @@ class Problem:
         self._holdout: Holdout | None = None
         self.survival: Survival | None = None
         self.perplexity: Perplexity | None = None
-        self.remark = ""
+        self.remark: str | None = None
         self.cautions: list[str] = []
         self._served_holdout: dict[str, Holdout] = {}
         self.estimate: Estimate | None = None
@@ -191,10 +191,10 @@ class Problem:
     def solved(self, message: str | None = None) -> Result:
         """Call only when every wanted pin has been checked on the model as it is."""
         kept = len(self.wanted) - self.learned
+        checked = f"{self.learned:,} learned and {kept:,} kept, all checked on the model"
         return self._result(
             Status.SOLVED,
-            message
-            or f"{self.learned:,} learned and {kept:,} kept, all checked on the model{self.remark}",
+            message or "; ".join(filter(None, [checked, self.remark])),
             self.bound.subsets(self.wanted),
             patch=Patch._between(self.snapshot.changed(), self.model),
             confidence=self._confidence(),
@@ -202,6 +202,7 @@ class Problem:
             variations=self.survival,
             served={runtime.name: runtime.model for runtime in self.options.runtimes},
             cautions=self.cautions,
+            remark=self.remark,
             learned=self.learned,
             kept=kept,
             replaced=self.bound.refs(self._replaced, len(self.learn)),

@@ -56,6 +56,7 @@ class Result:
     cautions: Sequence[str] = ()  # Usual ways of serving under which the pins may not hold.
     diagnosis: str = ""  # After the solver gave up: the message, less the pins at fault.
     perplexity: Perplexity | None = None  # Of a causal language model.
+    remark: str | None = None  # What the way to the solution may mean for inputs without a pin.
 
     @property
     def ok(self) -> bool:

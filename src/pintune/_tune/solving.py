@@ -145,7 +145,7 @@ def _minimise(problem: Problem, slack: Tensor, reference: Reference) -> None:
         stuck.__traceback__ = None  # It holds the last Jacobian.
         problem.roll_back()
         problem.history.clear()
-        problem.remark = "; only the least change could meet them, so it may not carry over"
+        problem.remark = "only the least change could meet the pins, so it may not carry over"
         _attempt(problem, slack, reference, None)
 
 
@@ -195,7 +195,7 @@ def _attempt(problem: Problem, slack: Tensor, reference: Reference, reach: float
     objectives = objectives_for(problem, metric, harm)
     solve_and_confirm(solver, objectives, problem.model, confirm=options.confirm)
     if any(solver.rescued):
-        problem.remark = "; only gradient descent could meet them, which may change much else"
+        problem.remark = "only gradient descent could meet the pins, which may change much else"
     slack.copy_(working.slack[: len(bound)])
     if bound.evaluators.odds.isfinite().any() and not is_half(problem.model):
         wide.slack(working.pins)  # Their odds may be those of a step that was not taken.

@@ -44,6 +44,7 @@ def fix(args: Namespace) -> tuple[Round, Findings]:
         solution = solve(model, given, reference)
 
         measures, warnings = measured.again(model, solution.result.perplexity)
+        warnings += filter(None, [solution.result.remark])
         note(*warnings)
         notes += warnings
         step = replace(_round(model, given, solution), measures=measures)
