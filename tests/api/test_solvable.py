@@ -13,7 +13,7 @@ from tests.api.requests import Experts, request
 from tests.zoo import mlp
 
 REQUESTS = int(os.environ.get("PINTUNE_REQUESTS", 25))
-FIRST = int(os.environ.get("PINTUNE_FIRST_REQUEST", 0))  # The first 1,000 shaped the solver.
+FIRST = int(os.environ.get("PINTUNE_FIRST_REQUEST", 0))  # The first 2,000 shaped the solver.
 
 
 def holds(model, *sets):
@@ -55,6 +55,12 @@ def test_a_saturated_network_is_solved_from_a_second_start(monkeypatch):
         assert pt.tune(model, learn, keep, check=False).status == "stalled"
     assert "may change much else" in pt.tune(model, learn, keep).remark
     assert holds(model, learn, keep)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_pin_that_its_batch_moves_by_a_logit_holds_alone():
+    model, learn, keep = request(1774)
+    assert holds(model, *pt.tune(model, learn, keep).pins)
 
 
 def test_descent_takes_over_where_steps_stop_helping_and_says_so(monkeypatch):

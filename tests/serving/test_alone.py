@@ -86,6 +86,26 @@ def test_an_effect_of_the_batch_that_the_probe_misses_does_not_decide():
     assert pt.verify(model, pt.Labels(x, [1] * 100)).broken == wrong != []
 
 
+class Touchy(nn.Linear):
+    """Like a router at a tie, it changes for a rare input, and only in a batch."""
+
+    def forward(self, x):
+        return super().forward(x) + torch.tensor([0, 9]) * (x[:, :1] == 7) * (len(x) > 1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "serve"), [(torch.float16, []), (torch.bfloat16, []), (torch.float32, ["bf16"])]
+)
+def test_in_half_precision_a_rare_effect_of_the_batch_does_not_decide(dtype, serve):
+    model, x = Touchy(4, 2).to(dtype), torch.randn(100, 4).to(dtype)
+    model.weight.data.zero_()
+    model.bias.data = torch.tensor([0.0, 2.0]).to(dtype)
+    model.weight.data[0, 0], x[:, 0] = 0.5, 0
+    x[37, 0] = 7
+    found = pt.verify(model, pt.Labels(x, [1] * 100), serve=serve)
+    assert found.broken_in["bf16" if serve else "torch"] == [(0, 37)]
+
+
 @pytest.mark.parametrize("fixes", [0, 1])
 def test_outputs_hold_alone_or_atol_is_said_to_be_below_rounding(fixes):
     model, x = mlp(64, 256, 4), torch.randn(301, 64)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from pintune._model.precision import is_half
 from pintune._pins.bound import BoundPins
 from pintune._runtimes.base import Runtime
 
@@ -12,6 +13,8 @@ TIGHTEST, SPREAD = 4, 4  # The first pins to be run alone.
 DOUBT = 3  # So is every pin within this many times the largest effect that a batch has had,
 LEAST_EFFECT = 1 / 32  # or this share of the noise: a few units in the last place.
 MOST_EFFECT = 16  # Past this many times the noise, it isn't rounding, and all are run alone.
+# In half precision a last bit can switch an expert, or grow to a logit, for one pin in thousands.
+TIGHTEST_IN_HALF = 10_000
 
 
 def verdict(bound: BoundPins, pins: Tensor, runtime: Runtime) -> Tensor:
@@ -25,7 +28,9 @@ def alone(bound: BoundPins, pins: Tensor, runtime: Runtime, batched: Tensor) -> 
     spread, slack = bound.numbering.spread, batched.clone()
     noise = spread([traits.noise for traits in bound.traits])[pins]
     usual = spread([room.usual for room in bound.rooms(None)])[pins]
-    tightest = (slack.abs() / usual).topk(min(TIGHTEST, len(pins)), largest=False).indices
+    half = runtime.half or is_half(bound.evaluators.runner.call.model)
+    count = min(TIGHTEST_IN_HALF if half else TIGHTEST, len(pins))
+    tightest = (slack.abs() / usual).topk(count, largest=False).indices
     others = torch.arange(SPREAD) * len(pins) // SPREAD
     todo, doubt = torch.cat([tightest, others]).unique(), LEAST_EFFECT * noise
     waiting = torch.ones(len(pins), dtype=torch.bool)

@@ -14,6 +14,7 @@ class Runtime(ABC):
 
     name = "torch"
     batches = True  # It runs several samples at once, so that one alone may come out otherwise.
+    half = False  # It computes in half precision, whatever the model's dtype.
 
     def prepare(self, model: nn.Module) -> None:
         """Called before ``slack`` whenever the weights have changed, to export or convert them."""

@@ -17,6 +17,10 @@ class Narrowed(Served):
     cast = True
     _hybrid: Runner | None = None
 
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.half = name == "bf16"
+
     def prepare(self, model: nn.Module) -> None:
         self.model = self._hybrid = None
 
@@ -25,7 +29,7 @@ class Narrowed(Served):
             return narrowed(evaluator.call.model, self.name)
 
     def twin(self, evaluator: Evaluator) -> Evaluator | None:
-        if self.name == "bf16":
+        if self.half:
             return None
         if self._hybrid is None:
             call = Caller(self._hybrid_of(evaluator), evaluator.call.forward)
