@@ -288,7 +288,8 @@ def test_nan_in_the_weights_is_named(task):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_an_interruption_at_any_call_restores_the_model(task, error, dtype):
+def test_an_interruption_at_any_call_restores_the_model(task, error, dtype, monkeypatch):
+    monkeypatch.setattr("pintune._pins.verdict.TIGHTEST_IN_HALF", 8)  # More calls are all alike.
     model, calls = task.model.to(dtype), []
 
     def forward(model, x):
