@@ -49,7 +49,9 @@ def test_a_saturated_network_is_no_conflict(seed):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_saturated_network_is_solved_from_a_second_start(monkeypatch):
-    model, learn, keep = request(161)
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Hardtanh())
+    model[0].weight.data = torch.tensor([[1.5, -1.5], [-1.5, 1.5]])  # No gradient until halved.
+    learn, keep = pt.Labels(torch.eye(2)[:1], [1]), pt.Labels(torch.eye(2)[1:], [1])
     with monkeypatch.context() as patched:
         patched.setattr("pintune._solver.rescue.SHRINK", 1)
         assert pt.tune(model, learn, keep, check=False).status == "stalled"
