@@ -106,6 +106,14 @@ def test_in_half_precision_a_rare_effect_of_the_batch_does_not_decide(dtype, ser
     assert found.broken_in["bf16" if serve else "torch"] == [(0, 37)]
 
 
+def test_in_half_precision_verify_runs_each_pin_once():
+    model, x, sizes = mlp(8, 16, 3).bfloat16(), torch.randn(300, 8).bfloat16(), []
+    pins = pt.Labels(x, [int(model(row[None]).argmax()) for row in x])
+    with model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0]))):
+        pt.verify(model, pins)
+    assert 300 <= sizes.count(1) <= sum(sizes) < 330  # The probe runs a few more.
+
+
 @pytest.mark.parametrize("fixes", [0, 1])
 def test_outputs_hold_alone_or_atol_is_said_to_be_below_rounding(fixes):
     model, x = mlp(64, 256, 4), torch.randn(301, 64)

@@ -18,6 +18,8 @@ TIGHTEST_IN_HALF = 10_000
 
 
 def verdict(bound: BoundPins, pins: Tensor, runtime: Runtime) -> Tensor:
+    if runtime.batches and _in_half(bound, runtime) and len(pins) <= TIGHTEST_IN_HALF:
+        return bound.slack(pins, runtime, alone=True)
     return alone(bound, pins, runtime, bound.slack(pins, runtime))
 
 
@@ -28,8 +30,7 @@ def alone(bound: BoundPins, pins: Tensor, runtime: Runtime, batched: Tensor) -> 
     spread, slack = bound.numbering.spread, batched.clone()
     noise = spread([traits.noise for traits in bound.traits])[pins]
     usual = spread([room.usual for room in bound.rooms(None)])[pins]
-    half = runtime.half or is_half(bound.evaluators.runner.call.model)
-    count = min(TIGHTEST_IN_HALF if half else TIGHTEST, len(pins))
+    count = min(TIGHTEST_IN_HALF if _in_half(bound, runtime) else TIGHTEST, len(pins))
     tightest = (slack.abs() / usual).topk(count, largest=False).indices
     others = torch.arange(SPREAD) * len(pins) // SPREAD
     todo, doubt = torch.cat([tightest, others]).unique(), LEAST_EFFECT * noise
@@ -41,3 +42,7 @@ def alone(bound: BoundPins, pins: Tensor, runtime: Runtime, batched: Tensor) -> 
         doubt = doubt.clamp(min=DOUBT * float(effect.max()) if rounding else math.inf)
         todo = (waiting & (slack.abs() < doubt)).nonzero()[:, 0]
     return slack
+
+
+def _in_half(bound: BoundPins, runtime: Runtime) -> bool:
+    return runtime.half or is_half(bound.evaluators.runner.call.model)

@@ -108,6 +108,8 @@ def _native_slack(
     elif any(evaluator.traits.trim for evaluator in bound.evaluators.each):
         ran_padded = torch.isin(pins, working.pins)
         slack[ran_padded] = bound.slack(pins[ran_padded])
+    if is_half(model) and (slack <= 0).any():
+        return slack  # These weights have failed already, and thousands of pins would run alone.
     slack = slack.minimum(alone(bound, pins, bound.native, slack))
     if not differs and ((seen - slack)[slack <= least / 4] > 10 * least.max()).any():
         bound.evaluators.drop_shortcuts()  # They don't tell the whole story of this model.
