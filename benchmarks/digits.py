@@ -24,7 +24,7 @@ def mlp(width=256):
 
 def trained(x, y, seed, width=256):
     torch.manual_seed(seed)
-    model = mlp(width)
+    model = mlp(width).to(x.device)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
     for _ in range(4):
         for batch in torch.randperm(len(x)).split(128):
@@ -39,7 +39,7 @@ def rotated(x, degrees=35):
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     images = x.view(-1, 1, 28, 28)
     turn = torch.tensor([[cos, -sin, 0], [sin, cos, 0]]).expand(len(x), 2, 3)
-    grid = F.affine_grid(turn, images.shape, align_corners=False)
+    grid = F.affine_grid(turn.to(x), images.shape, align_corners=False)
     return F.grid_sample(images, grid, align_corners=False).flatten(1)
 
 

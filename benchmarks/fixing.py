@@ -52,7 +52,7 @@ def distilled_replay(model, scene, rate, weight, varied=False):
     (new_x, new_y), (old_x, old_y) = scene.fixes, scene.pins
     before = logits(model, old_x)
     promised = sure(before, old_y)
-    hard_x, hard_y, hard_sure = new_x, new_y, torch.ones(len(new_y), dtype=torch.bool)
+    hard_x, hard_y, hard_sure = new_x, new_y, torch.ones_like(new_y, dtype=torch.bool)
     more_x = torch.cat(scene.varied) if varied else new_x[:0]
     more_y = new_y.repeat(len(scene.varied))
     optimizer = torch.optim.Adam(

@@ -30,7 +30,19 @@ def images(count):
     return model, {"pixel_values": torch.randn(count, 3, 224, 224)}, 64
 
 
-MODELS = {"MLP": (mlp, 200_000), "BERT-base": (text, 10_000), "ViT-base": (images, 1000)}
+def convolutions(count):
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=100))
+    images = torch.randn(count, 3, 224, 224)
+    torch.optim.swa_utils.update_bn([images[:16]], model)
+    return model, {"pixel_values": images}, 64
+
+
+MODELS = {
+    "MLP": (mlp, 200_000),
+    "BERT-base": (text, 10_000),
+    "ViT-base": (images, 1000),
+    "ResNet-50": (convolutions, 1000),
+}
 PRECISIONS = {"float32": "highest", "TF32": "high", "bfloat16": "highest"}
 
 

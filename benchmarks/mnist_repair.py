@@ -15,7 +15,7 @@ OTHERS = "other rotated digits"
 
 def by_replay(model, scene, **settings):
     x, y = (torch.cat(pair) for pair in zip(scene.fixes, scene.pins, strict=True))
-    fixes, pins = torch.arange(len(y)).tensor_split([FIXES])
+    fixes, pins = torch.arange(len(y), device=y.device).tensor_split([FIXES])
     assert replay.train(model.parameters(), lambda rows: model(x[rows]), y, fixes, pins, **settings)
 
 
@@ -27,8 +27,10 @@ TODAY = {
 
 
 def main():
-    args = arguments(__doc__).parse_args()
-    x, y, x_test, y_test = digits.load(args.data)
+    parser = arguments(__doc__)
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    x, y, x_test, y_test = (part.to(args.device) for part in digits.load(args.data))
     others = {OTHERS: (digits.rotated(x_test), y_test)}
 
     def scene(seed):
