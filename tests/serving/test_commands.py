@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 import transformers
 
 from tests.cli.conftest import base, here  # noqa: F401
@@ -30,6 +31,7 @@ from tests.language import tiny
 
 pytestmark = pytest.mark.usefixtures("here")
 INT8 = Path("onnx", "model_quantized.onnx")
+SERVE = ["--serve", "onnx-int8"]
 DOCS = Path(__file__).parents[2] / "docs"
 
 
@@ -65,6 +67,39 @@ def test_the_file_in_the_folder_holds_the_pins_and_the_limits_are_said(served):
     assert run("verify", folder, "--json").json["runtimes"] == ["torch", "onnx-int8"]
     assert json.loads((folder / "pintune" / "ledger.json").read_text())["version"] == 2
     assert b"site-packages" not in (folder / INT8).read_bytes()
+
+
+def chances(folder, inputs):
+    return torch.tensor(in_session(folder, inputs)).double().softmax(1)
+
+
+def test_predict_gives_the_answers_of_the_file_in_the_folder(served):
+    folder, inputs = served[0], texts(30, 5)
+    file = write("new.csv", "text", zip(inputs))
+    best, index = chances(folder, inputs).max(1)
+    found, plain = (run("predict", folder, file, "--scores", *f) for f in (SERVE, []))
+    assert found.predictions == [LABELS[i] for i in index]
+    assert [float(row["score"]) for row in found.rows] == pytest.approx(best.tolist(), abs=1e-4)
+    assert found.out != plain.out
+    assert "exporting" not in found.err
+
+
+def test_diff_counts_the_confident_mistakes_in_a_runtime(served, base):  # noqa: F811
+    folder, inputs = served[0], texts(40, 6)
+    file = write("held.csv", "text,label", [(t, LABELS[i % 2]) for i, t in enumerate(inputs)])
+    best, index = chances(folder, inputs).max(1)
+    mistaken = index != torch.arange(40) % 2
+    found = run("diff", base, folder, file, *SERVE, "--json", "--report", "diff.html")
+    sure = found.json["confident"]
+    assert (found.json["runtime"], sure["threshold"]) == ("onnx-int8", 0.7)
+    assert sure["answered"]["after"] == (best >= 0.7).sum()
+    assert sure["wrong"]["after"] == (mistaken & (best >= 0.7)).sum() > 0
+    assert found.err.count("exporting it for this run") == 1
+    assert f"→ {sure['wrong']['after']} wrong" in Path("diff.html").read_text("utf-8")
+    count = int(mistaken.sum())
+    said = run("diff", folder, folder, file, *SERVE, "--threshold", 0.5).out
+    assert f"50% or more: 40 -> 40 of those are answered, {count} -> {count} wrongly" in said
+    assert "between 0 and 1" in run("diff", base, base, file, "--threshold", 90, code=2).err
 
 
 def test_later_rounds_remember_it_until_it_is_dropped(served):
@@ -188,6 +223,8 @@ def test_a_language_model():
     given = "fix", "m", "--learn", learn, "--end", "--out", "v"
     assert 'which has "int8", "int4"' in run(*given, "--serve", "onnx", code=2).err
     assert run(*given, "--serve", "int4", "--json").json["runtimes"] == ["torch", "int4"]
+    assert run("predict", "v", learn, "--serve", "int4").predictions == [" Oslo"]
+    assert 'which has "int8"' in run("predict", "v", learn, "--serve", "onnx", code=2).err
     (row,) = run("pins", "v").rows
     for said, code in ((" Oslo", 0), ("Oslo", 0), (" Os", 1), (" Oslo and", 1)):
         write("a.csv", "pin_id,prediction", [(row["pin_id"], said)])

@@ -36,7 +36,8 @@ def test_answers_hold_after_a_reload_and_in_onnx(base):
     found = run("fix", base, *files, "--confidence", 0.5, "--serve", "onnx", "--out", "v", "--json")
     assert answers("v", PAIRS[:8]) == wanted + before[2:8]
     assert found.json["f1"]["before"] == 100
-    assert run("predict", "v", "learn.csv").predictions == wanted
+    for flags in ([], ["--serve", "onnx"]):
+        assert run("predict", "v", "learn.csv", *flags).predictions == wanted
     assert f"<mark>{wanted[0]}</mark>" in Path("v/report.html").read_text()
     session = onnxruntime.InferenceSession("v/onnx/model.onnx")
     assert [own.name for own in session.get_outputs()] == ["start_logits", "end_logits"]

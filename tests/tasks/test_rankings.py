@@ -49,6 +49,7 @@ def test_an_embedder_says_that_the_index_is_stale():
     wanted, outcome = fix(model, "--serve", "onnx-int8")
     assert min(leads(st.SentenceTransformer("v"), wanted)) > 0
     assert "stale" in outcome.err
+    assert run("predict", "v", "learn.csv", "--serve", "onnx-int8").predictions == ["positive"] * 2
     run("undo", "v", "--out", "back")
     assert bits(st.SentenceTransformer("back"))["tensors"] == bits(model)["tensors"]
 

@@ -79,6 +79,17 @@ def add_serve(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_runtime(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--serve",
+        action=Once,
+        type=str.lower,
+        choices=NAMED,
+        metavar="RUNTIME",
+        help=f"answer in this runtime, and not in PyTorch: {', '.join(NAMED)}",
+    )
+
+
 def served(args: argparse.Namespace, remembered: Sequence[str]) -> list[str]:
     names = [*(() if NO_RUNTIME in args.serve else remembered), *args.serve]
     names = [name for name in dict.fromkeys(names) if name != NO_RUNTIME]

@@ -203,7 +203,7 @@ class LanguageDefaults(Defaults):
         continued: list[Continued] = [(ids[:1], ids[1:]) for ids in text]
         some = _texts(evaluators, draw(pins[~holds], lengths, gradient_tokens))
         continued += [(ids[:length], ids[length:]) for ids, length, _ in some]
-        progress.stage("measuring the metric", len(weighted) + len(continued))
+        progress.stage("measuring what to spare", len(weighted) + len(continued))
         budget = evaluators.runner.budget
         return whitened_by_tokens(call, parameters, weighted, continued, budget, progress)
 

@@ -90,7 +90,7 @@ class Defaults:
         if reference is not None:
             everyone = torch.arange(len(reference.inputs))
             samples.append((reference, draw(everyone, reference.lengths, 4 * TOKENS, 4 * SAMPLES)))
-        progress.stage("measuring the metric", sum(len(rows) for _, rows in samples))
+        progress.stage("measuring what to spare", sum(len(rows) for _, rows in samples))
         margins = not any(evaluator.readout._banded for evaluator in evaluators.each)
         return whitened(
             parameters, samples, evaluators.runner.budget, progress, margins=margins, mild=mild

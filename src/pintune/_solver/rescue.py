@@ -47,7 +47,7 @@ def _descend(
     groups = [{"params": own, "lr": rate} for own, rate in zip(point, rates, strict=True)]
     optimizer, shortfalls = torch.optim.Adam(groups), [math.inf]
     for step in range(steps):
-        bound.progress.stage("descending", steps, step)
+        bound.progress.stage("trying gradient descent", steps, step)
         shortfall = 0.0
         totals = [torch.zeros_like(own) for own in point]
         for batch in bound.differentiable(pins):

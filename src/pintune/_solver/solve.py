@@ -103,7 +103,9 @@ class Solver:
         shortfalls: deque[float] = deque(maxlen=PATIENCE)
         while (short := working.short(working.pins)).any():
             self.bound.progress.stage(
-                f"step {len(self.history) + 1}", len(short), int((~short).sum())
+                f"step {len(self.history) + 1}, watched pins that hold",
+                len(short),
+                int((~short).sum()),
             )
             step, trial = self.linearise.budget.fitting(partial(self._advance, reading))
             if trial is None:

@@ -128,7 +128,7 @@ class WorkingSet:
         for share in TIERS:
             end = min(len(others), max(SMALLEST_TIER, math.ceil(len(others) * share)))
             tier, start = others[start:end].sort().values, end
-            self.bound.progress.stage("checking pins", len(others), end - len(tier))
+            self.bound.progress.stage("looking for broken pins", len(others), end - len(tier))
             self.slack[tier] = self.bound.slack(tier)
             if len(short := tier[self.short(tier)]):
                 if self._modest_aim is None and (~self.goals.banded[short]).sum() > DENSE:

@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--scores", action="store_true", help='add a column "score": the probability of each answer'
     )
+    flags.add_runtime(parser)
     flags.add_reading(parser)
 
 
@@ -19,10 +20,12 @@ def run(args: argparse.Namespace) -> int:
     from pintune._cli.formats.export import write_predictions
     from pintune._cli.operations.model import Model
     from pintune._cli.operations.running import predictions, scores
+    from pintune._cli.operations.serving import as_served
 
     model = Model.open(args.model, args, file=args.file)
     table = model.table(args.file)
-    given = predictions(model.task, samples := model.task.samples(table))
-    scored = scores(model.task, samples, given) if args.scores else None
+    task = as_served(model, args.serve, samples := model.task.samples(table))
+    given = predictions(task, samples)
+    scored = scores(task, samples, given) if args.scores else None
     write_predictions(table, [prediction.text for prediction in given], data_stream(), scored)
     return 0

@@ -10,7 +10,7 @@ from pathlib import Path
 from pintune._cli.console import note
 from pintune._cli.figures import promises, scores
 from pintune._cli.flags import served
-from pintune._cli.formats.cells import counted, listed
+from pintune._cli.formats.cells import counted
 from pintune._cli.formats.pins import Pin
 from pintune._cli.operations.comparing import compared, spreads
 from pintune._cli.operations.measuring import Measured
@@ -107,9 +107,7 @@ def _read(model: Model, args: Namespace) -> Given:
             raise ValueError(f"{flag} is for models that choose labels, and {model.name} does not")
     shapes = {key: p.shape for key, p in model.task.module.named_parameters()}
     learn, new_labels = read_fixes(model, args.learn, args.new_label)
-    if unfit := [name for name in model.serve if name not in model.task.runtimes]:
-        others = listed(model.task.runtimes)
-        raise ValueError(f"--serve {unfit[0]} is not for this kind of model, which has {others}")
+    model.require_runtimes(model.serve)
     named = model.task.module.named_parameters()
     grown = [key for key, p in named if p.requires_grad and p.shape != shapes[key]]
     references = read_judging(model, args.holdout)

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from pintune._cli.console import note
-from pintune._cli.formats.cells import quoted
+from pintune._cli.formats.cells import listed, quoted
 from pintune._cli.formats.export import unguarded
 from pintune._cli.formats.foreign import explained
 from pintune._cli.formats.pins import Answer, Pin, Sample
@@ -66,6 +66,11 @@ class Model:
     def runtimes(self, names: Sequence[str]) -> list[Served]:
         """The same ones each time, so that the file that the solver checked is the one written."""
         return [self._runtimes.setdefault(name, runtime_named(name)) for name in names]
+
+    def require_runtimes(self, names: Sequence[str]) -> None:
+        if unfit := [name for name in names if name not in self.task.runtimes]:
+            own = listed(self.task.runtimes)
+            raise ValueError(f"--serve {unfit[0]} is not for this kind of model, which has {own}")
 
     def require_kind(self, ledger: Ledger) -> None:
         if ledger.kind != (kind := self.ledger.kind):

@@ -19,9 +19,19 @@ class Changed:
 
 
 @dataclass(frozen=True)
+class Confident:
+    """Of the rows with right answers, those that pass a threshold: by the old model and the new."""
+
+    threshold: float
+    answered: Sequence[int]
+    wrong: Sequence[int]
+
+
+@dataclass(frozen=True)
 class Difference:
     old: str
     new: str
+    runtime: str | None
     rows: int
     changes: Sequence[Changed]
     """What got worse comes first."""
@@ -30,3 +40,4 @@ class Difference:
     titles: Mapping[str, str] = field(default_factory=dict)
     excess: str | None = None
     """How it is over the budget."""
+    confident: Confident | None = None

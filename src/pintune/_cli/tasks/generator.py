@@ -43,4 +43,4 @@ class Generator(Pretrained):
 
     def scores(self, samples: Sequence[Sample], said: Sequence[Prediction]) -> list[float | None]:
         pins = self.pin_set(samples, [own.answer for own in said], True)
-        return [*pins._probabilities(self.module)]
+        return [*pins._probabilities(self.answering)]
