@@ -83,8 +83,9 @@ def _record(found: Difference) -> dict[str, Any]:
     held = found.labelled and figures.scores(found.labelled, None, probabilistic=False)
     state = {"ok": not found.excess, "status": "over_budget" if found.excess else "compared"}
     counts = {"rows": found.rows, "changed": len(found.changes), "labelled": held}
-    counts |= {"runtime": found.runtime or "torch", "confident": _confident(found.confident)}
-    return {**state, **counts, **found.measures, "changes": [*map(_change, found.changes)]}
+    served = {"runtime": found.runtime or "torch", "confident": _confident(found.confident)}
+    changes = [*map(_change, found.changes)]
+    return {**state, **counts, **served, **found.measures, "changes": changes}
 
 
 def _confident(sure: Confident | None) -> dict[str, Any] | None:
