@@ -106,7 +106,7 @@ def recurrent(kind):
 
 def positions():
     def run(m, x):
-        h = m.embed(x) + m.place(torch.arange(6)) + m.offset
+        h = m.embed(x) + m.place(torch.arange(6, device=x.device)) + m.offset
         return m.head(h.tanh().mean(1))
 
     embed, place = nn.Embedding(11, 5), nn.Embedding(6, 5)
