@@ -72,7 +72,7 @@ class Checked:
         return [found[i] for i in sorted(found)]
 
 
-def stored_in(folder: Path, name: str) -> Served:
-    """The runtime ``name``, on its file in ``folder`` if it is one that has a file."""
+def stored_in(folder: Path, name: str, stored: Sequence[str]) -> Served:
+    """The runtime ``name``, on its file in ``folder`` if it has a file and is among ``stored``."""
     runtime = runtime_named(name)
-    return OnnxFile(name, folder / runtime.file) if runtime.file else runtime
+    return OnnxFile(name, folder / runtime.file) if runtime.file and name in stored else runtime

@@ -36,7 +36,7 @@ class Saved:
             runtime.prepare(model.task.module)  # That frees its copy of the model.
         saved = Model.open(str(draft), model.args, ledger if bare else None)
         self.task, self.ledger = saved.task, saved.ledger
-        places = [None, *(stored_in(draft, name) for name in self.ledger.serve)]
+        places = [None, *(stored_in(draft, name, self.ledger.serve) for name in self.ledger.serve)]
         checked = Checked(self.task, self.ledger.pins, places)
         self.margins, self.notes = checked.margins, checked.cautions
         if broken := checked.broken():

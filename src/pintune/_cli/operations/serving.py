@@ -9,7 +9,6 @@ from pintune._cli.operations.checking import Checked, stored_in
 from pintune._cli.operations.model import Model
 from pintune._cli.operations.running import predictions
 from pintune._cli.tasks.base import Task
-from pintune._runtimes.names import runtime_named
 
 EXAMPLES = 4  # Samples that show an exporter how the model is called.
 
@@ -19,9 +18,8 @@ def as_served(model: Model, name: str | None, samples: Sequence[Sample]) -> Task
     if name is None or not samples:
         return model.task
     model.require_runtimes([name])
-    stored = name in model.ledger.serve
-    runtime = stored_in(Path(model.name), name) if stored else runtime_named(name)
-    if runtime.file and not stored:
+    runtime = stored_in(Path(model.name), name, model.ledger.serve)
+    if runtime.file:  # One that is on a file already has none to write.
         note(f"{model.name} has no verified {runtime.file}; exporting it for this run")
     given = zip(samples, predictions(model.task, samples[:EXAMPLES]), strict=False)
     Checked(model.task, [Pin(own, said.answer, recorded=True) for own, said in given], [runtime])

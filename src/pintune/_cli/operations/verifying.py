@@ -17,7 +17,6 @@ from pintune._cli.operations.sources import read_judging
 from pintune._cli.store.folder import has_ledger, read_ledger
 from pintune._cli.store.pin_lines import pin_record
 from pintune._runtimes.base import Runtime
-from pintune._runtimes.names import runtime_named
 from pintune._runtimes.serving import runtimes
 
 _SERVE = "If it is this model in another runtime, pintune fix --serve makes the pins hold there."
@@ -91,7 +90,7 @@ def _checkpoint(name: str, files: Sequence[str], args: Namespace) -> Verified:
     stored = own.serve if own else ()
     names = served(args, stored)
     model = _held_to(name, files, args) if files else Model.open(name, args, ledger)
-    places = [stored_in(Path(name), n) if n in stored else runtime_named(n) for n in names]
+    places = [stored_in(Path(name), n, stored) for n in names]
     checked = Checked(model.task, model.ledger.pins, [None, *places])
     broken = checked.broken()
     flags = "".join(f" --serve {n}" for n in names if any(own.runtime == n for own in broken))
