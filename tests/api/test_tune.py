@@ -247,19 +247,6 @@ def test_progress_is_quiet_off_a_terminal_unless_asked(task, capsys):
     assert "%|" in capsys.readouterr().err
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", ZOO)
-def test_the_work_stays_on_the_models_device(name):
-    if name == "broadcast positions":
-        pytest.skip("this model makes its positions on the CPU")
-    build, draw, _ = ZOO[name]
-    model, x = build().cuda(), draw(8)
-    keep = pt.Labels.record(model, x)
-    result = pt.tune(model, pt.Labels(take(x, [0]), (keep.y[:1] + 1) % 3), keep)
-    assert pt.verify(model, result.pins).ok
-    assert all(p.is_cuda for p in model.parameters())
-
-
 def test_a_fix_on_features_that_no_pin_uses_is_no_conflict():
     model, x = torch.nn.Linear(4096, 3), torch.zeros(4000, 4096)
     x[:, :4] = torch.randn(4000, 4)

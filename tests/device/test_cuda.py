@@ -10,12 +10,13 @@ from torch.utils._pytree import tree_map
 
 import pintune as pt
 from pintune._model.state import borrowed
+from tests.device.test_devices import needs_cuda
 from tests.jacobian.test_linearise import SAMPLES, explicit, lineariser, some_rows
 from tests.pins.kinds import COUNT, KINDS
 from tests.protect import kit
 from tests.zoo import ZOO, bits, call, mlp, take
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+pytestmark = needs_cuda
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -56,6 +57,18 @@ def test_pins_that_lie_on_the_gpu_hold_alone(name, dtype):
     pins = pt.Labels(x, y)
     pt.tune(model, pins[:2], pins[2:])
     assert torch.equal(answers(model, x, 5), y)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_pins_that_lie_on_the_cpu_leave_the_model_on_the_gpu(name):
+    if name == "broadcast positions":
+        pytest.skip("this model makes its positions on the CPU")
+    build, draw, _ = ZOO[name]
+    model, x = build().cuda(), draw(8)
+    keep = pt.Labels.record(model, x)
+    result = pt.tune(model, pt.Labels(take(x, [0]), (keep.y[:1] + 1) % 3), keep)
+    assert pt.verify(model, result.pins).ok
+    assert all(p.is_cuda for p in model.parameters())
 
 
 @pytest.mark.parametrize("kind", KINDS)
