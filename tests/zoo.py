@@ -104,9 +104,9 @@ def recurrent(kind):
     )
 
 
-def positions():
+def positions(join=torch.add):
     def run(m, x):
-        h = m.embed(x) + m.place(torch.arange(6, device=x.device)) + m.offset
+        h = join(m.embed(x), m.place(torch.arange(6, device=x.device))) + m.offset
         return m.head(h.tanh().mean(1))
 
     embed, place = nn.Embedding(11, 5), nn.Embedding(6, 5)
@@ -208,7 +208,13 @@ ZOO = {
     "embedding": (lambda: embedded(nn.Embedding(11, 5)), tokens, ()),
     "padding index": (lambda: embedded(nn.Embedding(11, 5, padding_idx=0)), tokens, ()),
     "sparse embedding": (lambda: embedded(nn.Embedding(11, 5, sparse=True)), tokens, ()),
-    "broadcast positions": (positions, tokens, ("place.weight",)),
+    "broadcast positions": (positions, tokens, ()),
+    "positions added twice": (lambda: positions(lambda h, p: (h + p).sin() + p), tokens, ()),
+    "positions that also scale": (
+        lambda: positions(lambda h, p: h * p + p),
+        tokens,
+        ("place.weight",),
+    ),
     "padded text": (pooled_text, padded, ()),
     "routed": (experts, normal(5), ("expert.*",)),
     "conv1d": (lambda: convolution(nn.Conv1d(2, 4, 3, 2, dilation=2)), normal(2, 12), ()),

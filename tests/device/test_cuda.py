@@ -61,8 +61,6 @@ def test_pins_that_lie_on_the_gpu_hold_alone(name, dtype):
 
 @pytest.mark.parametrize("name", ZOO)
 def test_pins_that_lie_on_the_cpu_leave_the_model_on_the_gpu(name):
-    if name == "broadcast positions":
-        pytest.skip("this model makes its positions on the CPU")
     build, draw, _ = ZOO[name]
     model, x = build().cuda(), draw(8)
     keep = pt.Labels.record(model, x)

@@ -4,7 +4,7 @@ The autograd graph is the one place that shows them all: in a module called twic
 module, or inside ``nn.MultiheadAttention``. Reading it needs no hook on the model.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from pintune._jacobian.uses import Product, Use, recognise
+from pintune._jacobian.uses import Product, Use, recognise, shared_lookup
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,10 @@ def survey(outputs: Tensor, parameters: Sequence[Tensor]) -> Graph:
                     uses.setdefault(index, []).append(use)
                 else:
                     opaque.add(index)
+            elif (table := _table_of(child, position)) is not None and (
+                use := shared_lookup(node, child, parameters[table].shape)
+            ):
+                uses.setdefault(table, []).append(use)
             elif child not in seen:
                 seen.add(child)
                 pending.append(child)
@@ -65,6 +69,11 @@ def gradients_at(uses: Sequence[Use], totals: Sequence[Tensor]) -> dict[Any, Ten
     }
 
 
+def _table_of(node: Any, position: Mapping[Any, int]) -> int | None:
+    """The parameter in which ``node`` looks up rows, if it does."""
+    return position.get(node.next_functions[0][0]) if node.name() == "EmbeddingBackward0" else None
+
+
 def _through_transposes(node: Any) -> tuple[Any, bool]:
     transposed = False
     while node.name() == "TBackward0" or (
@@ -76,6 +85,4 @@ def _through_transposes(node: Any) -> tuple[Any, bool]:
 
 def _form(use: Use) -> tuple[bool, bool] | None:
     """Uses of one form add up as more tokens. Mixed ones, as in a tied embedding, don't."""
-    if isinstance(use, Product):
-        return use.flipped, use.node.name() == "EmbeddingBackward0"
-    return None
+    return (use.flipped, use.lookup) if isinstance(use, Product) else None

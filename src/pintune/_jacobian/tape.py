@@ -158,7 +158,7 @@ class Tape:
 
 
 class _SharedPositions(Exception):
-    """A layer ran once for the whole batch, as a broadcast position embedding does."""
+    """A layer ran once for the whole batch, as one that computes positions does."""
 
 
 def pull_back(

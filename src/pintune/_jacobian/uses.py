@@ -9,8 +9,8 @@ tensors through ``_saved``, and its closures never touch the node.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,7 @@ class Product:
     inputs: Callable[[], Tensor]  # a: (positions, tokens, d_in), or token ids with d_in = 1
     grads: Callable[[Tensor], Tensor]  # g: (passes, positions, tokens, d_out)
     flipped: bool  # The parameter is stored (d_in, d_out).
+    lookup: bool = False  # The inputs are ids.
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +49,24 @@ def recognise(node: Any, slot: int, shape: torch.Size, transposed: bool) -> Use 
             return _matrix(node, flipped=not transposed)
         reader = None if transposed else _READERS.get(name)
         return reader(node, slot, shape) if reader else None
+    except AttributeError:
+        return None
+
+
+def shared_lookup(node: Any, child: Any, shape: torch.Size) -> Use | None:
+    """``child`` looks up rows of a table once, and ``node`` adds them to every sample.
+
+    Position embeddings are used so. Only the gradient at the sum keeps the samples apart.
+    """
+    try:
+        if node.name() != "AddBackward0":
+            return None
+        full, own = (n._input_metadata[0].shape for n in (node, child))  # Of their outputs.
+        first = own[0] if len(own) == len(full) else 1
+        if node._saved_alpha != 1 or first == full[0] or full[-1] != own[-1]:
+            return None
+        use = _embedding(child, 0, shape, full[:-1])
+        return use and replace(use, node=node)
     except AttributeError:
         return None
 
@@ -171,20 +190,22 @@ def _convolution(node: Any, slot: int, shape: torch.Size) -> Use | None:
     return Product(node, patches, grads, False) if groups == 1 else Direct(node, grouped)
 
 
-def _embedding(node: Any, slot: int, shape: torch.Size) -> Use | None:
+def _embedding(
+    node: Any, slot: int, shape: torch.Size, spread: Sequence[int] | None = None
+) -> Use | None:
     if node._saved_scale_grad_by_freq:
         return None
     padding = node._saved_padding_idx  # With none, −1 comes back unsigned.
     (indices,) = _saved(node, "indices")
 
     def ids() -> Tensor:
-        return indices().reshape(-1, 1, 1).long()
+        return (indices() if spread is None else indices().expand(spread)).reshape(-1, 1, 1).long()
 
     def grads(g: Tensor) -> Tensor:
         g = g.reshape(len(g), -1, 1, shape[1])
         return g * (ids() != padding) if 0 <= padding < shape[0] else g
 
-    return Product(node, ids, grads, True)
+    return Product(node, ids, grads, True, lookup=True)
 
 
 _READERS: dict[str, Callable[[Any, int, torch.Size], Use | None]] = {
