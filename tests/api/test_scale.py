@@ -44,10 +44,12 @@ class Cramped(nn.Module):
         return self.inner(x)
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError])
-def test_running_out_of_memory_makes_batches_smaller(task, error):
+@pytest.mark.parametrize(
+    ("error", "options"), [(torch.OutOfMemoryError, {}), (RuntimeError, {"reach": 0})]
+)
+def test_running_out_of_memory_makes_batches_smaller(task, error, options):
     model = Cramped(task.model, 40, error)
-    result = pt.tune(model, task.learn, pt.Labels.record(model, task.x))
+    result = pt.tune(model, task.learn, pt.Labels.record(model, task.x), **options)
     assert pt.verify(model, result.pins).ok
     assert torch.equal(task.model(task.x).argmax(1), task.y)
     assert torch.equal(task.model(task.x_new).argmax(1), task.y_new)
