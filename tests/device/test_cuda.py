@@ -1,7 +1,6 @@
 """What only a real GPU shows: cuDNN, fused kernels, TF32 and mixed precision."""
 
 import copy
-from fnmatch import fnmatch
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch.utils._pytree import tree_map
 import pintune as pt
 from pintune._model.state import borrowed
 from tests.device.test_devices import needs_cuda
-from tests.jacobian.test_linearise import SAMPLES, explicit, lineariser, some_rows
+from tests.jacobian.test_linearise import SAMPLES, explicit, lineariser, lost_fast_path, some_rows
 from tests.pins.kinds import COUNT, KINDS
 from tests.protect import kit
 from tests.zoo import ZOO, bits, call, mlp, take
@@ -41,9 +40,7 @@ def test_the_gram_matrix_equals_that_of_float64_on_the_cpu(name, monkeypatch):
         linearise = lineariser(model, x)
         gram = linearise(rows).gram().cpu().double()
     assert (gram - matrix @ matrix.T).norm() < 1e-5 * gram.norm()
-    names = [name for name, _ in model.named_parameters()]
-    for index in linearise.tape.slow:
-        assert any(fnmatch(names[index], pattern) for pattern in slow), names[index]
+    assert not lost_fast_path(model, linearise, slow)
 
 
 @pytest.mark.filterwarnings("ignore")

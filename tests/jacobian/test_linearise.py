@@ -61,6 +61,13 @@ def lineariser(model, x, budget=None, whiten=False):
     )
 
 
+def lost_fast_path(model, linearise, slow):
+    """The parameters that went row by row, and match none of the patterns ``slow``."""
+    names = [name for name, _ in model.named_parameters()]
+    went = [names[index] for index in linearise.tape.slow]
+    return [name for name in went if not any(fnmatch(name, pattern) for pattern in slow)]
+
+
 def doubled(name):
     build, draw, slow = ZOO[name]
     x = draw(SAMPLES)
@@ -87,9 +94,7 @@ def test_gram_and_products_equal_autograd(name, form, monkeypatch):
             torch.testing.assert_close(jacobian.gram(), matrix @ matrix.T)
             torch.testing.assert_close(flat(jacobian.apply_transpose(weights)), weights @ matrix)
             torch.testing.assert_close(jacobian.apply(step), matrix @ flat(step))
-    names = [name for name, _ in model.named_parameters()]
-    for index in linearise.tape.slow:
-        assert any(fnmatch(names[index], pattern) for pattern in slow), "it lost its fast path"
+    assert not lost_fast_path(model, linearise, slow)
 
 
 @pytest.mark.parametrize("name", ZOO)
