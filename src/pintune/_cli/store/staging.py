@@ -41,7 +41,8 @@ def staged(out: Path, inputs: Sequence[str] = ()) -> Iterator[Path]:
                 if path.is_file():  # safetensors writes files that only their owner can read
                     path.chmod(draft.stat().st_mode & 0o666)
                 _flush(path)
-            gc.collect()  # Windows won't rename a folder while its weights are mapped.
+            if os.name == "nt":  # Windows won't rename a folder while its weights are mapped.
+                gc.collect()
             carry_through()
             if target.is_dir():
                 target.rmdir()  # which refuses, if it has gained files meanwhile
