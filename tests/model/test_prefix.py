@@ -57,6 +57,49 @@ def test_a_block_that_is_read_again_later_is_not_skipped():
     assert fix_three(text_model(skip=1.0), padded(200)) < 2.2 * 200
 
 
+def image_model(skip=0.0):
+    def run(m, x):
+        m.batches.append(len(x) if torch.is_grad_enabled() else 0)
+        first = m.pool((2 * m.stem(x)).tanh())
+        return m.head((m.blocks(first) + skip * first).mean((2, 3)))
+
+    blocks = nn.Sequential(*(nn.Sequential(nn.Conv2d(8, 8, 3, 1, 1), nn.Tanh()) for _ in range(3)))
+    layers = {"stem": nn.Conv2d(3, 8, 3, 1, 1), "pool": nn.MaxPool2d(8), "head": nn.Linear(8, 3)}
+    model = Net(run, blocks=blocks, **layers)
+    model.batches = []
+    return model
+
+
+def fix_an_image(model, **options):
+    """How often the stem ran on each image."""
+    x = torch.randn(100, 3, 32, 32)
+    y, seen = model(x).argmax(1), []
+    y[0] = (y[0] + 1) % 3
+    model.batches.clear()
+    model.stem.forward = prefix.watched(model.stem, lambda out: seen.append(len(out)))
+    pins = pt.Labels(x, y)
+    pt.tune(model, pins[:1], pins[1:], params=["blocks.2.*", "head.*"], **options)
+    sweeps = sum(seen) / len(x)
+    with torch.no_grad():
+        assert torch.equal(model(x).argmax(1), y)
+    return sweeps
+
+
+def test_the_stem_before_the_blocks_is_skipped_too():
+    assert fix_an_image(image_model()) < 3
+
+
+def test_a_stem_that_is_read_again_later_is_not_skipped():
+    assert fix_an_image(image_model(skip=1.0)) > 3
+
+
+def test_frozen_layers_do_not_make_the_batches_of_a_jacobian_small():
+    """With this memory, the activations of the whole model leave room for fewer than ten images."""
+    model = image_model()
+    fix_an_image(model, memory=2**24)
+    assert max(model.batches) == 16
+
+
 def test_a_cache_too_small_for_all_pins_changes_only_the_cost():
     fix_three(text_model(), padded(1500), memory=2**20, headroom=0.05)
 

@@ -16,7 +16,7 @@ from pintune._model.evaluator import Evaluators
 from pintune._model.rows import Rows
 
 PANEL_ROWS = 512
-FULL_SPEED_TOKENS = 512
+FULL_SPEED_TOKENS, FULL_SPEED_SAMPLES = 512, 16
 LONG_PANEL = 4096  # Without a Gram matrix. Each panel costs a pass over the parameters.
 # A Jacobian of up to this many entries is built: one product then beats one per parameter.
 TINY = 2**18
@@ -79,11 +79,14 @@ class Lineariser:
             rank = torch.arange(len(at)) - (counts.cumsum(0) - counts).repeat_interleave(counts)
             copy = (rank % turns == 0).cumsum(0) - 1
             samples = local[rank % turns == 0]
-            tokens = int(self.budget.jacobian / (2 * (2 + turns) * evaluator.traits.total))
+            room = self.budget.jacobian / (2 * (2 + turns))
+            tokens = int(room / evaluator.traits.total)
+            # With few tokens, a batch costs as much as reading the weights, whatever its size.
             if evaluator.traits.trim:
-                # With few tokens, a batch costs as much as reading the weights, whatever its size.
                 graph = evaluator.traits.total * (1 + turns / 8)
                 tokens = max(tokens, min(FULL_SPEED_TOKENS, int(self.budget.jacobian / graph)))
+            elif tokens < FULL_SPEED_SAMPLES:
+                tokens = min(FULL_SPEED_SAMPLES, int(room / evaluator.taped))
             for chosen in evaluator.batches(samples, tokens, self.panel_rows // turns):
                 chosen = chosen.sort().values
                 own = torch.isin(copy, chosen)

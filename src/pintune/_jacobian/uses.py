@@ -27,7 +27,7 @@ class Product:
     inputs: Callable[[], Tensor]  # a: (positions, tokens, d_in), or token ids with d_in = 1
     grads: Callable[[Tensor], Tensor]  # g: (passes, positions, tokens, d_out)
     flipped: bool  # The parameter is stored (d_in, d_out).
-    lookup: bool = False  # The inputs are ids.
+    lookup: bool = False  # The inputs are ids. Reading them to see could run the model again.
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,10 +178,11 @@ def _convolution(node: Any, slot: int, shape: torch.Size) -> Use | None:
         x = F.pad(images(), padding)
         for axis, (size, stride, dilation) in enumerate(spans):
             x = x.unfold(2 + axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
-        return x.movedim(1, 1 + len(kernel)).reshape(len(x), -1, x.shape[1] * math.prod(kernel))
+        width = x.shape[1] * math.prod(kernel)
+        return x.movedim(1, 1 + len(kernel)).contiguous().view(len(x), -1, width)
 
     def grads(g: Tensor) -> Tensor:
-        return g.flatten(3).transpose(2, 3)
+        return g.flatten(3).transpose(2, 3).contiguous()
 
     def grouped(g: Tensor) -> Tensor:
         a, g = patches().unflatten(2, (groups, -1)), grads(g).unflatten(3, (groups, -1))

@@ -19,7 +19,7 @@ from pintune._model.calling import Caller
 from pintune._model.folded import Folded
 from pintune._model.parameters import repeated_blocks
 from pintune._model.prefix import Prefix, find_prefix
-from pintune._model.probe import Traits, probe
+from pintune._model.probe import Traits, probe, taped_bytes
 from pintune._model.readout import PLAIN, Readout
 from pintune._model.token_prefix import TokenPrefix, find_token_prefix
 
@@ -55,6 +55,14 @@ class Evaluator:
         blocks = repeated_blocks(self.call.model)
         tuned = any(p.requires_grad for b in blocks[: len(blocks) // 2] for p in b.parameters())
         return () if self.cache is None or tuned else self.cache.prefix.taps
+
+    @cached_property
+    def taped(self) -> float:
+        """Like ``traits.total``, for a run with gradients: frozen layers let theirs go at once."""
+        if self.traits.trim or (self.cache is not None and self.cache.prefix.width):
+            return self.traits.total
+        taped = taped_bytes(self.call.model, partial(self.uncached, torch.arange(1)))
+        return min(self.traits.total, taped + self.traits.peak)
 
     @cached_property
     def pads(self) -> bool:

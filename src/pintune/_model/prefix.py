@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -69,18 +70,35 @@ def find_prefix(model: nn.Module, run: Callable[[], Tensor], noise: float) -> Pr
     if _size(blocks) < WORTH_SKIPPING:
         return None
     usable, expected = frozen_calls(blocks, run)
+
+    def serves(prefix: Prefix) -> bool:
+        try:
+            with prefix.replaying(prefix.example.clone()):
+                return bool((run() - expected).abs().max() <= noise)
+        except Exception:  # The model needs something else from these blocks.
+            return False
+
     for end in range(len(usable), 0, -1)[:TRIES]:
         skipped, tails = zip(*((call.module, call.tail) for call in usable[:end]), strict=True)
         prefix = Prefix(skipped, tails, usable[end - 1].output)
         if _size(list(skipped)) < WORTH_SKIPPING or prefix.example.shape[:1] != expected.shape[:1]:
             continue
-        try:
-            with prefix.replaying(prefix.example.clone()):
-                if (run() - expected).abs().max() <= noise:
-                    return prefix
-        except Exception:  # The model needs something else from these blocks. Try fewer.
-            continue
+        if serves(prefix):
+            longer = _with_stem(model, prefix, run)
+            return longer if longer and serves(longer) else prefix
     return None
+
+
+def _with_stem(model: nn.Module, prefix: Prefix, run: Callable[[], Tensor]) -> Prefix | None:
+    """With the layers before its first block. In a convolutional model, they are costly."""
+    if prefix.example.ndim < 4:
+        return None
+    inner = {module for block in prefix.blocks for module in block.modules()}
+    layers = [m for m in model.modules() if m not in inner and not [*m.children()]]
+    calls, _ = frozen_calls([*layers, prefix.blocks[0]], run)
+    stem = [*takewhile(lambda call: call.module is not prefix.blocks[0], calls)]
+    blocks, tails = tuple(call.module for call in stem), tuple(call.tail for call in stem)
+    return Prefix(blocks + prefix.blocks, tails + prefix.tails, prefix.example)
 
 
 def frozen_calls(modules: list[nn.Module], run: Callable[[], Tensor]) -> tuple[list[Call], Tensor]:

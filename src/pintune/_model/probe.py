@@ -1,11 +1,12 @@
 """Try a model on a few samples before trusting it with all of them."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pintune._inputs.inputs import Inputs, Streamed
@@ -36,10 +37,10 @@ class Traits:
 class _Meter(TorchFunctionMode):
     """Add up the sizes of the new tensors that a forward pass makes."""
 
-    def __init__(self, weights: set[int]) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.weights = weights
-        self.peak = self.total = 0
+        self.weights = {id(t) for t in (*model.parameters(), *model.buffers())}
+        self.peak = self.total = self.taped = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -49,7 +50,15 @@ class _Meter(TorchFunctionMode):
             if id(origin) not in self.weights:
                 self.peak = max(self.peak, first.nbytes)
                 self.total += first.nbytes
+                self.taped += first.nbytes * first.requires_grad
         return result
+
+
+def taped_bytes(model: nn.Module, run: Callable[[], Tensor]) -> int:
+    """Of the activations that depend on a tuned parameter. A backward pass needs no others."""
+    with torch.enable_grad(), _Meter(model) as meter:
+        run()
+    return meter.taped
 
 
 def probe(call: Caller, inputs: Inputs, readout: Readout) -> Traits:
@@ -58,7 +67,7 @@ def probe(call: Caller, inputs: Inputs, readout: Readout) -> Traits:
     large = sum(p.numel() for p in call.model.parameters()) > 10**7
     picks = torch.linspace(0, len(inputs) - 1, 2 if large else 5).long()
     rows = picks if lengths is None else lengths.argsort(stable=True)[picks]
-    meter = _Meter({id(t) for t in (*call.model.parameters(), *call.model.buffers())})
+    meter = _Meter(call.model)
     cast, together = _first_call(call, inputs, rows, readout, meter)
     size = max(float(together.nan_to_num(0, 0, 0).abs().max()), 1e-30)
     # Small outputs may be differences of larger numbers, and carry their rounding.
