@@ -54,7 +54,8 @@ def repair(model, fixes, images, samples, y, file):
     model, dataset = copy.deepcopy(model), Shifted(images, samples)
     x = dataset if file is None else np.load(file, mmap_mode="r")[: len(y)]
     result, seconds = timed(lambda: pt.tune(model, pt.Labels(*fixes), pt.Labels(x, y), reach=0))
-    after, sweep = timed(answers, model, dataset)
+    after = answers(model, dataset)
+    sweep = min(timed(answers, model, dataset)[1] for _ in range(3))
     return seconds, sweep, int((after != y).sum()), max(step.binding for step in result.history)
 
 
