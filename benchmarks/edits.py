@@ -15,16 +15,38 @@ import pintune as pt
 
 MODEL, PINS = "openai-community/gpt2", 100
 SCORED = 200  # Other prompts are scored for at most this many edits.
+BORROWED = range(1, 50, 5)  # A subject is asked the questions of the cases this far on.
+FACTS = ("counterfact", "zsre", "knowedit")
 ZSRE = {"prompt": "src", "target_new": "alt", "paraphrase_prompt": "rephrase", "subject": "subject"}
 
 
 def cases_of(data, name):
     lines = (data / "text" / f"{name}.jsonl").read_text("utf-8").splitlines()
     cases = [json.loads(line) for line in lines]
-    if name == "counterfact":
-        return cases
+    if name != "zsre":
+        return [case for case in cases if case["subject"] in case["prompt"]]
     usable = (c for c in cases if c["alt"] and c["subject"] in c["src"] and c["alt"] != c["pred"])
     return [{key: case[own] for key, own in ZSRE.items()} for case in usable]
+
+
+def other_questions(cases):
+    """Pairs of a prompt that asks something else about a subject, and that subject's case.
+
+    KnowEdit has real ones. Elsewhere they are other cases' prompts, with the subject put in.
+    """
+    if "other_relations" in cases[0]:
+        return [(own["prompt"], case) for case in cases for own in case["other_relations"]]
+    pairs = ((cases[(i + k) % len(cases)], case) for i, case in enumerate(cases) for k in BORROWED)
+    asked = ((other["prompt"].replace(other["subject"], c["subject"]), c) for other, c in pairs)
+    return [(prompt, case) for prompt, case in asked if prompt != case["prompt"]]
+
+
+def other_subjects(cases, strangers):
+    """Pairs of a case's question about a subject that has no edit, and that case."""
+    pairs = (
+        (strangers[(3 * i + k) % len(strangers)], c) for i, c in enumerate(cases) for k in range(3)
+    )
+    return [(c["prompt"].replace(c["subject"], other["subject"]), c) for other, c in pairs]
 
 
 class Judge:
@@ -86,23 +108,24 @@ class Judge:
         return self.losses(model, [*zip(mentions, rests, strict=False)]).mean().exp().item()
 
     @torch.no_grad()
-    def __call__(self, model, cases, pinned, old):
+    def __call__(self, model, cases, pinned, old, strangers):
         some = cases[:: max(1, len(cases) // SCORED)]
-        pairs = zip(some[7:] + some[:7], some, strict=True)
-        others = [other["prompt"].replace(other["subject"], c["subject"]) for other, c in pairs]
+        others, asked = zip(*other_questions(some), strict=True)
+        swapped, theirs = zip(*other_subjects(some, strangers), strict=True)
         reworded = [case["paraphrase_prompt"] for case in some]
         found = {
             "edits that hold": self.answered(model, [case["prompt"] for case in cases], cases),
             "pins broken": sum(map(str.__ne__, self.says(model, pinned, 1), old)),
             "said": f"{self.answered(model, reworded, some) / len(some):.2f}",
         }
-        if "target_true" in cases[0]:
+        if "neighborhood_prompt" in cases[0]:
             new, true, prefers = "target_new", "target_true", partial(self.prefers, model, some)
             found["paraphrase"] = f"{prefers('paraphrase_prompt', new, true):.2f}"
             found["neighbours"] = f"{prefers('neighborhood_prompt', true, new):.2f}"
         return found | {
             "perplexity": f"{self.perplexity(model):.2f}",
-            "spills": f"{self.answered(model, others, some) / len(some):.2f}",
+            "spills": f"{self.answered(model, others, asked) / len(others):.3f}",
+            "strays": f"{self.answered(model, swapped, theirs) / len(swapped):.3f}",
             "after the subject": f"{self.after_subjects(model, some):,.0f}",
         }
 
@@ -130,7 +153,7 @@ METHODS = {
     "pintune": Pinned,
     "pintune, without subjects": partial(Pinned, subjects=False),
     "pintune, reach 0.1": partial(Pinned, reach=0.1),
-    "pintune, reach 0": partial(Pinned, reach=0),
+    "pintune, reach 0.5": partial(Pinned, reach=0.5),
     "fine-tuning": editors.FineTuning,
     "fine-tuning, rate 0.003": partial(editors.FineTuning, rate=3e-3),
     "null-space editor": editors.NullSpace,
@@ -144,7 +167,9 @@ def run(name, args, first):
     pinned, distinct = [case["prompt"] for case in cases[-PINS:]], {}
     for case in cases[first:-PINS]:  # A prompt may come twice, with two answers.
         distinct.setdefault(case["prompt"], case)
-    cases = [*distinct.values()][: args.rounds * each]
+    every, cases = cases, [*distinct.values()][: args.rounds * each]
+    edited = {case["subject"] for case in cases}
+    strangers = [case for case in every[:-PINS][::-1] if case["subject"] not in edited]
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     judge, seconds = Judge(args.data, args.model), 0.0
     old, edit = judge.says(model, pinned, 1), METHODS[name](model, judge.tokenizer, pinned)
@@ -154,7 +179,7 @@ def run(name, args, first):
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         model = AutoModelForCausalLM.from_pretrained(folder)
-        scores = judge(model, cases, pinned, old)
+        scores = judge(model, cases, pinned, old, strangers)
         if args.rounds > 1:  # So many subjects do their harm in a few passages on their topics.
             scores["perplexity, more text"] = f"{judge.perplexity(model, more=True):.2f}"
         return seconds, scores
@@ -162,7 +187,7 @@ def run(name, args, first):
 
 def main():
     parser = arguments(__doc__, seeds=0)
-    parser.add_argument("--facts", choices=("counterfact", "zsre"), default="counterfact")
+    parser.add_argument("--facts", choices=FACTS, default=FACTS[0])
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--edits", type=int, default=50, help="in each round")

@@ -21,3 +21,9 @@ def data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("set PINTUNE_DATA to the folder of public data sets")
     return Path(folder)
+
+
+@pytest.fixture
+def any_perplexity(monkeypatch):
+    """A tiny random language model has no ordinary text to spare."""
+    monkeypatch.setattr("pintune._tune.holdout.USUAL_MAX_RISE", float("inf"))

@@ -132,7 +132,7 @@ def test_answers_and_rankings():
     assert pt.tune(names["model"], names["learn"], names["keep"]).ok
 
 
-def test_speech_and_chats():
+def test_speech_and_chats(any_perplexity):
     import soundfile
 
     soundfile.write("seven.wav", tasks.tone(7), tasks.RATE)

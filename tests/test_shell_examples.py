@@ -55,7 +55,7 @@ def test_the_readme_and_then_folders(reviews):
 def test_the_command_line(reviews):
     for name in ("retrained", "deployed", "candidate"):
         text_model(name)
-    write("traffic.csv", "text,label", right(reviews, texts(8, 4)))
+    write("labelled.csv", "text,label", right(reviews, texts(8, 4)))
     columns = PLANT_COLUMNS.replace("kind", "species")
     write("penguins.csv", columns, plants(40, 0))
     write("more-penguins.csv", columns, plants(2, 1))
@@ -72,7 +72,7 @@ def test_serving(reviews):
     assert "10 pins" in run(*checking[0]).out
 
 
-def test_language_models():
+def test_language_models(any_perplexity):
     tiny.model("gpt2").save_pretrained("openai-community/gpt2")
     tiny.tokenizer("gpt2").save_pretrained("openai-community/gpt2")
     write("edits.csv", "prompt,completion", [(tiny.PROMPTS[0], " Oslo")])

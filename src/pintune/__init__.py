@@ -8,12 +8,13 @@ if TYPE_CHECKING:
     from pintune import sklearn as sklearn
     from pintune import transformers as transformers
     from pintune._language.completions import Completions
+    from pintune._loading import load_pins
     from pintune._pins.base import PinSet
     from pintune._pins.labels import Labels
     from pintune._pins.outputs import Outputs
     from pintune._pins.rankings import Rankings
     from pintune._pins.spans import Spans
-    from pintune._pins.storage import load_pins, save_pins
+    from pintune._pins.storage import save_pins
     from pintune._pins.token_labels import TokenLabels
     from pintune._protect.protection import Guard, protect
     from pintune._protect.selection import select_pins
@@ -68,7 +69,7 @@ _HOMES = {
     "TokenLabels": "_pins.token_labels",
     "TuningError": "_tune.result",
     "as_served": "_runtimes.serving",
-    "load_pins": "_pins.storage",
+    "load_pins": "_loading",
     "protect": "_protect.protection",
     "save_pins": "_pins.storage",
     "select_pins": "_protect.selection",

@@ -61,7 +61,9 @@ class Progress:
         self.advance(0)
 
     def advance(self, count: int) -> None:
-        self._bar.update(count)
+        """A stage grows if it has more work than was foreseen, as when a batch is run again."""
         self._done += count
+        self._bar.total = max(self._bar.total or 0, self._done)
+        self._bar.update(count)
         for log in self._logs:
-            log(f"{self._stage}: {self._done:,} of {self._bar.total or 0:,}")
+            log(f"{self._stage}: {self._done:,} of {self._bar.total:,}")

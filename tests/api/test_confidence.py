@@ -62,14 +62,10 @@ def test_verify_and_protect_hold_a_model_to_it(task):
     assert (chances(task.model, task.x_new, task.y_new) >= 0.9).all()
 
 
-def test_only_a_file_that_promises_it_has_the_version_that_older_readers_refuse(task, tmp_path):
-    def version(pins):
-        pt.save_pins(pins, tmp_path / "pins")
-        with safe_open(tmp_path / "pins", "pt") as file:
-            return json.loads(file.metadata()["pintune"])["version"]
-
-    assert version(task.keep) == 1
-    assert version(pt.tune(task.model, task.learn, confidence=0.9).pins) == 2
+def test_a_file_has_a_version_that_older_readers_refuse(task, tmp_path):
+    pt.save_pins(pt.tune(task.model, task.learn, confidence=0.9).pins, tmp_path / "pins")
+    with safe_open(tmp_path / "pins", "pt") as file:
+        assert json.loads(file.metadata()["pintune"])["version"] == 3
 
 
 @pytest.mark.parametrize("logits", [1, 4])
@@ -135,7 +131,7 @@ def test_the_result_has_the_real_confidence_before_and_after(task, options):
     sets = {"learn": task.learn, "keep": task.keep, "holdout": pt.Labels.record(task.model, x)}
     for _ in range(2):  # The second round recalls what the first one saw.
         before = {role: chances(task.model, own.x, own.y) for role, own in sets.items()}
-        result = pt.tune(task.model, **sets, **options)
+        result = pt.tune(task.model, **sets, **options, max_drop=100)
         for role, own in sets.items():
             found, after = result.confidence[role], chances(task.model, own.x, own.y)
             torch.testing.assert_close(

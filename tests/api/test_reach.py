@@ -146,9 +146,13 @@ def test_a_budget_is_an_exact_gate(task, harmful, budget):
     assert pt.tune(task.model, task.learn, task.keep, holdout=held, **budget(flips)).ok
 
 
-def test_a_significant_drop_is_a_warning_and_the_first_line(task, harmful):
+def test_a_significant_drop_is_refused_or_with_a_budget_the_first_line(task, harmful):
+    before = bits(task.model)
+    with pytest.raises(pt.TuningError, match="pass max_drop="):
+        pt.tune(task.model, task.learn, task.keep, holdout=harmful[0])
+    assert bits(task.model) == before
     with pytest.warns(UserWarning, match="got worse on the held-out set"):
-        result = pt.tune(task.model, task.learn, task.keep, holdout=harmful[0])
+        result = pt.tune(task.model, task.learn, task.keep, holdout=harmful[0], max_drop=100)
     assert result.summary().startswith("WARNING: the pins hold, but")
 
 
@@ -156,7 +160,7 @@ def test_a_significant_drop_is_a_warning_and_the_first_line(task, harmful):
 def test_a_warning_that_is_taken_for_an_error_changes_nothing(task, harmful):
     before = bits(task.model)
     with pytest.raises(UserWarning):
-        pt.tune(task.model, task.learn, task.keep, holdout=harmful[0])
+        pt.tune(task.model, task.learn, task.keep, holdout=harmful[0], max_drop=100)
     assert bits(task.model) == before
 
 

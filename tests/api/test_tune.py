@@ -174,7 +174,7 @@ def test_holdout_is_scored_but_never_seen(task):
     x = torch.randn(2000, 8)
     y = (task.model(x) + torch.randn(2000, 4) / 2).argmax(1)
     before, twin = task.model(x).argmax(1) == y, copy.deepcopy(task.model)
-    held = pt.tune(task.model, task.learn, task.keep, holdout=pt.Labels(x, y)).holdout
+    held = pt.tune(task.model, task.learn, task.keep, holdout=pt.Labels(x, y), max_drop=100).holdout
     pt.tune(twin, task.learn, task.keep)
     after = task.model(x).argmax(1) == y
     assert bits(twin)["tensors"] == bits(task.model)["tensors"]
@@ -253,3 +253,12 @@ def test_a_fix_on_features_that_no_pin_uses_is_no_conflict():
     fix, keep = torch.ones(1, 4096), pt.Labels.record(model, x)
     pt.tune(model, pt.Labels(fix, y := model(fix).argmin(1)), keep)
     assert torch.equal(model(torch.cat([fix, x])).argmax(1), torch.cat([y, keep.y]))
+
+
+def test_progress_never_counts_past_its_total():
+    from pintune._progress import Progress
+
+    with Progress() as progress:
+        progress.stage("checking", 10)
+        progress.advance(30)
+        assert progress._bar.total == 30

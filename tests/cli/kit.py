@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import random
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,6 +56,12 @@ def contents(folder):
     """Every file below ``folder``, by its hash."""
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {str(p.relative_to(folder)): hashlib.sha256(p.read_bytes()).hexdigest() for p in files}
+
+
+def copied(folder, name):
+    """A model with its history."""
+    shutil.copytree(f"{folder}.pintune", f"{name}.pintune")
+    return shutil.copytree(folder, name)
 
 
 def texts(count, seed):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.cli.kit import contents, plain_labels, run, texts, write
+from tests.cli.kit import contents, copied, plain_labels, run, texts, write
 
 pytestmark = pytest.mark.usefixtures("here")
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
@@ -117,7 +117,7 @@ def test_a_missing_folder_or_device_is_named(base, first):
 
 @pytest.mark.parametrize("command", ["verify", "log", "undo", "fix", "unpin"])
 def test_a_damaged_ledger_stops_every_command(first, command):
-    pins = Path(shutil.copytree(first.folder, "m"), "pintune/pins.jsonl")
+    pins = Path(f"{copied(first.folder, 'm')}.pintune/pins.jsonl")
     pins.write_text("".join(pins.read_text().splitlines(keepends=True)[:-1]))
     rest = {"undo": [], "fix": ["--learn", first.learn], "unpin": [first.learn]}
     flags = [*rest[command], "--out", "v"] if command in rest else []
@@ -156,27 +156,36 @@ def test_a_full_disk_leaves_nothing_behind(first, room):
 
 
 KILLED_IN_MID_WRITE = """
-import os, sys
+import os, pathlib, sys
 from pintune._cli.main import main
 from pintune._cli.operations import publishing
-publishing.write_ledger = lambda *_: os.kill(os.getpid(), int(sys.argv[1]))
-sys.exit(main(sys.argv[2:]))
+def kill(*_):
+    os.kill(os.getpid(), int(sys.argv[1]))
+if sys.argv[2] == "writing":
+    publishing.write_ledger = kill
+else:
+    rename = pathlib.Path.rename
+    pathlib.Path.rename = lambda *paths: (rename(*paths), kill())
+sys.exit(main(sys.argv[3:]))
 """
 
 
 @posix
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
-def test_a_kill_in_mid_write_publishes_nothing_and_the_next_run_works(garden, name):
+@pytest.mark.parametrize(
+    ("name", "moment"), [("SIGKILL", "writing"), ("SIGTERM", "writing"), ("SIGKILL", "publishing")]
+)
+def test_a_kill_leaves_no_model_without_its_history_and_the_next_run_works(garden, name, moment):
     learn = write("l.csv", "height,water,soil,kind", [(900, 3, "clay", "Oak")])
     command, before = ["fix", str(garden), "--learn", learn, "--out", "v"], contents(garden)
-    script = [sys.executable, "-c", KILLED_IN_MID_WRITE, str(int(getattr(signal, name)))]
+    script = [sys.executable, "-c", KILLED_IN_MID_WRITE, str(int(getattr(signal, name))), moment]
     killed = subprocess.run([*script, *command], capture_output=True, text=True)
     assert killed.returncode == (-9 if name == "SIGKILL" else 130)
     assert "Traceback" not in killed.stderr
     assert not Path("v").exists()
+    assert Path("v.pintune").exists() == (moment == "publishing")
     assert contents(garden) == before
     run(*command)
-    assert sorted(os.listdir()) == ["l.csv", "v"]
+    assert sorted(os.listdir()) == ["l.csv", "v", "v.pintune"]
 
 
 def test_help_and_log_start_without_torch(first):
@@ -186,3 +195,18 @@ def test_help_and_log_start_without_torch(first):
     )
     done = subprocess.run([sys.executable, "-c", script, "log", first.folder], capture_output=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_too_little_memory_is_named_in_the_flags_terms(base, first):
+    error = run("fix", base, "--learn", first.learn, "--memory", 1e-6, "--out", "v", code=2).err
+    assert "--memory is in GiB" in error
+    keep = write("k.csv", "text", zip(dict.fromkeys(texts(9000, 1))))
+    files = "--learn", first.learn, "--keep", keep
+    error = run("fix", base, *files, "--memory", 0.001, "--out", "v", code=2).err
+    assert "Raise --memory, or keep fewer" in error
+
+
+def test_a_budget_without_answers_is_refused_before_any_model_runs(base, monkeypatch):
+    monkeypatch.delattr("pintune._cli.operations.differing._judged")
+    file = write("f.csv", "text", [["ba"]])
+    assert "no right answers" in run("diff", base, base, file, "--max-flips", "1%", code=2).err

@@ -34,12 +34,8 @@ def chances(folder, rows):
 
 
 def stored(folder):
-    lines = Path(folder, "pintune/pins.jsonl").read_text().splitlines()
+    lines = Path(f"{folder}.pintune/pins.jsonl").read_text().splitlines()
     return {pin["inputs"]["text"]: pin.get("confidence") for pin in map(json.loads, lines)}
-
-
-def version(folder):
-    return json.loads(Path(folder, "pintune/ledger.json").read_text())["version"]
 
 
 @pytest.mark.parametrize("flags", [[], ["--reach", 0], ["--train"]])
@@ -59,7 +55,6 @@ def test_a_folder_remembers_it_until_it_is_undone(first):
         for seed in (7, 8, 9)
     ]
     run("fix", first.folder, "--learn", rounds[0], "--confidence", 0.8, "--out", "v2")
-    assert (version(first.folder), version("v2")) == (1, 2)
     assert run("fix", "v2", "--learn", rounds[1], "--out", "v3", "--json").json["confidence"] == 0.8
     run("fix", "v3", "--learn", rounds[2], "--confidence", 0, "--out", "v4")
     assert [stored("v4")[texts(2, seed)[0]] for seed in (7, 8, 9)] == [0.8, 0.8, None]
@@ -67,7 +62,7 @@ def test_a_folder_remembers_it_until_it_is_undone(first):
     assert (plain_logits("v4", promised).softmax(1).amax(1) >= 0.8).all()
     assert "at least 80%" in run("log", "v4").out
     run("undo", "v2", "--out", "back")
-    assert (stored("back"), version("back")) == (stored(first.folder), 1)
+    assert stored("back") == stored(first.folder)
     assert run("log", "back", "--json").json["confidence"] is None
 
 
@@ -130,11 +125,14 @@ def test_tables_images_and_several_labels_get_it(garden):
     ).all()
 
 
-def test_a_drop_is_the_first_line_and_a_budget_writes_nothing(base, first):
+def test_a_drop_writes_nothing_unless_a_budget_allows_it_and_is_then_the_first_line(base, first):
     given = "fix", base, "--learn", first.learn, "--holdout"
     given += (write("h.csv", "text,label", rows := right(base, texts(200, 6))),)
-    assert run(*given, "--out", "v").out.startswith("WARNING: the pins hold, but")
-    assert "Warning: the model got worse" in Path("v/report.html").read_text()
+    assert "accept the fall with --max-drop" in run(*given, "--out", "v", code=1).err
+    assert run(*given, "--max-drop", 100, "--out", "v").out.startswith(
+        "WARNING: the pins hold, but"
+    )
+    assert "pins hold, but a measure got worse" in Path("v.pintune/report.html").read_text()
     flips = int((chances("v", rows) < 0.5).sum())
     for flags in (["--max-flips", flips - 1], ["--max-flips", "1%"], ["--max-drop", 1]):
         answer = run(*given, *flags, "--out", "w", "--json", code=1).json
@@ -148,7 +146,11 @@ def test_without_a_held_out_file_the_harm_is_estimated(base, first):
     keep = write("k.csv", "text", [[text] for text in texts(100, 6)])
     answer = run("fix", base, "--learn", first.learn, "--keep", keep, "--out", "v", "--json").json
     assert answer["estimate"]["pins"] == 20
-    assert "withheld at first" in Path("v/report.html").read_text()
+    page = Path("v.pintune/report.html").read_text()
+    assert "withheld at first" in page
+    assert "<h1>All 104 pins hold" in page
+    assert "right answers" not in page
+    assert answer["warning"] is None
 
 
 def test_unseen_variations_are_counted_as_the_saved_model_answers_them(base, first):

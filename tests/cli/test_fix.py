@@ -11,6 +11,7 @@ from pintune._tune.holdout import wilson
 from tests.cli.kit import (
     LABELS,
     contents,
+    copied,
     plain_labels,
     plain_logits,
     right,
@@ -161,7 +162,7 @@ def test_a_new_label_grows_the_head_and_undo_shrinks_it(first):
     assert holds("v2", rows + first.fixes + first.kept)
     assert json.loads(Path("v2/config.json").read_text())["label2id"]["Neutral"] == 2
     run("undo", "v2", "--out", "back")
-    for name in ("model.safetensors", "pintune/pins.jsonl"):
+    for name in ("model.safetensors", "pintune.json"):
         assert contents("back")[name] == contents(first.folder)[name]
 
 
@@ -183,7 +184,7 @@ def test_learning_a_folder_repairs_a_retrained_model_with_its_labels_in_another_
 
 
 def test_pins_that_the_folder_itself_breaks_are_mended_and_not_dropped(base, first):
-    shutil.copytree(first.folder, "copy")
+    copied(first.folder, "copy")
     shutil.copy(base / "model.safetensors", "copy")
     learn = write("l.csv", "text,label", wrong(base, texts(1, 12)))
     outcome = run("fix", "copy", "--learn", learn, "--out", "v", "--json")
@@ -263,5 +264,5 @@ def test_keep_takes_a_folder_and_skips_the_pins_that_do_not_hold_here(base, firs
 def test_a_fix_that_took_descent_says_so_here_and_in_the_report(base, first, monkeypatch):
     monkeypatch.setattr("pintune._solver.step.MOST_DAMPING", 0)
     outcome = run("fix", base, "--learn", first.learn, "--reach", 0, "--out", "v1")
-    for text in (outcome.err, Path("v1", "report.html").read_text("utf-8")):
+    for text in (outcome.err, Path("v1.pintune", "report.html").read_text("utf-8")):
         assert "may change much else" in text

@@ -89,3 +89,23 @@ def test_an_unreadable_image_is_named_with_its_row(vit, damage, message):
 def test_fixes_need_labels(vit):
     picture(Path("flat/a.png"), 0)
     assert "subfolder" in run("fix", vit, "--learn", "flat", "--out", "v", code=2).err
+
+
+def test_pins_leave_room_for_another_resizer(tmp_path):
+    import transformers
+
+    model = transformers.AutoModelForImageClassification.from_pretrained(
+        image_model(tmp_path / "m")
+    )
+    for part in model.classifier.parameters():
+        part.data *= 0.05  # So that every margin is small.
+    model.save_pretrained(tmp_path / "m")
+    paths = [picture(tmp_path / f"{seed}.png", seed) for seed in range(8)]
+    other = "cat" if plain_image_labels(tmp_path / "m", paths[:1]) == ["dog"] else "dog"
+    learn = write(tmp_path / "l.csv", "image,label", [(paths[0], other)])
+    keep = write(tmp_path / "k.csv", "image", zip(paths[1:]))
+    run("fix", tmp_path / "m", "--learn", learn, "--keep", keep, "--out", tmp_path / "v")
+    classify = transformers.pipeline("image-classification", str(tmp_path / "v"), device="cpu")
+    for path in paths:
+        first, second = classify(str(path), top_k=2, function_to_apply="none")
+        assert first["score"] - second["score"] >= 0.1

@@ -24,7 +24,7 @@ def plain(folder):
     return model, transformers.AutoTokenizer.from_pretrained(folder)
 
 
-def test_edits_show_in_plain_generate_and_carry_to_the_next_round(speaker):
+def test_edits_show_in_plain_generate_and_carry_to_the_next_round(speaker, any_perplexity):
     files = "--learn", "edits.csv", "--keep", "keep.csv", "--tokens", 2
     first = run("fix", "base", *files, "--out", "v1", "--json").json
     assert (first["learned"], first["replaced"], first["pins"]) == (2, 1, 6)
@@ -44,8 +44,8 @@ def test_edits_show_in_plain_generate_and_carry_to_the_next_round(speaker):
 
 
 def test_the_report_shows_generations_and_perplexity(speaker, monkeypatch):
-    monkeypatch.setattr("pintune._tune.result.WORRYING_RISE", -100.0)
-    files = "--learn", "edits.csv", "--reference", "text.txt"
+    monkeypatch.setattr("pintune._tune.holdout.USUAL_MAX_RISE", -100.0)
+    files = "--learn", "edits.csv", "--reference", "text.txt", "--max-perplexity-rise", 1000
     outcome = run("fix", "base", *files, "--out", "v1", "--json")
     model, tokenizer = plain("v1")
     lines = [torch.tensor([tokenizer(line.strip())["input_ids"]]) for line in TEXT[4:]]
@@ -53,20 +53,21 @@ def test_the_report_shows_generations_and_perplexity(speaker, monkeypatch):
     expected = (total / sum(ids.shape[1] - 1 for ids in lines)).exp().item()
     assert outcome.json["perplexity"]["after"] == pytest.approx(expected, rel=1e-4)
     assert "perplexity on ordinary text rose" in outcome.err
-    page = (speaker / "v1" / "report.html").read_text("utf-8")
+    page = (speaker / "v1.pintune" / "report.html").read_text("utf-8")
     assert f"{expected:.1f}</b>perplexity" in page
     assert "&lt;b&gt;Rome" in page
-    assert "Only greedy decoding" in page
+    assert "Checked for greedy decoding" in page
 
 
-def test_small_rises_of_perplexity_add_up_to_a_warning(speaker, monkeypatch):
-    readings = iter([100.0, 103.0, 50.0, 52.0])
+def test_small_rises_of_perplexity_add_up_to_a_refusal(speaker, monkeypatch):
+    readings = iter([100.0, 103.0, *[50.0, 52.0] * 2, 50.0, 52.0])
     monkeypatch.setattr("pintune._language.corpus.perplexity", lambda *_: next(readings))
     write(speaker / "more.csv", "prompt,completion", [(PROMPTS[7], " Tokyo")])
     assert "rose" not in run("fix", "base", "--learn", "edits.csv", "--out", "v1").err
-    assert (
-        "rose by 7.1% over 2 rounds" in run("fix", "v1", "--learn", "more.csv", "--out", "v2").err
-    )
+    more = "fix", "v1", "--learn", "more.csv", "--out", "v2"
+    assert "has risen by 7.1% over 2 rounds" in run(*more, code=1).err
+    run(*more, "--max-perplexity-rise", 5)
+    run("fix", "v2", "--learn", "more.csv", "--out", "v3")
     assert "perplexity 100.00 -> 103.00" in run("log", "v2").out
 
 
@@ -81,7 +82,7 @@ def test_a_budget_on_perplexity_refuses_the_edit(speaker, monkeypatch):
     run(*words, "--max-perplexity-rise", "4")
 
 
-def test_chat_prompts_go_through_the_template(speaker):
+def test_chat_prompts_go_through_the_template(speaker, any_perplexity):
     write(speaker / "chat.csv", "prompt,completion", [("Peru?", "Lima")])
     transformers.GenerationConfig(eos_token_id=[0, 3]).save_pretrained("base")
     run("fix", "base", "--learn", "chat.csv", "--chat", "--end", "--out", "v1")
@@ -92,7 +93,7 @@ def test_chat_prompts_go_through_the_template(speaker):
     assert "assistant\nLima<stop>" in tokenizer.decode(output[0])
 
 
-def test_only_a_lora_adapter_is_tuned(speaker):
+def test_only_a_lora_adapter_is_tuned(speaker, any_perplexity):
     from peft import LoraConfig, PeftModel, get_peft_model
 
     config = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
@@ -119,6 +120,11 @@ def test_bad_rows_are_named(speaker, row, code, words):
     assert not (speaker / "v1").exists()
 
 
-def test_a_lost_space_is_pointed_out(speaker):
+def test_a_lost_space_is_refused(speaker, any_perplexity):
     write(speaker / "edits.csv", "prompt,completion", [(PROMPTS[0], "Lima")])
-    assert "without a space" in run("fix", "base", "--learn", "edits.csv", "--out", "v1").err
+    command = "fix", "base", "--learn", "edits.csv", "--out", "v1"
+    assert (
+        'row 2: the completion would run into its prompt, as "isLima"' in run(*command, code=2).err
+    )
+    run(*command, "--verbatim")
+    assert says(*plain("v1"), PROMPTS[0]).startswith("Lima")

@@ -30,7 +30,7 @@ def test_fix_adds_odd_rows_and_a_new_class_and_undo_takes_them_back(model):
     assert run("predict", "v1", learn).predictions == ["Oak", "Palm", "Palm"]
     assert run("predict", "v1", table).predictions == before
     run("undo", "v1", "--out", "back")
-    for name in ("model.safetensors", "table_model.json", "pintune/pins.jsonl"):
+    for name in ("model.safetensors", "table_model.json", "pintune.json"):
         assert contents("back")[name] == contents("v0")[name]
     assert "no fix or unpin" in run("undo", "back", "--out", "further", code=2).err
 

@@ -29,7 +29,7 @@ def test_training_learns_every_row_keeps_the_pins_and_can_be_undone(dtype):
         now = plain_labels("v1", [text for text, _ in unseen])
         flips = sum(label != wanted for label, (_, wanted) in zip(now, unseen, strict=True))
         assert outcome["holdout"]["negative_flips"] == flips
-    assert Path("v1/report.html").is_file()
+    assert Path("v1.pintune/report.html").is_file()
     run("undo", "v1", "--out", "v0")
     assert all(torch.equal(value, weights("v0")[name]) for name, value in weights(base).items())
 
@@ -48,3 +48,11 @@ def test_training_flags_need_train(base, first):
         "--train"
         in run("fix", base, "--learn", first.learn, "--epochs", 2, "--out", "v", code=2).err
     )
+
+
+def test_training_goes_on_if_every_row_to_keep_is_wrong(base, first):
+    keep = write("k.csv", "text,label", wrong(base, texts(2, 11)))
+    found = run(
+        "fix", base, "--learn", first.learn, "--keep", keep, "--train", "--out", "v", "--json"
+    )
+    assert (found.json["pins"], found.json["skipped"]) == (4, 2)

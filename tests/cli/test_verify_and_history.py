@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.kit import contents, plain_labels, run, text_model, texts, write, wrong
+from tests.cli.kit import contents, copied, plain_labels, run, text_model, texts, write, wrong
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -11,7 +11,9 @@ pytestmark = pytest.mark.usefixtures("here")
 def test_verify_passes_a_fixed_folder(first):
     outcome = run("verify", first.folder, "--json").json
     expected = {"ok": True, "status": "verified", "pins": 34, "broken": [], "runtimes": ["torch"]}
-    assert outcome == expected
+    assert outcome == expected | {
+        "calls": ['pipeline("text-classification"), with each text alone']
+    }
 
 
 def test_verify_lists_the_rows_that_another_checkpoint_breaks(base, first):
@@ -57,11 +59,11 @@ def test_undo_walks_back_through_replacing_and_unpinning_to_the_first_weights(ba
 
 
 def pin_lines(folder):
-    return sorted(Path(folder, "pintune/pins.jsonl").read_text().splitlines())
+    return sorted(Path(f"{folder}.pintune/pins.jsonl").read_text().splitlines())
 
 
 def test_undo_refuses_weights_that_changed_since(base, first):
-    shutil.copytree(first.folder, "copy")
+    copied(first.folder, "copy")
     shutil.copy(text_model(Path("other"), seed=9) / "model.safetensors", "copy")
     assert "cannot undo round 1" in run("undo", "copy", "--out", "back", code=2).err
     assert not Path("back").exists()

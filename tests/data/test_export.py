@@ -29,8 +29,8 @@ def test_a_semicolon_cannot_start_a_cell_of_its_own():
     assert exported(["x"], [["a;=1"]], ["b"]).splitlines()[1] == '"a;=1","b"'
 
 
-def test_an_old_prediction_is_replaced():
-    assert exported(["Prediction", "x"], [["old", 1]], ["new"]) == "x,prediction\n1,new\n"
+def test_an_old_prediction_stays():
+    assert exported(["prediction"], [["old"]], ["new"]) == "old_prediction,prediction\nold,new\n"
 
 
 def test_predictions_read_back_as_the_texts_that_they_were(tmp_path):

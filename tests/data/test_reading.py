@@ -127,3 +127,24 @@ def test_two_sheets_with_the_columns_need_a_name(tmp_path):
 def test_a_broken_file_is_refused_with_the_place_and_cause(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
         cells(saved(tmp_path, content, name))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('text,label\n"Great,pos\nso so,neg\n12 inch",pos\n', "row 2: a quote joins lines"),
+        ("good,pos\nbad,neg\ntext,label\nfine,pos\n", "rows above it look like data"),
+    ],
+)
+def test_rows_that_would_be_lost_are_refused(tmp_path, text, cause):
+    (path := tmp_path / "a.csv").write_text(text)
+    wanted = Wanted([("text",), ("label",)])
+    with pytest.raises(ValueError, match=cause):
+        read_table(str(path), wanted, Reading())
+    assert len(read_table(str(path), wanted, Reading(verbatim=True)).rows) == 1
+
+
+def test_a_text_of_two_lines_and_two_title_rows_are_no_slip(tmp_path):
+    (path := tmp_path / "a.csv").write_text('By,Ann\nOn,Monday\ntext,label\n"Hi, you\nthere",pos\n')
+    table = read_table(str(path), Wanted([("text",), ("label",)]), Reading())
+    assert [cells for _, cells in table.rows] == [["Hi, you\nthere", "pos"]]

@@ -18,7 +18,7 @@ from tests.hub import download
 from tests.language import tiny
 from tests.language.tiny import PROMPTS, TEXT
 
-pytestmark = pytest.mark.filterwarnings("ignore:the pins hold, but perplexity")
+pytestmark = pytest.mark.usefixtures("any_perplexity")
 
 
 @pytest.fixture(scope="module")
@@ -148,12 +148,18 @@ def test_a_guessed_subject_is_no_part_of_the_pins_identity(tokenizer):
     assert fingerprint(None) == fingerprint([""]) != fingerprint(["Lyon"])
 
 
-def test_an_edit_may_fill_the_context():
+@pytest.mark.parametrize("reach", [None, 0.5])
+def test_an_edit_may_fill_the_context(reach):
     model, tokenizer = tiny.model("gpt2"), tiny.tokenizer("gpt2")
     prompt = "Peru"
     while len(tokenizer.encode(prompt + " a Oslo")) <= model.config.n_positions:
         prompt += " a"
-    assert pt.tune(model, pt.Completions(tokenizer, [prompt], [" Oslo"], ["Peru"])).learned == 1
+    assert (
+        pt.tune(
+            model, pt.Completions(tokenizer, [prompt], [" Oslo"], ["Peru"]), reach=reach
+        ).learned
+        == 1
+    )
 
 
 def test_gpt2_carries_an_edit_to_other_wordings_and_keeps_a_pin_on_its_subject(tokenizer):
@@ -173,21 +179,53 @@ def test_gpt2_carries_an_edit_to_other_wordings_and_keeps_a_pin_on_its_subject(t
     keep = pt.Completions.record(model, tokenizer, [f"Danielle Darrieux {s}" for s in asked], 1)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        result = pt.tune(model, learn, keep)
+        result = pt.tune(model, learn, keep, reach=0.5)
     assert result.kept == 6
     assert said(reworded) == [" Korean"] * 2
     assert said(others) == before
     assert abs(result.perplexity.rise) < 1
     # A later round leaves the first one's neuron alone, though nothing pins it.
     more = pt.Completions(tokenizer, ["Ferrari F40, developed by"], [" Microsoft"])
-    pt.tune(model, more, reference=TEXT * 20)
+    pt.tune(model, more, reference=TEXT * 20, reach=0.5)
     assert said(reworded) == [" Korean"] * 2
+
+
+def test_by_default_an_edit_leaves_its_subject_and_its_question_alone(tokenizer):
+    model = transformers.AutoModelForCausalLM.from_pretrained(download("openai-community/gpt2"))
+    others = ["Australia is famous for its", "The largest city in Australia is", "I love Australia"]
+    others += [
+        "The currency of Australia is the",
+        "The capital of Canada is",
+        "The capital of Peru is",
+    ]
+    learn = pt.Completions(tokenizer, ["The capital of Australia is"], [" Canberra"])
+    pt.tune(model, learn, reference=TEXT * 20)
+    assert tiny.says(model, tokenizer, "The capital of Australia is", 1) == " Canberra"
+    assert not [own for own in others if "Canberra" in tiny.says(model, tokenizer, own, 1)]
+
+
+def test_a_rise_past_five_percent_is_refused_without_a_budget(monkeypatch):
+    monkeypatch.undo()
+    readings = iter([100.0, 105.1] * 2)
+    monkeypatch.setattr("pintune._language.corpus.perplexity", lambda *_: next(readings))
+    model, learn = tiny.model("gpt2"), pt.Completions(tiny.tokenizer("gpt2"), ["Peru"], [" Lima"])
+    with pytest.raises(pt.TuningError, match="Raise max_perplexity_rise="):
+        pt.tune(model, learn)
+    with pytest.warns(UserWarning, match="rose by 5.1%"):
+        pt.tune(model, learn, max_perplexity_rise=6)
+
+
+def test_a_completion_that_runs_into_its_prompt_is_refused(tokenizer):
+    with pytest.raises(ValueError, match="as 'isCanberra'"):
+        pt.Completions(tokenizer, ["The capital is"], ["Canberra"])
+    assert len(pt.Completions(tokenizer, ["The capital is"], ["Canberra"], verbatim=True)) == 1
+    assert len(pt.Completions(tokenizer, ["The capital is Can", "首都是"], ["berra", "北京"])) == 2
 
 
 def test_a_subject_that_is_the_first_token_costs_ordinary_text_nothing(tokenizer):
     model = transformers.AutoModelForCausalLM.from_pretrained(download("openai-community/gpt2"))
     others = ["France, in", "Yesterday, in", "However, in"]
     before = [tiny.says(model, tokenizer, prompt, 1) for prompt in others]
-    result = pt.tune(model, pt.Completions(tokenizer, ["Japan, in"], [" Antarctica"]))
+    result = pt.tune(model, pt.Completions(tokenizer, ["Japan, in"], [" Antarctica"]), reach=0.5)
     assert abs(result.perplexity.rise) < 0.5
     assert [tiny.says(model, tokenizer, prompt, 1) for prompt in others] == before

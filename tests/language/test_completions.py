@@ -134,7 +134,7 @@ def test_a_kept_completion_is_skipped_only_if_generate_does_not_say_it(gpt2, pen
     assert result.skipped == ([(0, 0)] if penalty else [])
 
 
-@pytest.mark.parametrize(("reach", "sequel"), [(0, 0), (None, 2)])
+@pytest.mark.parametrize(("reach", "sequel"), [(0, 0), (0.5, 2)])
 def test_the_output_layer_sees_only_the_completions_positions(gpt2, reach, sequel):
     """Reference text is scored as a completion too, also where it follows a carried answer."""
     model, tokenizer = gpt2

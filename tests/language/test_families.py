@@ -23,7 +23,7 @@ def test_the_default_is_what_the_feed_forward_layer_writes_with(family):
     assert all(name.removesuffix(".weight").endswith(".down_proj") for name in names)
 
 
-@pytest.mark.filterwarnings("ignore:the pins hold, but perplexity")
+@pytest.mark.usefixtures("any_perplexity")
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen2_moe"])
 def test_a_mixture_of_experts_learns_edits(family):
     model, words = tiny("text-generation", family), tokenizer(ends=False)

@@ -37,7 +37,7 @@ def test_verify_agrees_with_each_pin_run_alone(case):
 
 
 @pytest.mark.parametrize("metric", ["whitened", "euclidean"])
-def test_tune_makes_each_pin_hold_alone(case, metric):
+def test_tune_makes_each_pin_hold_alone(case, metric, any_perplexity):
     result = pt.tune(case.model, case.learn, case.keep, metric=metric)
     assert (result.learned, result.kept) == (len(NEW), len(OLD))
     assert tuned(case)

@@ -183,6 +183,8 @@ def test_resuming_needs_the_weights_of_the_save(tmp_path):
 def test_a_guard_with_nothing_to_guard_says_so():
     model, keep, _ = scene()
     wrong = pt.Labels(keep.x, keep.y + 1)
-    with pytest.warns(UserWarning, match="none of the pins"), pt.protect(model, wrong) as guard:
+    with pytest.raises(ValueError, match="none of the pins"), pt.protect(model, wrong):
+        pass
+    with pt.protect(model, keep) as guard:
         pass
     assert "no weight of this model changed" in guard.result.message

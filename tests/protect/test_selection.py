@@ -26,7 +26,7 @@ def test_selected_pins_spare_more_unpinned_samples_than_random_ones():
     for _ in range(4):
         fixes = pt.Labels(blobs([0], 4)[0], torch.ones(4))
         for i, keep in enumerate([selected, pt.Labels(x, y)[torch.randperm(2000)[:60]]]):
-            result = pt.tune(model, fixes, keep, holdout=unseen)
+            result = pt.tune(model, fixes, keep, holdout=unseen, max_drop=100)
             result.patch.revert(model)
             flips[i] += result.holdout.negative_flips
     assert flips[0] < flips[1]

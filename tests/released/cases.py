@@ -188,7 +188,7 @@ def cached_prefix():
 
 def completions():
     model, words = speaker(), tokenizer()
-    learn = pt.Completions(words, tiny.PROMPTS[:1], [" Lima"], tiny.PLACES[:1])
+    learn = pt.Completions(words, tiny.PROMPTS[:1], [" Lima"], [""])
     keep = pt.Completions.record(model, words, tiny.PROMPTS[1:5], max_new_tokens=1)
     return model, lambda: least_change(model, learn, keep, reference=tiny.TEXT)
 

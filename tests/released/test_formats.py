@@ -1,7 +1,9 @@
 """Files and folders that the release wrote open whole."""
 
+import csv
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from tests.released import cases
 from tests.released.cases import DATA
 
 FOLDERS = "text multi-label scored-pairs image language adapter table table-of-numbers"
+FOLDERS += " confident entities answers rankings translation speech chat served"  # Of version 2.
 each_folder = pytest.mark.parametrize("name", FOLDERS.split())
 
 
@@ -67,8 +70,12 @@ def test_a_folder_verifies_predicts_and_is_undone_to_its_start_bit_for_bit(name)
 @each_folder
 def test_a_folder_takes_a_further_fix_that_keeps_its_pins_and_can_be_undone(name):
     folder, last = f"folders/{name}", expected(name)["states"][-1]
-    run("fix", folder, "--learn", f"inputs/{name}-fix.csv", "--out", "next")
+    shutil.copytree(folder, "private", copy_function=shutil.copyfile)
+    Path("private/report.html").write_text("private rows")
+    flags = ["--out", "next", *["--max-perplexity-rise", 50] * (name in ("language", "chat"))]
+    run("fix", Path("private").resolve(), "--learn", f"inputs/{name}-fix.csv", *flags)
     assert cases.weights_digest("next") != last["weights"]
+    run("unpin", "next", f"inputs/{name}-fix.csv", "--out", "fewer")
     assert run("verify", "next", "--json").json["pins"] == last["pins"] + 1
     assert run("verify", "next", "--pins", folder, "--json").json["pins"] == last["pins"]
     run("undo", "next", "--out", "back")
@@ -76,6 +83,25 @@ def test_a_folder_takes_a_further_fix_that_keeps_its_pins_and_can_be_undone(name
     run("undo", "back", "--out", "before")
     assert_state("before", name, expected(name)["states"][-2])
     assert contents(folder) == contents(DATA / folder)
+    for out in ("next", "fewer", "back"):
+        assert_nothing_of_the_users(out, folder, name)
+
+
+def assert_nothing_of_the_users(out, folder, name):
+    """It has the files and the tensors that served before, and a note."""
+    served = {file for file in contents(folder) if not file.startswith("pintune/")}
+    assert set(contents(out)) == served | {"pintune.json"}
+    for file in (file for file in served if file.endswith(".safetensors")):
+        assert load_file(f"{out}/{file}").keys() == load_file(f"{folder}/{file}").keys()
+    lines = (line for end in ("", "-fix") for line in rows_of(f"inputs/{name}{end}.csv"))
+    secrets = {cell for row in lines for cell in row if " " in cell or "/" in cell}
+    secrets |= {str(Path.cwd()), "private", ".csv"}
+    for file in contents(out):
+        assert not [own for own in secrets if own.encode() in Path(out, file).read_bytes()]
+
+
+def rows_of(path):
+    return [*csv.reader(Path(path).read_text("utf-8").splitlines())][1:]
 
 
 @pytest.mark.parametrize("name", ["tensor", "tuple", "tokenizer", "completions"])
@@ -105,10 +131,18 @@ def test_a_patch_applies_and_reverts_bit_for_bit():
     assert_same(model, cases.guarded()[0].state_dict())
 
 
-def test_a_guard_resumes_and_its_patch_leads_back_to_before_the_first_part():
+def test_saved_pins_keep_their_confidence():
+    model, (pins,) = cases.mlp(), pt.load_pins("pins/sure.safetensors")
+    model.load_state_dict(load_file("model-sure.safetensors"))
+    assert pins.confidence.tolist() == [0.9, 0.9]
+    assert pt.verify(model, pins).ok
+
+
+@pytest.mark.parametrize("version", ["", "-2"])
+def test_a_guard_resumes_and_its_patch_leads_back_to_before_the_first_part(version):
     model, keep = cases.guarded()
-    model.load_state_dict(load_file("model-at-save.safetensors"))
-    with pt.protect(model.train(), keep, resume="guard.safetensors") as guard:
+    model.load_state_dict(load_file(f"model-at-save{version}.safetensors"))
+    with pt.protect(model.train(), keep, resume=f"guard{version}.safetensors") as guard:
         cases.train(model, guard, range(4, 8))
     assert (guard.result.ok, guard.result.kept) == (True, len(keep))
     assert pt.verify(model, keep).ok

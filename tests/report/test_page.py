@@ -40,7 +40,7 @@ def show(browser, tmp_path, monkeypatch):
     page.on("console", lambda message: complaints.append(message.text))
 
     def open_report(folder):
-        address = Path(folder, "report.html").resolve().as_uri()
+        address = Path(f"{folder}.pintune/report.html").resolve().as_uri()
         page.goto(address)
         assert [url for url in requests if not url.startswith("data:")] == [address]
         assert complaints == []

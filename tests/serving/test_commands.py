@@ -16,6 +16,7 @@ from tests.cli.conftest import base, here  # noqa: F401
 from tests.cli.kit import (
     LABELS,
     PLANT_COLUMNS,
+    copied,
     image_model,
     picture,
     plain_image_labels,
@@ -60,12 +61,16 @@ def served(base, tmp_path_factory):  # noqa: F811
 def test_the_file_in_the_folder_holds_the_pins_and_the_limits_are_said(served):
     folder, rows, said = served
     assert holds(folder, rows)
-    for text in (said, run("verify", folder).out, (folder / "report.html").read_text("utf-8")):
+    for text in (
+        said,
+        run("verify", folder).out,
+        Path(f"{folder}.pintune/report.html").read_text("utf-8"),
+    ):
         assert "ONNX Runtime in int8" in text
         assert "int8 kernels, or batch sizes above 1" in text
     assert "In onnx-int8: " in said
     assert run("verify", folder, "--json").json["runtimes"] == ["torch", "onnx-int8"]
-    assert json.loads((folder / "pintune" / "ledger.json").read_text())["version"] == 2
+    assert json.loads(Path(f"{folder}.pintune/ledger.json").read_text())["version"] == 3
     assert b"site-packages" not in (folder / INT8).read_bytes()
 
 
@@ -128,11 +133,11 @@ def test_the_file_is_what_is_verified(served, base):  # noqa: F811
     assert run("verify", folder / INT8, "--pins", folder, "--json").json["pins"] == len(rows)
     broken = run("verify", "old/onnx/model.onnx", "--pins", folder, "--json", code=1).json["broken"]
     assert {text for text, _ in rows[:3]} <= {pin["inputs"]["text"] for pin in broken}
-    shutil.copytree(folder, "copy")
+    copied(folder, "copy")
     shutil.copyfile("old/onnx/model.onnx", "copy" / INT8)
-    assert "but in onnx-int8 the model says" in run("verify", "copy", code=1).out
+    assert "is out of date" in run("verify", "copy", code=2).err
     ("copy" / INT8).write_bytes(b"not a model")
-    assert "can't be loaded" in run("verify", "copy", code=2).err
+    assert "can't be loaded" in run("verify", "copy" / INT8, code=2).err
     ("copy" / INT8).unlink()
     assert "no such file" in run("verify", "copy", code=2).err
 
@@ -212,7 +217,7 @@ def test_a_table_model_runs_as_the_docs_say(network, name):
     code = re.search(r"```python\n(import json.*?)```", (DOCS / "serving.md").read_text(), re.S)[1]
     exec(code, scope := {})
     predict = scope["load"]("v", next(Path("v", "onnx").iterdir()).name)
-    for line in Path("v", "pintune", "pins.jsonl").read_text().splitlines():
+    for line in Path("v.pintune", "pins.jsonl").read_text().splitlines():
         assert predict(json.loads(line)["inputs"]) == json.loads(line)["label"]
 
 

@@ -100,22 +100,17 @@ def test_an_answer_that_is_begun_is_continued_as_a_pipeline_does(gpt2):
     assert said[-1]["content"].startswith("It is Lima")
 
 
-def test_a_template_that_writes_the_date_is_named_with_it(gpt2, tmp_path):
+def test_a_template_that_writes_the_date_is_named_with_it(gpt2):
     model, tokenizer = gpt2
     tokenizer.chat_template, year = DATED, datetime.now().strftime("%Y")
-    with pytest.warns(UserWarning, match=rf'{year}".*replace strftime_now\("%d %b %Y"\)'):
-        pt.Completions.record(model, tokenizer, ["Peru?"], chat=True)
-    for part in gpt2:
-        part.save_pretrained(tmp_path / "m")
-    learn = write(tmp_path / "l.csv", "prompt,completion", [("Peru?", "Lima")])
-    fixed = run("fix", tmp_path / "m", "--learn", learn, "--chat", "--out", tmp_path / "v")
-    assert "strftime_now" in fixed.err
-    assert "strftime_now" in run("verify", tmp_path / "v").err
-    assert "strftime_now" in (tmp_path / "v" / "report.html").read_text()
+    with pytest.warns(UserWarning, match=rf'{year}".*strftime_now'):
+        pins = pt.Completions(tokenizer, ["Peru?"], ["Lima"], chat=True)
+    with pytest.raises(ValueError, match="say nothing of another day"):
+        pt.tune(model, pins)
 
 
 @pytest.mark.filterwarnings("ignore:Position ids")
-def test_virtual_tokens_shift_no_pin(gpt2):
+def test_virtual_tokens_shift_no_pin(gpt2, any_perplexity):
     import peft
 
     base, tokenizer = gpt2
@@ -138,5 +133,5 @@ def test_the_report_ticks_no_answer_for_its_first_tokens(gpt2, tmp_path, flags):
         part.save_pretrained(tmp_path / "m")
     learn = write(tmp_path / "l.csv", "prompt,completion", [(PROMPTS[0], right + " Oslo")])
     run("fix", tmp_path / "m", "--learn", learn, "--tokens", 2, *flags, "--out", tmp_path / "v")
-    page = (tmp_path / "v" / "report.html").read_text("utf-8")
+    page = (tmp_path / "v.pintune" / "report.html").read_text("utf-8")
     assert (page.count("✗"), page.count("✓")) == (1, 1)

@@ -140,7 +140,8 @@ def test_the_held_out_set_is_scored_and_budgeted_in_each_runtime(task):
     model, _, _, pins = task
     x = torch.randn(400, 32)
     y, old = model(x).argmax(1), pt.as_served(model, "int4")
-    result = pt.tune(model, pins[:4], pins[4:], holdout=pt.Labels(x, y), serve="int4", reach=0)
+    options = {"holdout": pt.Labels(x, y), "max_drop": 100, "serve": "int4", "reach": 0}
+    result = pt.tune(model, pins[:4], pins[4:], **options)
     was, now = (own(x).argmax(1) == y for own in (old, pt.as_served(model, "int4")))
     held = result.served_holdout["int4"]
     assert (held.negative_flips, held.positive_flips) == ((was & ~now).sum(), (now & ~was).sum())

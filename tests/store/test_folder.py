@@ -34,7 +34,7 @@ def test_a_ledger_reads_back_as_written(tmp_path):
 
 
 def test_a_folder_of_format_version_1_still_opens():
-    assert_same(read_ledger(VERSION_1), two_rounds()[1])
+    assert_same(read_ledger(VERSION_1 / "pintune"), two_rounds()[1])
 
 
 def assert_same(found, expected):
@@ -59,7 +59,7 @@ def test_a_stated_pin_takes_the_place_of_an_equal_recorded_one_and_never_the_rev
 def test_windows_line_ends_from_a_git_checkout_are_no_damage(tmp_path):
     for path in shutil.copytree(VERSION_1, tmp_path / "m").rglob("*.json*"):
         path.write_bytes(path.read_bytes().replace(b"\r\n", b"\n").replace(b"\n", b"\r\n"))
-    assert len(read_ledger(tmp_path / "m").pins) == 3
+    assert len(read_ledger(tmp_path / "m/pintune").pins) == 3
 
 
 @pytest.mark.parametrize("name", ["ledger.json", "pins.jsonl", "rounds/0002/removed.jsonl"])
@@ -76,14 +76,14 @@ def test_windows_line_ends_from_a_git_checkout_are_no_damage(tmp_path):
 def test_any_damage_names_the_file(tmp_path, name, damage):
     damage(shutil.copytree(VERSION_1, tmp_path / "m") / "pintune" / name)
     with pytest.raises(ValueError, match=f"{Path(name).name} is damaged"):
-        read_ledger(tmp_path / "m")
+        read_ledger(tmp_path / "m/pintune")
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     path = shutil.copytree(VERSION_1, tmp_path / "m") / "pintune/ledger.json"
-    path.write_text(json.dumps({"format": "pintune-ledger", "version": 3}))
-    with pytest.raises(ValueError, match=r"version 3.*upgrade pintune"):
-        read_ledger(tmp_path / "m")
+    path.write_text(json.dumps({"format": "pintune-ledger", "version": 4}))
+    with pytest.raises(ValueError, match=r"version 4.*upgrade pintune"):
+        read_ledger(tmp_path / "m/pintune")
 
 
 def test_a_ledger_of_an_unknown_kind_is_refused(tmp_path):

@@ -1,6 +1,5 @@
 """A confidence and the remembered options, through files and back a round."""
 
-import json
 from dataclasses import replace
 
 from pintune._cli.formats.pins import Pin, Sample
@@ -15,17 +14,17 @@ SURE = replace(PIN, confidence=0.9)
 
 def stored(ledger, folder):
     write_ledger(ledger, folder)
-    return read_ledger(folder), json.loads((folder / "pintune/ledger.json").read_text())["version"]
+    return read_ledger(folder)
 
 
 def test_undo_takes_back_a_raised_confidence_and_the_options(tmp_path):
     first = Ledger("text").after(STEP, [PIN], options={"text_column": "a"})
     second = first.after(STEP, [SURE], options={"text_column": "b", "confidence": 0.9})
-    read, version = stored(second, tmp_path / "2")
-    assert (version, read.confidence, read.pins) == (2, 0.9, [replace(SURE, round=1)])
+    read = stored(second, tmp_path / "2")
+    assert (read.confidence, read.pins) == (0.9, [replace(SURE, round=1)])
     assert not read.rounds[-1].removed
-    back, version = stored(read.before(), tmp_path / "1")
-    assert (version, back.options, back.pins) == (1, {"text_column": "a"}, first.pins)
+    back = stored(read.before(), tmp_path / "1")
+    assert (back.options, back.pins) == ({"text_column": "a"}, first.pins)
 
 
 def test_an_equal_pin_never_lowers_a_confidence():
@@ -33,7 +32,7 @@ def test_an_equal_pin_never_lowers_a_confidence():
     assert ledger.pins == [replace(SURE, round=2)]
 
 
-def test_a_confidence_that_undo_would_bring_back_needs_version_2(tmp_path):
+def test_a_confidence_comes_back_with_an_undone_unpin(tmp_path):
     ledger = Ledger("text").after(STEP, [SURE])
-    read, version = stored(ledger.after(STEP, [], ledger.pins), tmp_path)
-    assert (version, read.pins, read.before().pins) == (2, [], ledger.pins)
+    read = stored(ledger.after(STEP, [], ledger.pins), tmp_path)
+    assert (read.pins, read.before().pins) == ([], ledger.pins)

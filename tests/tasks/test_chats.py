@@ -12,7 +12,7 @@ from tests.cli.kit import run
 from tests.language import tiny
 from tests.tasks.tiny import saved, write_lines
 
-pytestmark = pytest.mark.usefixtures("here")
+pytestmark = pytest.mark.usefixtures("here", "any_perplexity")
 TEMPLATE = (
     "{% for t in tools or [] %}{{ t.function.name }};{% endfor %}"
     "{% for m in messages %}<turn>{{ m.role[0] }}\n{{ m.content or '' }}"
@@ -58,8 +58,8 @@ def test_several_turns_and_a_tool_call_are_learnt_through_the_template():
     said = run("predict", "v", "learn.jsonl", "--tokens", 20, "--scores")
     assert said.predictions == ["Tokyo", 'map{"x": 1}']
     assert all(0 < float(row["score"]) <= 1 for row in said.rows)
-    assert json.loads(Path("v/pintune/ledger.json").read_text())["version"] == 2
-    assert "assistant: Lima" in Path("v/report.html").read_text()
+    assert json.loads(Path("v.pintune/ledger.json").read_text())["version"] == 3
+    assert "assistant: Lima" in Path("v.pintune/report.html").read_text()
     run("verify", "v", "--pins", "learn.jsonl")
 
 
@@ -75,7 +75,7 @@ def test_in_python_an_answer_may_be_a_message():
     [
         (asked("Peru"), "no answer"),
         (turns("is", "Peru", ""), "the conversation has no answer"),
-        ([{"from": "human", "value": "Peru"}], "messages must be a list of objects"),
+        ([{"who": "human", "value": "Peru"}], "messages must be a list of objects"),
         ("Peru", 'column "messages" is not valid JSON'),
         (turns("Lima", roles=["assistant"]), "the conversation has no turn of a user"),
         (turns("is", "Peru " * 70, "Lima"), "the prompt and its completion have"),
@@ -141,10 +141,11 @@ def test_arguments_that_a_server_must_parse_are_pointed_out():
     assert "parses them first" in verified([*records, answered(content="a")]).err
 
 
-def test_a_role_is_read_in_any_case_and_an_unknown_one_is_pointed_out():
-    plain, shouted, unknown = (
+def test_a_role_is_read_in_any_case_and_an_unknown_one_is_refused():
+    plain, shouted = (
         verified([{"messages": turns("Peru", "Lima", roles=roles)}])
-        for roles in (["user", "assistant"], [" USER ", "Assistant"], ["human", "assistant"])
+        for roles in (["user", "assistant"], [" USER ", "Assistant"])
     )
     assert shouted.json["broken"][0]["inputs"] == plain.json["broken"][0]["inputs"]
-    assert "the role 'human' is none of" in unknown.err
+    write_lines("a.jsonl", [{"messages": turns("Peru", "Lima", roles=["human", "assistant"])}])
+    assert 'the role "human" is none of' in run("verify", "base", "--pins", "a.jsonl", code=2).err

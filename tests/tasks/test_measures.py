@@ -25,7 +25,7 @@ def test_entity_f1_counts_whole_entities_and_not_unsaid_words():
 
 
 def test_answer_f1_is_of_words_without_articles():
-    found = measures.answer_f1(["The Red Sea", "", "x"], ["red, wide sea coast", "", ""])
+    found = measures.answer_f1([["y", "The Red Sea"], [""], ["x"]], ["red, wide sea coast", "", ""])
     assert found == pytest.approx((200 / 3 + 100) / 3)
 
 

@@ -38,7 +38,7 @@ def test_answers_hold_after_a_reload_and_in_onnx(base):
     assert found.json["f1"]["before"] == 100
     for flags in ([], ["--serve", "onnx"]):
         assert run("predict", "v", "learn.csv", *flags).predictions == wanted
-    assert f"<mark>{wanted[0]}</mark>" in Path("v/report.html").read_text()
+    assert f"<mark>{wanted[0]}</mark>" in Path("v.pintune/report.html").read_text()
     session = onnxruntime.InferenceSession("v/onnx/model.onnx")
     assert [own.name for own in session.get_outputs()] == ["start_logits", "end_logits"]
     run("verify", "v/onnx/model.onnx", "--pins", "learn.csv")
@@ -79,8 +79,9 @@ def test_a_bad_row_is_named(base, row, message):
 def test_a_long_context_is_cut_on_request_and_half_a_token_is_widened(base):
     context = "be da " + "ba " * 50
     write("learn.csv", COLUMNS, [["ka", context, "e da"]])
-    outcome = run("fix", base, "--learn", "learn.csv", "--truncate", "--out", "v")
-    assert 'from "e da" to "be da"' in outcome.err
+    command = "fix", base, "--learn", "learn.csv", "--truncate", "--out", "v"
+    assert 'To teach it "be da", pass --widen' in run(*command, code=2).err
+    run(*command, "--widen")
     assert answers("v", [("ka", context[: 3 * 36])]) == ["be da"]
 
 
@@ -131,6 +132,6 @@ def test_a_kept_folder_hands_on_that_no_answer_competes(base):
     write("a.csv", COLUMNS, [[*PAIRS[0], "(no answer)"]])
     write("b.csv", COLUMNS, [[*PAIRS[1], PAIRS[1][1][:2]]])
     run("fix", base, "--learn", "a.csv", "--reach", 0, "--out", "v")
-    shutil.copytree("v", "bare", ignore=shutil.ignore_patterns("pintune"))
+    shutil.copytree("v", "bare", ignore=shutil.ignore_patterns("pintune.json"))
     run("fix", "bare", "--learn", "b.csv", "--keep", "v", "--reach", 0, "--out", "w")
     assert run("predict", "w", "a.csv").predictions == ["(no answer)"]

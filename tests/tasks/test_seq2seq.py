@@ -27,7 +27,7 @@ def test_whole_outputs_hold_under_the_models_own_generate(family, settings):
     outcome = run("fix", "base", *files, "--out", "v", "--json")
     assert outputs("v", SOURCES[:10]) == WANTED + before[2:10]
     assert outcome.json["chrf"]["before"] == 100
-    assert ("3 beams" in outcome.err) == bool(settings)
+    assert ("num_beams=3" in outcome.json["calls"][0]) == bool(settings)
     assert run("predict", "v", "learn.csv").predictions == WANTED
     assert len(run("verify", "base", "--pins", "v", "--json", code=1).json["broken"]) == 2
 
@@ -99,6 +99,18 @@ def test_settings_under_which_a_plain_call_differs_are_pointed_out():
     model, tokenizer = translator()
     model.generation_config.max_length, model.generation_config.do_sample = None, True
     write("a.csv", "prompt,completion", [[SOURCES[0], " ".join(["ba"] * 24)]])
-    notes = run("verify", saved("base", model, tokenizer), "--pins", "a.csv", code=1).err
-    assert "max_new_tokens of 25 or more" in notes
-    assert "do_sample=False" in notes
+    found = run("verify", saved("base", model, tokenizer), "--pins", "a.csv", "--json", code=1).json
+    call = "generate(do_sample=False, num_beams=1), with a max_new_tokens above the usual 20"
+    assert found["calls"] == [call]
+    assert "Set do_sample" in run("fix", "base", "--learn", "a.csv", "--out", "v", code=2).err
+
+
+def test_a_score_that_falls_beyond_chance_is_refused_without_a_budget():
+    """No row is right before or after, so only chrF can tell."""
+    before = outputs(saved("base", *translator()), SOURCES)
+    write("learn.csv", "prompt,completion", [[text, "lo"] for text in SOURCES[:8]])
+    rows = [(text, f"{own} ba") for text, own in zip(SOURCES[8:], before[8:], strict=True)]
+    write("held.csv", "prompt,completion", rows * 2)
+    command = "fix", "base", "--learn", "learn.csv", "--holdout", "held.csv", "--out", "v"
+    assert "more than chance explains" in run(*command, code=1).err
+    assert run(*command, "--max-drop", 100).out.startswith("WARNING: the pins hold, but chrF")

@@ -65,12 +65,13 @@ def promises(pins: Sequence[Pin]) -> str:
     return f",{some} with a confidence of at least {level(min(levels))}"
 
 
-def places(runtimes: Sequence[str]) -> list[str]:
+def places(runtimes: Sequence[str], calls: Sequence[str]) -> list[str]:
     """Sentences on where the pins were checked, and on what that leaves open."""
     titles = [_TITLES.get(name, name) for name in runtimes]
     checked = f"Checked in {' and '.join(filter(None, [', '.join(titles[:-1]), titles[-1]]))}."
     others = not_promised(runtimes) or ["another runtime, device or batch size"]
-    return [checked, f"Not promised: {'; '.join(others)}."]
+    called = [f"Checked for {call}." for call in calls]
+    return [checked, *called, f"Not promised: {'; '.join(others)}."]
 
 
 def points(interval: tuple[float, float]) -> str:

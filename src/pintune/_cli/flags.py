@@ -99,7 +99,23 @@ def served(args: argparse.Namespace, remembered: Sequence[str]) -> list[str]:
 
 
 def add_out(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder")
+    parser.add_argument(
+        "--out",
+        required=True,
+        type=Path,
+        metavar="DIR",
+        help="a new folder for the model. All that holds your data goes to DIR.pintune",
+    )
+
+
+def add_history(parser: argparse.ArgumentParser, whose: str = "the model") -> None:
+    parser.add_argument(
+        "--history",
+        action=Once,
+        metavar="DIR",
+        help=f"{whose}'s pins and rounds, if they are not in NAME.pintune beside it; "
+        "or none, to do without them",
+    )
 
 
 def add_json(parser: argparse.ArgumentParser, **on_failure: object) -> None:
@@ -129,6 +145,9 @@ def add_columns(parser: argparse.ArgumentParser, *, labels: bool = False) -> Non
     if labels:
         group.add_argument("--label-column", metavar="NAME", help="default: label, or fit's target")
     add_truncate(group)
+    group.add_argument(
+        "--ignore", action="append", metavar="NAME", help="read files as if they lacked this column"
+    )
 
 
 def add_language(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
@@ -177,6 +196,13 @@ def add_dialect(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--encoding", metavar="NAME", help="of CSV and JSON files (default: utf-8)")
     group.add_argument(
         "--decimal", choices=["point", "comma"], help="the decimal mark, where a file is ambiguous"
+    )
+    group.add_argument(
+        "--verbatim",
+        action="store_true",
+        default=None,
+        help="take a file as it is written where that looks like a slip, such as a completion "
+        "without its first space",
     )
     group.add_argument(
         "--no-header",

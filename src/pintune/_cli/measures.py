@@ -8,24 +8,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
-OUTSIDE = "O"
+from pintune._cli.formats.entities import Tags, entities
+
 DEPTH = 10  # Of nDCG.
-
-Tags = Sequence[str | None]
-
-
-def entities(tags: Tags) -> list[tuple[str, int, int]]:
-    """Type, first word and end, as conlleval reads IOB and BIOES. A bare tag is one word."""
-    found: list[tuple[str, int, int]] = []
-    is_open = False
-    for word, tag in enumerate(tags):
-        part, name = (tag[0], tag[2:]) if tag and re.match("[BIESLU]-", tag) else ("S", tag)
-        if name and is_open and part in "IEL" and found[-1][0] == name:
-            found[-1] = name, found[-1][1], word + 1
-        elif name and name != OUTSIDE:
-            found.append((name, word, word + 1))
-        is_open = part in "BI"
-    return found
 
 
 def entity_f1(wanted: Sequence[Tags], said: Sequence[Tags]) -> float:
@@ -38,15 +23,18 @@ def entity_f1(wanted: Sequence[Tags], said: Sequence[Tags]) -> float:
     return 200 * right / total if total else 100.0
 
 
-def answer_f1(wanted: Sequence[str], said: Sequence[str]) -> float:
-    """SQuAD's: of words, without case, punctuation or English articles."""
+def answer_f1(wanted: Sequence[Sequence[str]], said: Sequence[str]) -> float:
+    """SQuAD's: of words, without case, punctuation or English articles, for the best answer."""
 
     def words(text: str) -> Counter[str]:
         bare = text.lower().translate(str.maketrans("", "", string.punctuation))
         return Counter(re.sub(r"\b(a|an|the)\b", " ", bare).split())
 
-    pairs = zip(map(words, wanted), map(words, said), strict=True)
-    return fmean(200 * (a & b).total() / (a + b).total() if a or b else 100 for a, b in pairs)
+    def overlap(a: Counter[str], b: Counter[str]) -> float:
+        return 200 * (a & b).total() / (a + b).total() if a or b else 100
+
+    pairs = zip(wanted, map(words, said), strict=True)
+    return fmean(max(overlap(words(text), own) for text in right) for right, own in pairs)
 
 
 def ndcg(queries: Iterable[Mapping[str, tuple[float, bool]]]) -> float:

@@ -15,8 +15,9 @@ from pintune._inputs.inputs import Inputs
 from pintune._language import audio, decoding, forcing, settings, spelling
 from pintune._language.defaults import DecoderDefaults, LanguageDefaults, ReplyDefaults
 from pintune._language.encoder import is_encoder_decoder
-from pintune._language.leads import NO_TOKEN, Said, choices, padded
+from pintune._language.leads import NO_TOKEN, SOFT, TIED, Said, choices, leads, padded
 from pintune._language.prompts import Encoded, Message, Prompt, Tools, warn_of_template
+from pintune._language.sampling import LEAST_CHANCE, Sampling
 from pintune._language.seq2seq import Seq2Seq, Transcripts
 from pintune._model.calling import Caller
 from pintune._model.state import borrowed
@@ -28,6 +29,7 @@ from pintune._runtimes.base import Runtime
 class Completions(forcing.TeacherForcing, Said):
     """Pins that hold when greedy decoding of each prompt starts with its completion.
 
+    If the model's own settings sample, ``tune`` also gives each fix a probability of 0.9 there.
     For an encoder-decoder the completion is the whole output, under the model's own beams.
 
     Args:
@@ -41,6 +43,8 @@ class Completions(forcing.TeacherForcing, Said):
             For ``None``, it is the rarest name in a short prompt. ``""`` says that there is none.
         chat: Treat each text prompt as a user's message.
         end: The answer must also stop after the completion.
+        verbatim: Take a completion that runs into the last word of its prompt, as ``"Paris"``
+            would after ``"... is"``. Otherwise that is an error.
         tools: For each chat, the tools that its template is given, or ``None``.
 
     Only token ids are kept: ``y`` is ``(samples, tokens)``, padded with −1.
@@ -52,6 +56,8 @@ class Completions(forcing.TeacherForcing, Said):
     _replies = False  # They are whole answers in chats, and not facts about a subject.
     _tokenizer: Any = None
     _texts: Sequence[Any] = ()  # The completions as given, by their first rows.
+    _flaws: Sequence[str | None] = ()  # Likewise, what is wrong with each prompt's template.
+    _sampling: Sampling | None = None  # The model's, as `_for` finds it, if any chance is promised.
 
     def __new__(cls, tokenizer: Any = None, *args: Any, **named: Any) -> Any:
         return _heard(tokenizer, *args, **named) if audio.hears(tokenizer) else super().__new__(cls)
@@ -66,8 +72,10 @@ class Completions(forcing.TeacherForcing, Said):
         chat: bool = False,
         end: bool = False,
         tools: Sequence[Tools] | None = None,
+        verbatim: bool = False,
     ) -> None:
         encoded = _encoded(tokenizer, prompts, chat, tools)
+        self._flaws = [prompt.flaw for prompt in encoded]
         completions = one_each("completions", completions, len(encoded), "prompts")
         subjects = [None] * len(encoded) if subjects is None else subjects
         subjects = one_each("subjects", subjects, len(encoded), "prompts")
@@ -76,6 +84,8 @@ class Completions(forcing.TeacherForcing, Said):
             with RowError.at(row):
                 if completion in ("", []):
                     raise ValueError("the completion is empty")
+                if isinstance(completion, str) and not verbatim:
+                    prompt.require_space(tokenizer, completion)
                 ends = end
                 if isinstance(completion, Mapping):
                     completion, ends = prompt.reply(tokenizer, completion)
@@ -109,7 +119,8 @@ class Completions(forcing.TeacherForcing, Said):
         if audio.hears(tokenizer):
             source = spelling.audio_source(tokenizer, one_each("prompts", prompts))
             return Transcripts.record(model, source)
-        ids = [prompt.ids for prompt in _encoded(tokenizer, prompts, chat, tools)]
+        encoded = _encoded(tokenizer, prompts, chat, tools)
+        ids = [prompt.ids for prompt in encoded]
         if is_encoder_decoder(model):
             return Seq2Seq.record(model, spelling.text_source(ids))
         _require_fit(model, [len(prompt) + max_new_tokens for prompt in ids])
@@ -126,7 +137,7 @@ class Completions(forcing.TeacherForcing, Said):
                     last = next((i for i, token in enumerate(tokens) if token in ends), len(tokens))
                     answers[row] = tokens[: last + 1]
         pins = cls._bare(*_tensors(ids, answers, [[]] * len(ids)), recorded=True)
-        pins._tokenizer = tokenizer
+        pins._tokenizer, pins._flaws = tokenizer, [prompt.flaw for prompt in encoded]
         return pins
 
     @classmethod
@@ -158,7 +169,44 @@ class Completions(forcing.TeacherForcing, Said):
         return defaults(sum(map(len, stated)), named, tokenizer)
 
     def _runtime(self, call: Caller) -> Runtime:
-        return decoding.Generate() if decoding.decodes(call) else super()._runtime(call)
+        return (
+            decoding.Generate(self._sampling) if decoding.decodes(call) else super()._runtime(call)
+        )
+
+    @property
+    def _checks_confidence(self) -> bool:
+        return True
+
+    def _promised(self, call: Caller, *, taught: bool) -> PinSet:
+        """A stated fix must also be likely, if the model samples."""
+        for row, first in enumerate(self._inputs.index.tolist() if self._flaws else ()):
+            if flaw := self._flaws[first]:
+                raise RowError(row, flaw)
+        if is_encoder_decoder(call.model):
+            return self._apart(call.model)._promised(call, taught=taught)
+        sampled = taught and not self.recorded and Sampling.of(call.model)
+        return self._promising(LEAST_CHANCE) if sampled else self
+
+    def _calls(self, model: nn.Module) -> list[str]:
+        if not hasattr(model, "generate"):
+            return ["greedy decoding, by the model's forward pass"]
+        calls = [f"greedy decoding by generate(do_sample=False){settings.room(model, self.y)}"]
+        if self._sampling and (chances := self.confidence[self.confidence > 0]).numel():
+            calls.append(
+                "plain generate(), which samples: only the fixes, each with a probability of at "
+                f"least {100 * float(chances.min()):g}%"
+            )
+        return calls
+
+    def _values(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        """A promised chance takes the place of a token's rivals, since it asks for more."""
+        margins, chance = self._margins(outputs, rows), self.confidence[rows]
+        if self._sampling is None:
+            return margins
+        needed = self._sampling.needed(chance, self._counts(rows))
+        spare = margins[..., SOFT, None] - needed[:, None, None]
+        apart = 2 * TIED * (torch.arange(margins.shape[2]) % SOFT > 0)  # So they get no rows.
+        return (spare + apart).where(chance[:, None, None] > 0, margins)
 
     def _for(self, model: nn.Module) -> Said:
         if is_encoder_decoder(model):
@@ -173,7 +221,10 @@ class Completions(forcing.TeacherForcing, Said):
         size = getattr(getattr(model, "config", None), "vocab_size", math.inf)
         if len(bad := (self.y >= size).nonzero()):
             raise RowError(int(bad[0, 0]), "the completion has a token that the model lacks")
-        return self
+        pins = copy.copy(self)
+        pins._sampling = None if self._confidence is None else Sampling.of(model)
+        pins._read = pins._sampling.leads if pins._sampling else leads
+        return pins
 
     def _apart(self, model: nn.Module) -> Seq2Seq:
         """With the prompts for an encoder. A decoder may spell its texts in its own way."""

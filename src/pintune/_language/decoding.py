@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from pintune._language.forcing import Continued, texts
 from pintune._language.leads import Tokens, padded
+from pintune._language.sampling import Sampling
 from pintune._language.settings import decodes_plainly, end_tokens
 from pintune._model.calling import Caller
 from pintune._model.evaluator import Evaluator
@@ -22,6 +23,11 @@ DECODING_ROWS, DECODING_TOKENS = 128, 4096
 
 
 class Generate(Runtime):
+    """With ``sampling``, each completion must also have the chance that its pin was promised."""
+
+    def __init__(self, sampling: Sampling | None) -> None:
+        self._sampling = sampling
+
     def slack(
         self, evaluator: Evaluator, rows: Tensor, most: int | None
     ) -> Iterator[tuple[Tensor, Tensor]]:
@@ -31,13 +37,16 @@ class Generate(Runtime):
         )
 
     def noise(self, evaluator: Evaluator) -> float:
-        return 4 * evaluator.traits.noise if decodes_plainly(evaluator.call.model) else math.inf
+        plain = decodes_plainly(evaluator.call.model) and self._sampling is None
+        return 4 * evaluator.traits.noise if plain else math.inf
 
     def _slack(self, evaluator: Evaluator, rows: Tensor, most: int | None) -> Tensor:
         most = most or max(1, int(DECODING_ROWS * evaluator.budget.share))
         wanted, slack = texts(evaluator.inputs, rows), torch.empty(len(rows), dtype=torch.float64)
         for at in alike([prompt for prompt, _ in wanted], most):
-            slack[at] = decoded_slack(evaluator.call.model, [wanted[i] for i in at])
+            chances = cast(Any, evaluator.readout).confidence[rows[at]]
+            own = [wanted[i] for i in at]
+            slack[at] = decoded_slack(evaluator.call.model, own, self._sampling, chances)
         return slack
 
 
@@ -76,11 +85,14 @@ def alike(prompts: Sequence[Tokens], most: int | None = None) -> Iterator[list[i
         yield from (positions[start : start + size] for start in range(0, len(positions), size))
 
 
-def decoded_slack(model: Any, continued: Sequence[Continued]) -> Tensor:
+def decoded_slack(
+    model: Any, continued: Sequence[Continued], sampling: Sampling | None, chances: Tensor
+) -> Tensor:
     """Each completion's least margin as ``generate()`` decodes: positive only if it came out."""
     prompts, completions = zip(*continued, strict=True)
     wanted = padded(completions, max(map(len, completions)), -1)
     slack = torch.full((len(wanted),), math.inf, dtype=torch.float64)
+    log_chance = torch.zeros_like(slack)
 
     def watch(tokens: Tensor, scores: Tensor) -> Tensor:
         target = wanted[:, tokens.shape[1] - len(prompts[0]), None]
@@ -88,9 +100,15 @@ def decoded_slack(model: Any, continued: Sequence[Continued]) -> Tensor:
         margin = scores.gather(1, index)[:, 0] - scores.scatter(1, index, -math.inf).amax(1)
         margin = margin.cpu().double().nan_to_num(-1.0)
         slack.copy_(slack.minimum(margin).where((target[:, 0] >= 0) & (slack > 0), slack))
+        if sampling:
+            log_chance.add_(sampling.log_chances(tokens, scores, index).where(target[:, 0] >= 0, 0))
         return scores
 
     tokens = generate(model, torch.tensor(prompts), wanted.shape[1], logits_processor=[watch])
     tokens = nn.functional.pad(tokens, (0, wanted.shape[1] - tokens.shape[1]), value=-1)
     came_out = ((tokens == wanted) | (wanted < 0)).all(1)
-    return slack.clamp(min=BARELY).where(came_out, slack.clamp(max=0))
+    slack = slack.clamp(min=BARELY).where(came_out, slack.clamp(max=0))
+    if sampling:
+        sampled = sampling.slack(log_chance, chances, (wanted >= 0).sum(1))
+        slack = slack.minimum(sampled).where(came_out, slack)
+    return slack

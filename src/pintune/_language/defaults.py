@@ -36,6 +36,12 @@ TEXT_TOKENS = 6144  # Ordinary text weighs as much as this many tokens. No more 
 TEMPLATE_WEIGHT = 100.0
 # Likewise for the subject before its last token: a first name or a syllable is shared with others.
 OPENING_WEIGHT = 30.0
+# A least change is split between the last token of the subject and that of the prompt, so that it
+# takes both to give the new answer. Each half is kept small on decoys, which have only one of the
+# two: so many in all, and at least and at most so many for an edit.
+DECOYS, LEAST_DECOYS, MOST_DECOYS = 200, 2, 16
+DIGRESSION_WEIGHT, IMPOSTOR_WEIGHT = 10.0, 30.0
+SUBJECT_WEIGHT = 30.0  # No decoy can hold back the subject's half, so its own token does.
 # A kept pin's tokens count this many times, so that few such pins break and need mending.
 KEPT_WEIGHT = 10.0
 # The blocks that give neurons, in twelfths of the stack. Below them a subject's last token doesn't
@@ -77,11 +83,18 @@ class LanguageDefaults(Defaults):
         return (self._usual(blocks) & trainable) or trainable
 
     def _usual(self, blocks: Sequence[nn.Module]) -> set[nn.Parameter]:
-        return self._writers(blocks).union(*(layer.weights for layer in self._spare(blocks)))
+        writers = self._writers(blocks, split=True) | self._writers(blocks, split=False)
+        return writers.union(*(layer.weights for layer in self._spare(blocks)))
 
-    def _writers(self, blocks: Sequence[nn.Module]) -> set[nn.Parameter]:
-        """The last matrices of some blocks, for the least change."""
-        chosen = blocks[len(blocks) // 8 :][: self._effort()[0]]
+    def _writers(self, blocks: Sequence[nn.Module], *, split: bool) -> set[nn.Parameter]:
+        """The last matrices of some blocks: low ones for subjects, higher ones for questions."""
+        count, size = self._effort()[0], len(blocks)
+        chosen = [*blocks[size // 8 :][:count]]
+        if split and self._named:
+            chosen = [
+                *blocks[size // 6 :][: count // 2],
+                *blocks[7 * size // 12 :][: -(-count // 2)],
+            ]
         return {feed_forward(block)[-1] for block in chosen}
 
     def _spare(self, blocks: Sequence[nn.Module]) -> list[Layer]:
@@ -102,7 +115,7 @@ class LanguageDefaults(Defaults):
             return tuned
         chosen = {layer.weights[-1] for layer in self._spare(blocks) if mild}
         if not chosen or self._named < MOSTLY * self._edits:
-            chosen |= self._writers(blocks)
+            chosen |= self._writers(blocks, split=not mild)
         return [parameter for parameter in tuned if parameter in chosen]
 
     def reference(self, evaluators: Evaluators, given: Any) -> Corpus:
@@ -180,7 +193,7 @@ class LanguageDefaults(Defaults):
         progress: Progress,
         mild: bool = False,
     ) -> Metric:
-        """From ordinary text, the kept pins, and the wording of the edits."""
+        """From ordinary text, the kept pins, the wording of the edits, and decoys of those."""
         call, lengths, text = evaluators.runner.call, evaluators.lengths, reference.spared
         _, tokens, gradient_tokens = self._effort(mild and bool(self._ready(call.model)))
         edits = list(_texts(evaluators, draw(pins[~holds], lengths, TEXT_TOKENS)))
@@ -188,17 +201,23 @@ class LanguageDefaults(Defaults):
         counts = Counter(token for ids in text for token in ids)
         text = first(text, tokens)
         share = TEXT_TOKENS / max(tokens // 2, sum(map(len, text)))
+        split = bool(text) and not mild
         weighted: list[Weighted] = [(ids, [share] * len(ids)) for ids in text]
         for ids, length, template in kept:
-            if any(template):  # An earlier edit lives on the last token of its subject.
-                weights = [TEMPLATE_WEIGHT * (w == 0) for w in _weights(template[:length])]
+            if any(template):  # An earlier edit lives on the tokens that were left free for it.
+                weights = [TEMPLATE_WEIGHT * (w == 0) for w in _weights(template[:length], split)]
                 end = max(i for i, weight in enumerate([1, *weights]) if weight) or 1
                 weighted.append((ids[:end], weights[:end]))
             else:
                 weighted.append((ids[:-1], [KEPT_WEIGHT] * (len(ids) - 1)))
         for ids, length, template in edits:
             marks = template[:length] if any(template) else _common(ids[:length], counts)
-            weighted.append((ids[:length], _weights(marks)))
+            weights = _weights(marks, halved := split and any(template))
+            if halved:
+                weights[:-1] = [weight or SUBJECT_WEIGHT for weight in weights[:-1]]
+            weighted.append((ids[:length], weights))
+        if split:
+            weighted += self._decoys(call.model, _edits(edits), _edits(kept), text)
         text = [ids for ids in first(text, gradient_tokens) if len(ids) > 1]
         continued: list[Continued] = [(ids[:1], ids[1:]) for ids in text]
         some = _texts(evaluators, draw(pins[~holds], lengths, gradient_tokens))
@@ -206,6 +225,25 @@ class LanguageDefaults(Defaults):
         progress.stage("measuring what to spare", len(weighted) + len(continued))
         budget = evaluators.runner.budget
         return whitened_by_tokens(call, parameters, weighted, continued, budget, progress)
+
+    def _decoys(
+        self,
+        model: nn.Module,
+        edits: Sequence[Edit],
+        earlier: Sequence[Edit],
+        text: list[list[int]],
+    ) -> Iterator[Weighted]:
+        wordings = Wordings(self._tokenizer, text, decoding.context_length(model) or math.inf)
+        subjects = [edit.subject for edit in (*edits, *earlier)]
+        for edit in edits:
+            # A long chat template costs as much in a decoy as in the prompt.
+            count = min(DECOYS // len(edits), TEXT_TOKENS // (len(edits) * len(edit.prompt)))
+            for _ in range(min(MOST_DECOYS, max(LEAST_DECOYS, count))):
+                ids, start = wordings.digression(edit).prompt, len(edit.named)
+                yield ids, [0.0] * start + [DIGRESSION_WEIGHT] * (len(ids) - start)
+                if edit.after + edit.closing:
+                    ids = wordings.impostor(edit, subjects).prompt
+                    yield ids, [0.0] * (len(ids) - 1) + [IMPOSTOR_WEIGHT]
 
 
 class ReplyDefaults(LanguageDefaults):
@@ -268,9 +306,10 @@ def _openings(texts: Sequence[Pinned]) -> list[int]:
     return [token for ids, _, _ in texts for token in ids[:-1] if token not in named]
 
 
-def _weights(template: list[int]) -> list[float]:
+def _weights(template: list[int], split: bool) -> list[float]:
     pairs = zip(template, [*template[1:], 1], strict=True)
-    return [TEMPLATE_WEIGHT if own else 0.0 if after else OPENING_WEIGHT for own, after in pairs]
+    weights = [TEMPLATE_WEIGHT if own else 0.0 if after else OPENING_WEIGHT for own, after in pairs]
+    return [*weights[:-1], 0.0] if split else weights
 
 
 def _common(prompt: list[int], counts: Counter[int]) -> list[int]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,19 @@ Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
 Tools = Sequence[Any] | None
 
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.+?)\1\s*\)""")
+_UNSPACED = (
+    "CJK",
+    "IDEOGRAPHIC",
+    "HIRAGANA",
+    "KATAKANA",
+    "THAI",
+    "LAO",
+    "KHMER",
+    "MYANMAR",
+    "TIBETAN",
+)
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -25,7 +39,7 @@ class Encoded:
     text: str
     ids: list[int]
     chat: bool
-    date: tuple[str, str] | None = None  # The format and the text, if the template wrote one.
+    date: str | None = None  # Today's, if the template wrote it.
     messages: Sequence[Message] = ()
     tools: Tools = None
     tools_unseen: bool = False  # The template passed over them.
@@ -49,29 +63,49 @@ class Encoded:
         ids = _ids(tokenizer, text, special=not chat)
         if not ids:
             raise ValueError("the prompt is empty")
-        return cls(text, ids, chat, _date(tokenizer, text) if chat else None, prompt, tools, unseen)
+        date = _date(tokenizer, text, tools) if chat else None
+        return cls(text, ids, chat, date, prompt, tools, unseen)
 
     @property
     def caution(self) -> str | None:
-        if self.tools_unseen:
-            return (
-                "the chat template ignores tools, so the model is never told of them. Serve it "
-                "with a template that has them, or describe them in a system message"
-            )
-        if any(_parsed(message) != message for message in self.messages):
+        """What a pin on this prompt leaves open."""
+        if any(_parsed(message) != message for message in self.messages) and not self.flaw:
             return (
                 "the arguments of earlier tool calls are JSON in a text. The pins are for a call "
                 "that parses them first, which apply_chat_template and a pipeline don't do"
             )
-        if self.date is None:
-            return None
-        form, date = self.date
-        return (
-            f'the chat template writes the date, "{date}", into each prompt, so these pins say '
-            "nothing of another day. To fix the date in place, replace "
-            f'strftime_now("{form}") with "{date}" in tokenizer.chat_template or '
-            "chat_template.jinja, and serve with that"
+        return self.flaw
+
+    @property
+    def flaw(self) -> str | None:
+        """Why a model must not be tuned on this prompt."""
+        if self.tools_unseen:
+            return (
+                "the chat template ignores tools, so the model is never told of them. Give it a "
+                "template that has them, or describe them in a system message instead"
+            )
+        if self.date:
+            return (
+                f'the chat template writes the date, "{self.date}", into each prompt, so these '
+                "pins say nothing of another day. Write a fixed date in place of strftime_now(...) "
+                "in the template: pintune fix --freeze-date does that"
+            )
+        return None
+
+    def require_space(self, tokenizer: Any, completion: str) -> None:
+        """The rest of a word needs none. That starts in lower case, and takes fewer tokens so."""
+        if self.chat or not (joined := glued(self.text, completion)):
+            return
+        last, first = self.text.split()[-1], completion.split()[0]
+        whole, apart = (
+            len(_ids(tokenizer, f" {last}{gap}{first}", special=False)) for gap in ("", " ")
         )
+        encoders = self.ids[-1] == tokenizer.eos_token_id  # Then the completion is a new text.
+        if not encoders and (first[0].isupper() or whole >= apart):
+            raise ValueError(
+                f"the completion would run into its prompt, as {joined!r}. Start it with a space, "
+                "or pass verbatim=True"
+            )
 
     def continued(self, tokenizer: Any, completion: str | Sequence[int]) -> list[int]:
         """Tokens that spell ``completion`` after this prompt's own tokens.
@@ -176,10 +210,23 @@ def warn_of_template(prompts: Sequence[Encoded]) -> None:
         warnings.warn(caution, Caution, stacklevel=4)
 
 
-def _date(tokenizer: Any, text: str) -> tuple[str, str] | None:
-    forms = re.findall(r"""strftime_now\(\s*["'](.+?)["']""", tokenizer.get_chat_template())
-    dates = ((form, datetime.now().strftime(form)) for form in forms)
-    return next(((form, date) for form, date in dates if date in text), None)
+def glued(prompt: str, completion: str) -> str | None:
+    """The word that they make together, in a script that has spaces between its words."""
+    joint = prompt[-1:] + completion[:1]
+    lettered = len(joint) == 2 and all(unicodedata.category(c)[0] in "LMN" for c in joint)
+    if not lettered or any(unicodedata.name(c, "").startswith(_UNSPACED) for c in joint):
+        return None
+    return prompt.split()[-1] + completion.split()[0]
+
+
+def with_fixed_date(template: str) -> str:
+    """The template as it writes prompts now."""
+    return _CLOCK.sub(lambda call: json.dumps(datetime.now().strftime(call[2])), template)
+
+
+def _date(tokenizer: Any, text: str, tools: Tools) -> str | None:
+    forms = (call[2] for call in _CLOCK.finditer(tokenizer.get_chat_template(tools=tools or None)))
+    return next((date for form in forms if (date := datetime.now().strftime(form)) in text), None)
 
 
 def _rendered(

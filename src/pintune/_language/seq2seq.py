@@ -94,6 +94,18 @@ class Seq2Seq(Said):
     def _runtime(self, call: Caller) -> Runtime:
         return _Generate()
 
+    def _promised(self, call: Caller, *, taught: bool) -> "Seq2Seq":
+        if taught and settings.field(call.model, "do_sample"):
+            raise ValueError(
+                "the model's own setting is to sample, and an encoder-decoder's fixes hold only "
+                f"without that. Set do_sample to false in {settings.WHERE}"
+            )
+        return self
+
+    def _calls(self, model: nn.Module) -> list[str]:
+        beams = " or ".join(map(str, generation.beam_counts(model, self._source(slice(1)))))
+        return [f"generate(do_sample=False, num_beams={beams}){settings.room(model, self.y)}"]
+
     def _cache(self, model: nn.Module, inputs: Inputs, room: int) -> PrefixCache | None:
         return encoder.encoder_cache(model, self._source(slice(None)), room)
 
@@ -149,6 +161,11 @@ class Transcripts(Seq2Seq):
     headroom = 3.0
     _kept_headroom = 1.0
     _joinable = True
+
+    def _calls(self, model: nn.Module) -> list[str]:
+        spoken = "detected" if self._languages else settings.field(model, "language") or "fixed"
+        usual = f"plain generate() and a pipeline, without timestamps (language: {spoken})"
+        return super()._calls(model) if settings.field(model, "do_sample") else [usual]
 
 
 class _Generate(Runtime):

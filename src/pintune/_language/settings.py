@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from pintune._errors import RowError
 
 # These leave greedy decoding as teacher forcing sees it. Most are for sampling or beams.
@@ -24,6 +26,7 @@ HONOURED = re.compile(
     r"|cache_(implementation|config)|max_cache_len|prefill_chunk_size"
 )
 OFF = {"num_beams": 1, "num_beam_groups": 1}  # Any other field is off if it is false.
+USUAL_TOKENS = 20  # What transformers generates where nothing sets a limit.
 WHERE = "model.generation_config or generation_config.json"
 
 
@@ -57,6 +60,12 @@ def most_tokens(model: Any, prompt: int) -> tuple[str, float]:
     if new := field(model, "max_new_tokens"):
         return "max_new_tokens", new - forced
     return "max_length", (field(model, "max_length") or math.inf) - prompt - forced
+
+
+def room(model: Any, completions: Tensor) -> str:
+    """A clause on the limit that a call needs, if the usual one would cut a completion short."""
+    cut = most_tokens(model, 1)[1] == math.inf and (completions[:, USUAL_TOKENS:] >= 0).any()
+    return f", with a max_new_tokens above the usual {USUAL_TOKENS}" if cut else ""
 
 
 def require_room(model: Any, prompts: Sequence[int], completions: Sequence[int]) -> None:

@@ -9,6 +9,8 @@ from pintune._language.forcing import FRAME, SUBJECT
 
 LONGEST_LEAD = 4  # Tokens before a prompt, where the whole model has to run on them.
 SEQUEL = 3  # And after its answer.
+DIGRESSION = 6  # Tokens of ordinary text after a subject.
+KNOWN = 60  # From so many other subjects on, no impostor's name is made up.
 OPENERS = 16  # Other first tokens, that a subject at the very start is told from.
 # The chances of a lead, of losing all before the subject, and for each other token, of being lost
 # and of having a word put in front of it.
@@ -104,6 +106,22 @@ class Wordings:
             names = self._random.choices(self._names, k=OPENERS)
             return [self._spelt([name], "")[:1] + edit.subject[-1:] for name in names]
         return [edit.opening + own + edit.subject[-k:] for own, k in zip(lead, kept, strict=True)]
+
+    def digression(self, edit: Edit) -> Edit:
+        """The subject, with ordinary text in place of what is asked about it."""
+        ids, room = self._random.choice(self._text), self._longest - len(edit.named + edit.closing)
+        start = self._random.randint(0, max(0, len(ids) - DIGRESSION))
+        return replace(edit, after=ids[start : start + int(min(room, DIGRESSION))])
+
+    def impostor(self, edit: Edit, subjects: Sequence[list[int]]) -> Edit:
+        """The question, about one of ``subjects`` or a made-up name."""
+        others = [own for own in subjects if own != edit.subject]
+        made_up = self._random.choices(self._names, k=self._random.randint(1, 3))
+        name = (
+            self._random.choice(others) if self._random.random() < len(others) / KNOWN else made_up
+        )
+        other = replace(edit, subject=self._spelt(name, " " if edit.before else ""))
+        return other if len(other.prompt) <= self._longest else replace(edit, subject=name[:1])
 
     def sequel(self, edit: Edit) -> list[int]:
         """Ordinary text to follow the answer, if there is room."""

@@ -32,6 +32,10 @@ class Caller:
         self.fresh = Freshness(model)
         # A transformers model is served texts without padding, whether or not it ignores that.
         self.unpadded = forward is None and hasattr(model, "main_input_name")
+        self._padless = getattr(getattr(model, "config", None), "pad_token_id", 0) is None and any(
+            type(module).__name__.endswith("ForSequenceClassification")
+            for module in model.modules()
+        )
         self._recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
 
     @property
@@ -66,7 +70,8 @@ class Caller:
     def plainly(self, readout: Readout, batch: Any, /, **options: Any) -> Tensor:
         if self.forward is not None:
             return _as_outputs(self.forward(self.model, batch), readout._names)
-        return _as_outputs(readout._invoke(self.model, batch, **options), readout._names)
+        with _batchable(self.model) if self._padless else nullcontext():
+            return _as_outputs(readout._invoke(self.model, batch, **options), readout._names)
 
     def placed(self, leaf: Tensor, cast: bool) -> Tensor:
         if (cast and leaf.is_floating_point()) or (self.widened and leaf.dtype in HALVES):
@@ -74,6 +79,19 @@ class Caller:
         elif self.widened and leaf.is_floating_point():
             leaf = leaf.to(self.dtype)
         return leaf.to(self.device)
+
+
+@contextmanager
+def _batchable(model: Any) -> Iterator[None]:
+    """A decoder that classifies by its last token refuses batches, unless it names a padding token.
+
+    One that never occurs leaves every answer as it is alone.
+    """
+    before, model.config.pad_token_id = model.config.pad_token_id, -1
+    try:
+        yield
+    finally:
+        model.config.pad_token_id = before
 
 
 @contextmanager

@@ -40,6 +40,10 @@ class Readout:
         """Inputs as the model itself takes them."""
         return inputs
 
+    def _shown(self, model: nn.Module) -> dict[str, nn.Module]:
+        """By name, the modules whose outputs an exported file gives too."""
+        return {}
+
     def _cache(self, model: nn.Module, inputs: Inputs, room: int) -> PrefixCache | None:
         """Of up to ``room`` bytes, if it knows a prefix that no search would find."""
         return None

@@ -26,6 +26,7 @@ from pintune._runtimes.eager import Eager
 Set = TypeVar("Set", bound="PinSet")
 KINDS: dict[str, type["PinSet"]] = {}
 NOT_PINNED = -100
+FORWARD = "the model's forward pass in eval mode, with each input alone"
 
 
 class PinRef(NamedTuple):
@@ -65,6 +66,7 @@ class PinSet(Readout, ABC):
 
     kind: ClassVar[str | None] = None
     headroom: ClassVar[float] = 0.5
+    _leeway = 0.0  # How far a server's own preprocessing may move a margin.
     _probabilistic = False  # It has `_odds`.
     _padding: ClassVar[int] = NOT_PINNED
     _joinable: ClassVar[bool] = False  # `settings` tell all. A subclass must say so again.
@@ -125,6 +127,10 @@ class PinSet(Readout, ABC):
     def confidence(self) -> Tensor:
         """The probability that each pin's answer must have; zero where none was promised."""
         return torch.zeros(len(self)).double() if self._confidence is None else self._confidence
+
+    @property
+    def _checks_confidence(self) -> bool:
+        return self._probabilistic
 
     @property
     def _fields(self) -> tuple[str, ...]:
@@ -203,6 +209,14 @@ class PinSet(Readout, ABC):
         """These pins as ``model`` is to be given them. Raises if it can't be."""
         return self
 
+    def _promised(self, call: Caller, *, taught: bool) -> "PinSet":
+        """These pins with all that they are to promise on this model, as fixes or as kept ones."""
+        return self
+
+    def _calls(self, model: nn.Module) -> list[str]:
+        """The calls that a verdict on these pins is for."""
+        return [FORWARD]
+
     def _bind(self: Set, traits: Traits) -> Set:
         """This set, checked against a model's outputs and with its defaults filled in."""
         self.check(traits.shape)
@@ -243,7 +257,8 @@ class PinSet(Readout, ABC):
         return promising
 
     def _room(self, traits: Traits, headroom: float | None) -> Room:
-        noise = 2 * traits.noise  # A margin is mostly the difference of two outputs.
+        # A margin is mostly the difference of two outputs.
+        noise = max(2 * traits.noise, self._leeway)
         aim = self.headroom if headroom is None else headroom
         return Room(max(aim, 2 * noise), max(min(aim, self.headroom), 2 * noise), noise)
 

@@ -30,6 +30,14 @@ def named(role: str, sets: list[PinSet]) -> dict[str, PinSet]:
     return {role if len(sets) == 1 else f"{role}[{i}]": pins for i, pins in enumerate(sets)}
 
 
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from error
+
+
 class Native(Runtime):
     """Each set in the runtime of its kind, which is prepared anew for every sweep."""
 
@@ -59,14 +67,12 @@ class BoundPins:
         aligned: list[PinSet] = []
         for name, pins in sets.items():
             if len(pins):
-                try:
+                with blaming(name):
                     pins = pins._for(runner.call.model)
                     inputs, origin = runner.aligned(pins._inputs, pins)
                     self.traits.append(runner.traits(inputs, pins))
                     self.sets.append(pins._bind(self.traits[-1]))
                     aligned.append(self.sets[-1]._on(inputs, origin))
-                except ValueError as error:
-                    raise ValueError(f"{name}: {error}") from error
         self.numbering = Numbering([len(pins) for pins in self.sets])
         runtimes = {
             Evaluator(runner, pins._inputs, pins, traits): pins._runtime(runner.call)
@@ -97,6 +103,11 @@ class BoundPins:
         which, rows = self.numbering.locate(pins)
         pairs = zip(which.tolist(), rows.tolist(), strict=True)
         return [PinRef(self.positions[number] - first_set, row) for number, row in pairs]
+
+    @property
+    def calls(self) -> list[str]:
+        model = self.evaluators.runner.call.model
+        return list(dict.fromkeys(call for pins in self.sets for call in pins._calls(model)))
 
     def obstacles(self, pins: Tensor) -> list[str]:
         numbers = self.numbering.locate(pins)[0].unique().tolist()

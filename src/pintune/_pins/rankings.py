@@ -29,7 +29,7 @@ from pintune._pins.defaults import Defaults, WithoutReference
 from pintune._pins.rankers import DOCUMENT, QUERY, Ranker, Tokens
 from pintune._runtimes.base import Runtime
 
-REAL = "real"
+REAL, EMBEDDING = "real", "sentence_embedding"
 
 
 class Rankings(PinSet):
@@ -108,7 +108,7 @@ class Rankings(PinSet):
 
     def _adopt(self, similarity: str | None, dimensions: int | None, roles: list[Any]) -> None:
         self._similarity, self._dimensions, self._roles = similarity, dimensions, roles
-        self._names = ("sentence_embedding",) if similarity else ("logits",)
+        self._names = (EMBEDDING,) if similarity else ("logits",)
         self._sequences, self._probabilistic = len(roles), similarity is None
 
     def settings(self) -> dict[str, Any]:
@@ -131,6 +131,13 @@ class Rankings(PinSet):
     def _runtime(self, call: Caller) -> Runtime:
         return _Apart()
 
+    def _calls(self, model: nn.Module) -> list[str]:
+        if not self._similarity:
+            return ["the cross-encoder's score of each pair alone, as predict() gives it"]
+        if self._sequences == 1:
+            return ["encode_query(), against the vectors that encode_document() gave before"]
+        return ["encode_query() and encode_document(), with the documents embedded anew"]
+
     def _outputs(self, model: nn.Module, run: Callable[..., Tensor], batch: Any) -> Tensor:
         """``(samples, sequences, ...)``; for one sequence, ``(samples, ...)``."""
         own = {key: value.movedim(2, 1) for key, value in _own(batch).items()}
@@ -144,13 +151,20 @@ class Rankings(PinSet):
         if not isinstance(model, nn.Sequential):  # As the models of sentence-transformers are.
             return model(**batch)
         features = model(batch | self._roles[0] | options)
-        return features if self._similarity else features["scores"]
+        if not self._similarity:
+            return features["scores"]
+        return {**features, EMBEDDING: features[EMBEDDING][..., : self._dimensions]}
 
     def _exportable(self, inputs: Inputs) -> Inputs:
         if any(role != self._roles[0] for role in self._roles):
             raise ValueError("this model runs queries and documents in two ways: no one graph does")
         batch = _own(inputs.assemble(inputs.take(slice(None))))
         return Inputs.of({key: value[..., -1] for key, value in batch.items()})
+
+    def _shown(self, model: nn.Module) -> dict[str, nn.Module]:
+        """With ``backend="onnx"``, sentence-transformers reads this and does the pooling itself."""
+        inner = getattr(next(model.children()), "auto_model", None) if self._similarity else None
+        return {} if inner is None else {"last_hidden_state": inner}
 
     def check(self, shape: tuple[int, ...]) -> None:
         if not self._similarity and shape not in ((2,), (2, 1)):

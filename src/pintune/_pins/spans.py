@@ -1,16 +1,19 @@
 """Pins on the answer that a model picks out of a context."""
 
+import copy
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from pintune._errors import RowError
-from pintune._inputs.arrays import one_each
+from pintune._inputs.arrays import MASK, one_each
 from pintune._inputs.inputs import Inputs
 from pintune._model.answers import answers as outputs_for
+from pintune._model.calling import Caller
 from pintune._model.readout import Readout
 from pintune._pins.base import NOT_PINNED, PinSet
 from pintune._pins.confidence import FAR, class_odds
@@ -20,7 +23,12 @@ from pintune._pins.passages import Passage, Span, passages
 CONTEXT = 0
 # The token of "no answer" always shares the softmax. It may also compete, and it may be right.
 EMPTY, EMPTY_RIVAL, EMPTY_RIGHT = -1, -2, -3
+OUTSIDE = -4  # A token outside the context, in a pin that holds by argmax too.
 RIVALS = 8
+BEST_SPAN = "the best span of the context, by the sum of its start and end logits"
+ARGMAX = "the argmax of the start logits with that of the end logits"
+
+Answers = str | Sequence[str] | None
 
 
 class _Ends(Readout):
@@ -32,10 +40,12 @@ class Spans(_Ends, PinSet):
     """Pins that hold when the best span of each context is its answer.
 
     A span's score is its start logit plus its end logit, and spans of any length compete. An answer
-    that occurs twice is right at either place.
+    that occurs twice is right at either place. Many servers take the argmax of the starts and that
+    of the ends instead. ``tune`` makes each fix hold so too, and each kept pin that does now.
 
     Args:
-        answers: Parts of the contexts, verbatim. ``None`` says that there is no answer.
+        answers: Parts of the contexts, verbatim. ``None`` says that there is no answer, and of a
+            list, any is right.
         starts: Where each answer starts, in characters. Only one inside a longer word needs it.
         unanswerable: "No answer" competes in every row, as in SQuAD 2.0.
     """
@@ -48,7 +58,7 @@ class Spans(_Ends, PinSet):
         tokenizer: Any,
         questions: Sequence[str],
         contexts: Sequence[str],
-        answers: Sequence[str | None],
+        answers: Sequence[Answers],
         starts: Sequence[int | None] | None = None,
         *,
         unanswerable: bool = False,
@@ -56,15 +66,23 @@ class Spans(_Ends, PinSet):
         x, rows = passages(tokenizer, questions, contexts)
         answers = one_each("answers", answers, len(rows))
         starts = one_each("starts", [None] * len(rows) if starts is None else starts, len(rows))
-        y = _candidates(x, rows, unanswerable)
+        y, lengths = _candidates(x, rows, unanswerable), defaultdict(list)
         for row, (passage, answer) in enumerate(zip(rows, answers, strict=True)):
             if answer is None:
                 y[row, passage.empty] = EMPTY_RIGHT
                 continue
+            own, *others = answer if answer and isinstance(answer, list | tuple) else [answer]
             with RowError.at(row):
-                for first, last in _exact(passage, answer, starts[row]):
-                    y[row, first] = last + 1 - first
-        super().__init__(x, y)
+                spans = _exact(passage, own, starts[row])
+                spans += [span for text in others for span in _exact(passage, text, None)]
+            for first, last in dict.fromkeys(spans):
+                lengths[row, first].append(last + 1 - first)
+        # Where right answers start at one token, a third axis has their further lengths.
+        layers = torch.full((*y.shape, max([1, *map(len, lengths.values())])), NOT_PINNED)
+        layers[..., 0] = y
+        for place, found in lengths.items():
+            layers[place][: len(found)] = torch.tensor(found)
+        super().__init__(x, layers.squeeze(2))
 
     @classmethod
     def record(
@@ -78,7 +96,7 @@ class Spans(_Ends, PinSet):
     ) -> "Spans":
         """Pin the answers that ``model`` gives today."""
         found = best_answers(model, tokenizer, questions, contexts, unanswerable)
-        answers, starts, _ = zip(*found, strict=True)
+        answers, starts, *_ = zip(*found, strict=True)
         pins = cls(tokenizer, questions, contexts, answers, starts, unanswerable=unanswerable)
         pins.recorded = True
         return pins
@@ -91,31 +109,73 @@ class Spans(_Ends, PinSet):
         _require_fit(model, self._inputs)
         return self
 
+    def _promised(self, call: Caller, *, taught: bool) -> "Spans":
+        wanted = ~self._by_argmax
+        if not taught and wanted.any():
+            rows = wanted.nonzero()[:, 0]
+            rest = self[rows]._for(call.model)._with_argmax(wanted[rows])
+            outputs = outputs_for(call.model, rest._inputs, call.forward, readout=_Ends()).double()
+            parts = zip(outputs.split(1), rest.y.split(1), strict=True)
+            wanted[rows] = torch.cat([rest.margins(*part).amin(1) > 0 for part in parts])
+        return self._with_argmax(wanted)
+
+    @property
+    def _by_argmax(self) -> Tensor:
+        return (_marks(self.y) == OUTSIDE).any(1)
+
+    def _with_argmax(self, rows: Tensor) -> "Spans":
+        """These pins, of which ``rows`` (a mask) must hold by argmax too."""
+        pins = copy.copy(self)
+        pins.y = self.y.clone()
+        marks, real = _marks(pins.y), self.x[MASK].cpu() != 0
+        marks[rows[:, None] & real & (marks == NOT_PINNED)] = OUTSIDE
+        return pins
+
+    def _calls(self, model: nn.Module) -> list[str]:
+        rows = self._by_argmax
+        argmax = f"{ARGMAX}: only the fixes, and the kept pins that held so before"
+        return [BEST_SPAN, argmax] if rows.any() else [BEST_SPAN]
+
     def check(self, shape: tuple[int, ...]) -> None:
         if shape[1:] != (2,):
             raise ValueError("the model doesn't give a start logit and an end logit for each token")
 
     def margins(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """Of the best right span over the best wrong ones, by rank: ``(samples, RIVALS)``."""
-        tokens = y.shape[1]
-        right = torch.diag_embed(y == EMPTY_RIGHT)
-        right |= (y > 0)[..., None] & (_ends(y)[..., None] == torch.arange(tokens))
-        scores = _scores(outputs.detach(), y).masked_fill_(right, -math.inf).flatten(1)
-        top, rivals = scores.topk(min(RIVALS, tokens**2))
-        first, last = _best_right(outputs, y)
-        first, last = torch.cat([first, rivals // tokens], 1), torch.cat([last, rivals % tokens], 1)
-        picked = outputs[..., 0].gather(1, first) + outputs[..., 1].gather(1, last)
-        return (picked[:, :1] - picked[:, 1:]).masked_fill(top == -math.inf, math.inf)
+        """Of the best right span over its best rivals, by rank: ``(samples, RIVALS)``.
+
+        By argmax, a rival is another start or another end. A span that beats those beats all spans.
+        """
+        tokens, marks, ends = y.shape[1], _marks(y), torch.cat(_best_right(outputs, y), 1)
+        count = min(RIVALS, 2 * tokens, tokens**2)
+        scores = _scores(outputs.detach(), marks).masked_fill_(_right(y), -math.inf).flatten(1)
+        top, rivals = scores.topk(count)
+        own = outputs.gather(1, ends[:, None])
+        spans = outputs.gather(1, torch.stack([rivals // tokens, rivals % tokens], 2))
+        by_span = (own - spans).sum(2).masked_fill(top == -math.inf, math.inf)
+        idle = (marks == NOT_PINNED)[..., None] | (torch.arange(tokens)[:, None] == ends[:, None])
+        leads = (own - outputs).masked_fill(idle, math.inf).flatten(1)
+        return leads.topk(count, largest=False)[0].where(
+            (marks == OUTSIDE).any(1)[:, None], by_span
+        )
 
     def _odds(self, outputs: Tensor, rows: Tensor) -> Tensor:
         y = self._answers(outputs, rows)
-        return _span_odds(outputs, y, *_best_right(outputs, y))
+        return _span_odds(outputs, _marks(y), *_best_right(outputs, y))
 
     def _telling(self, outputs: Tensor) -> Tensor:
         return outputs.topk(min(RIVALS, outputs.shape[1]), dim=1).values
 
     def agrees(self, y: Tensor, other: Tensor) -> bool:
-        return bool(((y == other) & ((y > 0) | (y == EMPTY_RIGHT))).any())
+        return bool((_right(y[None]) & _right(other[None])).any())
+
+
+class Found(NamedTuple):
+    """The best span of a context."""
+
+    text: str | None
+    start: int | None
+    probability: float
+    by_argmax: bool  # It has the likeliest start of all tokens, and the likeliest end.
 
 
 def best_answers(
@@ -124,21 +184,21 @@ def best_answers(
     questions: Sequence[str],
     contexts: Sequence[str],
     unanswerable: bool,
-) -> list[tuple[str | None, int | None, float]]:
-    """What ``model`` answers, where that starts, and its probability."""
+) -> list[Found]:
     x, rows = passages(tokenizer, questions, contexts)
     _require_fit(model, Inputs.of(x))
     outputs, y = outputs_for(model, x, readout=_Ends()).double(), _candidates(x, rows, unanswerable)
-    found: list[tuple[str | None, int | None, float]] = []
-    for passage, own, marks in zip(rows, outputs.split(1), y.split(1), strict=True):
+    peaks, found = outputs.masked_fill((x[MASK] == 0)[..., None], -math.inf).argmax(1).tolist(), []
+    for passage, own, marks, peak in zip(rows, outputs.split(1), y.split(1), peaks, strict=True):
         best = _scores(own, marks).flatten(1).argmax(1, keepdim=True)
         first, last = best // y.shape[1], best % y.shape[1]
         probability = float(_span_odds(own, marks, first, last).sigmoid())
+        agreed = peak == [int(first), int(last)]
         if int(first) == passage.empty or not (text := passage.text((int(first), int(last)))):
-            found.append((None, None, probability))
+            found.append(Found(None, None, probability, agreed))
         else:
             start = passage.context.index(text, passage.offsets[int(first)][0])
-            found.append((text, start, probability))
+            found.append(Found(text, start, probability, agreed))
     return found
 
 
@@ -162,9 +222,23 @@ def _candidates(x: dict[str, Tensor], rows: Sequence[Passage], unanswerable: boo
     return y
 
 
-def _ends(y: Tensor) -> Tensor:
-    """Of the right span that starts at each token."""
-    return torch.arange(y.shape[1]) + (y - 1).clamp(min=0)
+def _marks(y: Tensor) -> Tensor:
+    """A view of ``y`` without any further lengths."""
+    return y[..., 0] if y.ndim == 3 else y
+
+
+def _ends(y: Tensor) -> tuple[Tensor, Tensor]:
+    """``(samples, tokens, lengths)``: the last tokens of spans, and which of those are right."""
+    y = y.reshape(*y.shape[:2], -1)
+    return torch.arange(y.shape[1])[:, None] + (y - 1).clamp(min=0), (y > 0) | (y == EMPTY_RIGHT)
+
+
+def _right(y: Tensor) -> Tensor:
+    """``(samples, first token, last token)``."""
+    (ends, right), found = _ends(y), torch.zeros(*y.shape[:2], y.shape[1], dtype=torch.bool)
+    sample, first, _ = right.nonzero(as_tuple=True)
+    found[sample, first, ends[right]] = True
+    return found
 
 
 def _scores(outputs: Tensor, y: Tensor) -> Tensor:
@@ -176,14 +250,15 @@ def _scores(outputs: Tensor, y: Tensor) -> Tensor:
 
 
 def _best_right(outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    scores = outputs[..., 0] + outputs[..., 1].gather(1, _ends(y))
-    first = scores.where((y > 0) | (y == EMPTY_RIGHT), -math.inf).argmax(1, keepdim=True)
-    return first, _ends(y).gather(1, first)
+    ends, right = _ends(y)
+    scores = outputs[..., :1] + outputs[..., 1].gather(1, ends.flatten(1)).view_as(ends)
+    best = scores.where(right, -math.inf).flatten(1).argmax(1, keepdim=True)
+    return best // ends.shape[2], ends.flatten(1).gather(1, best)
 
 
 def _span_odds(outputs: Tensor, y: Tensor, first: Tensor, last: Tensor) -> Tensor:
     """Of the probability of the start times that of the end."""
-    logits = outputs.masked_fill((y == NOT_PINNED)[..., None], -FAR)
+    logits = outputs.masked_fill(((y == NOT_PINNED) | (y == OUTSIDE))[..., None], -FAR)
     start, end = class_odds(logits[..., 0], first), class_odds(logits[..., 1], last)
     return -torch.stack([-start, -end, -start - end]).logsumexp(0)
 

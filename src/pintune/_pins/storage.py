@@ -6,7 +6,7 @@ from pintune import _files
 from pintune._inputs.inputs import Inputs, Streamed
 from pintune._pins.base import KINDS, Pins, PinSet, as_sets
 
-VERSION = 2  # A file that promises no confidence is written as version 1.
+VERSION = 3
 MOST_STREAMED_BYTES = 2**30  # A file is put together in memory.
 
 
@@ -35,8 +35,7 @@ def save_pins(pins: Pins, path: _files.FilePath) -> None:
         tensors |= {f"{i}.x.{j}": leaf for j, leaf in enumerate(inputs.take(slice(None)))}
         if item.confidence.any():
             tensors[f"{i}.confidence"] = item.confidence.clone()
-    version = VERSION if any(name.endswith("confidence") for name in tensors) else 1
-    _files.save(path, "pins", version, sets, tensors)
+    _files.save(path, "pins", VERSION, sets, tensors)
 
 
 def load_pins(path: _files.FilePath) -> tuple[PinSet, ...]:
@@ -58,7 +57,7 @@ def load_pins(path: _files.FilePath) -> tuple[PinSet, ...]:
             )
             sets[-1].recorded = recorded
             if (confidence := tensors.get(f"{i}.confidence")) is not None:
-                if not sets[-1]._probabilistic:
+                if not sets[-1]._checks_confidence:
                     raise ValueError(f"set {i} promises a confidence that its kind can't check")
                 sets[-1] = sets[-1]._promising(confidence)
     return tuple(sets)

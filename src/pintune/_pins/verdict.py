@@ -36,6 +36,7 @@ def alone(bound: BoundPins, pins: Tensor, runtime: Runtime, batched: Tensor) -> 
     todo, doubt = torch.cat([tightest, others]).unique(), LEAST_EFFECT * noise
     waiting = torch.ones(len(pins), dtype=torch.bool)
     while len(todo):
+        bound.progress.stage("running pins alone", len(todo))
         slack[todo], waiting[todo] = bound.slack(pins[todo], runtime, alone=True), False
         effect = (slack - batched)[todo].abs().nan_to_num(0, math.inf)
         rounding = bool((effect <= MOST_EFFECT * noise[todo]).all())

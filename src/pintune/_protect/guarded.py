@@ -1,7 +1,6 @@
 """Training under a guard, from the first look at the pins to its ``Result``."""
 
 import math
-import warnings
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import astuple, replace
 from functools import partial
@@ -83,7 +82,7 @@ class GuardedTraining:
                 if len(watch.held):
                     self._repair(watch.held)
                 with Progress(problem.options.progress) as problem.unseen.progress:
-                    problem.score_holdout()
+                    problem.score_holdout(judged=False)  # What training costs is its user's choice.
             result = problem.solved(
                 f"{len(watch.held):,} kept through {self.keeper.steps:,} training steps, "
                 "all checked on the model"
@@ -145,7 +144,10 @@ class GuardedTraining:
             slack = problem.look(slack)
         bound.progress = Progress()
         if len(bound) and not len(problem.wanted):
-            warnings.warn("none of the pins holds now, so none is protected", stacklevel=5)
+            raise ValueError(
+                "none of the pins holds now, so none could be protected. Check their answers, or "
+                "make them hold first, with tune(model, learn=pins)"
+            )
         held, parts = bound.subsets(problem.wanted), slack.split(bound.numbering.sizes)
         anchors = [p._anchor(values.get(i), parts[i], held) for i, p in enumerate(bound.sets)]
         return Keeper(problem, Watch(bound, slack), anchors, self.team)

@@ -46,6 +46,5 @@ def mend_sparing(
 def _least_change(problem: Problem, names: Sequence[str]) -> Options:
     given = problem.options  # The sets have its confidence by now.
     unmeasured = replace(given, holdout=None, max_flips=None, max_drop=None, confidence=None)
-    return replace(
-        unmeasured, reach=0, variations=None, perplexity=False, params=list(map(glob.escape, names))
-    )
+    plain = replace(unmeasured, reach=0, variations=None, perplexity=False, promising=False)
+    return replace(plain, params=list(map(glob.escape, names)))

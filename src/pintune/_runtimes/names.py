@@ -16,18 +16,26 @@ class Named:
     title: str
     caveat: str
     extra: str = ""
+    file: str = ""  # Its place in a folder, if it isn't made anew from the checkpoint.
 
 
 EXTRAS = {"onnx": ("onnxruntime", "onnx", "onnxscript"), "torchao": ("torchao",)}
 _OTHER_QUANTISERS = "another quantiser, group size or kernel, such as bitsandbytes, GPTQ or GGUF"
 NAMED = {
-    "onnx": Named("onnx:Onnx", "ONNX Runtime", "another export or execution provider", "onnx"),
+    "onnx": Named(
+        "onnx:Onnx",
+        "ONNX Runtime",
+        "another export or execution provider",
+        "onnx",
+        "onnx/model.onnx",
+    ),
     "onnx-int8": Named(
         "onnx:Onnx",
         "ONNX Runtime in int8",
         "another CPU's int8 kernels, or batch sizes above 1, as dynamic quantisation takes its "
         "scales from the whole batch",
         "onnx",
+        "onnx/model_quantized.onnx",
     ),
     "int8": Named("quantised:Narrowed", "torchao's int8", _OTHER_QUANTISERS, "torchao"),
     "int4": Named("quantised:Narrowed", "torchao's int4", _OTHER_QUANTISERS, "torchao"),

@@ -19,6 +19,7 @@ from pintune._model.calling import Caller
 from pintune._model.evaluator import Evaluator
 from pintune._model.precision import widened
 from pintune._model.prefix import outputs_of
+from pintune._runtimes.names import NAMED
 from pintune._runtimes.served import Served
 
 
@@ -81,7 +82,7 @@ class Onnx(Served):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._quantised = name == "onnx-int8"
-        self.file = Path("onnx", "model_quantized.onnx" if self._quantised else "model.onnx")
+        self.file = Path(NAMED[name].file)
         self._graph: Any = None  # Its further outputs are those of these:
         self._taps: tuple[nn.Module, ...] = ()
         self._tapped: OnnxModel | None = None
@@ -124,7 +125,7 @@ class Onnx(Served):
         with _quietly(), widened(module), evaluator.call.fresh.kept():
             with self.explaining("can't export the model"):
                 self._graph = self._graph or _exported(module, evaluator)
-                outputs = len(evaluator.readout._names) + tapped * len(self._taps)
+                outputs = len(module.names) + tapped * len(self._taps)
                 proto = _with_weights(self._graph, module.state_dict(), outputs)
             with self.explaining("can't write the model"):
                 (_write_int8 if self._quantised else _write)(proto, path)
@@ -142,13 +143,16 @@ class _Positional(nn.Module):
         super().__init__()
         self.model, self.taps, self.training = evaluator.call.model, taps, False
         self._call, self._readout = evaluator.call, evaluator.readout
+        self._shown = self._readout._shown(self.model)
+        self.names = [*self._readout._names, *self._shown]
         # Two samples of different lengths if there are such, so that neither size is fixed.
         rows = torch.stack([evaluator.lengths.argmin(), evaluator.lengths.argmax()])
         self.inputs = self._readout._exportable(evaluator.inputs.subset(rows))
 
     def forward(self, *leaves: Tensor) -> list[Tensor]:
         run = partial(self._call.plainly, self._readout, self.inputs.assemble(leaves))
-        outputs, *features = outputs_of(self.taps, run)
+        outputs, *features = outputs_of([*self._shown.values(), *self.taps], run)
+        features = [own if isinstance(own, Tensor) else own[0] for own in features]
         return [*(outputs.unbind(-1) if self._readout._names[1:] else [outputs]), *features]
 
 
@@ -167,7 +171,7 @@ def _exported(module: _Positional, evaluator: Evaluator) -> Any:
         module,
         tuple(leaves),
         input_names=list(inputs.keys or numbered),
-        output_names=[*evaluator.readout._names, *_tap_names(module.taps)],
+        output_names=[*module.names, *_tap_names(module.taps)],
         dynamic_shapes=(tuple(axes),),
         optimize=False,  # It would fold the weights, and lose their names.
         verbose=False,

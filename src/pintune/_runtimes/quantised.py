@@ -75,13 +75,16 @@ def _quantise(model: nn.Module, name: str) -> None:
 
     _linearise(model)
     head = getattr(model, "get_output_embeddings", lambda: None)()
+    adapter = _adapter_layers(model)
+    spared = adapter.union(head.modules() if head else ())
     exact = getattr(model, "_keep_in_fp32_modules", None) or ()
     # transformers spares the layer whose weight comes last, taking it for the head.
-    last = [*model.parameters()][-1] if hasattr(model, "main_input_name") else None
+    own = [p for m in model.modules() if m not in adapter for p in m.parameters(recurse=False)]
+    last = own[-1] if hasattr(model, "main_input_name") else None
     layers = {
         key: layer
         for key, layer in model.named_modules()
-        if isinstance(layer, nn.Linear) and layer is not head and layer.weight is not last
+        if isinstance(layer, nn.Linear) and layer not in spared and layer.weight is not last
         if not any(part in key for part in exact)
     }
     if not layers:
@@ -93,6 +96,16 @@ def _quantise(model: nn.Module, name: str) -> None:
         if not layers:
             raise ValueError(f"no linear layer has a multiple of {GROUP} inputs")
     ao.quantize_(model, config, lambda _, key: key in layers)
+
+
+def _adapter_layers(model: nn.Module) -> set[nn.Module]:
+    """PEFT adds these to a base that is quantised already."""
+    parts = [getattr(model, "prompt_encoder", None)]
+    for module in model.modules():
+        parts += [
+            getattr(module, name, None) for name in getattr(module, "adapter_layer_names", ())
+        ]
+    return {layer for part in parts if isinstance(part, nn.Module) for layer in part.modules()}
 
 
 def _linearise(model: nn.Module) -> None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 Z = 1.96  # Intervals are of 95%.
 SIGNIFICANT = 0.05
-WORRYING_RISE = 5.0  # Of perplexity, in percent.
+USUAL_MAX_RISE = 5.0  # Of perplexity, in percent, where no budget is given.
 SURE = 0.9  # The threshold of `unsure`, unless a confidence was asked for.
 
 
@@ -21,6 +21,16 @@ def wilson(count: int, size: int) -> tuple[float, float]:
     spread = Z * math.sqrt(count * (size - count) / size + Z**2 / 4)
     middle = count + Z**2 / 2
     return max(0.0, (middle - spread) / (size + Z**2)), min(1.0, (middle + spread) / (size + Z**2))
+
+
+def beyond_chance(worse: int, better: int) -> bool:
+    """A one-sided sign test at 5%."""
+    flips = worse + better
+    logs = (
+        math.lgamma(flips + 1) - math.lgamma(k + 1) - math.lgamma(flips - k + 1)
+        for k in range(better + 1)
+    )
+    return sum(math.exp(log - flips * math.log(2)) for log in logs) < SIGNIFICANT
 
 
 @dataclass(frozen=True)
@@ -57,13 +67,8 @@ class Holdout:
 
     @property
     def dropped(self) -> bool:
-        """Whether more got worse than chance explains: a one-sided sign test at 5%."""
-        flips = self.negative_flips + self.positive_flips
-        logs = (
-            math.lgamma(flips + 1) - math.lgamma(k + 1) - math.lgamma(flips - k + 1)
-            for k in range(self.positive_flips + 1)
-        )
-        return sum(math.exp(log - flips * math.log(2)) for log in logs) < SIGNIFICANT
+        """Whether more got worse than chance explains."""
+        return beyond_chance(self.negative_flips, self.positive_flips)
 
     def __str__(self) -> str:
         low, high = (100 * end for end in self.change_interval)
@@ -88,12 +93,18 @@ class Holdout:
             )
         return None
 
+    def objection(self, max_flips: float | str | None, max_drop: float | None) -> str | None:
+        """Like ``excess``. With no budget, a drop that chance can't explain is too much."""
+        if max_flips is None and max_drop is None and self.dropped:
+            return f"the held-out set got worse by more than chance explains: {self}"
+        return self.excess(max_flips, max_drop)
+
 
 @dataclass(frozen=True)
 class Estimate:
     """Of the pins that were withheld at first, ``flips`` had lost their answers before mending.
 
-    It stands for right answers that have no pin, as far as those are like the pins.
+    It stands for answers that have no pin, as far as their inputs are like the pins.
     """
 
     size: int
@@ -110,8 +121,8 @@ class Estimate:
     def __str__(self) -> str:
         low, high = self.interval
         return (
-            f"about {self.share:.1%} ({low:.1%} to {high:.1%}) of right answers without a pin "
-            f"went wrong, going by {self.size:,} pins that were withheld at first"
+            f"{low:.1%} to {high:.1%} of answers like the pinned ones changed, going by "
+            f"{self.flips:,} of {self.size:,} pins that were withheld at first"
         )
 
 
@@ -146,8 +157,8 @@ class Perplexity:
         return f"{self.before:.2f} -> {self.after:.2f} ({self.rise:+.1f}%)"
 
     def excess(self, max_rise: float | None) -> str | None:
-        """In words, how this is over the budget."""
-        if max_rise is None or self.rise <= max_rise:
+        """In words, how this is over the budget, or over the usual one."""
+        if self.rise <= (max_rise := USUAL_MAX_RISE if max_rise is None else max_rise):
             return None
         return f"perplexity on ordinary text went {self}, and the budget is {max_rise:g}%"
 

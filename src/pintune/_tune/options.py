@@ -42,6 +42,7 @@ class Options:
     shrink: bool = False
     perplexity: bool = True  # Measure it, if the model has any.
     confirm: bool = True  # If not, the caller runs every pin on the whole model.
+    promising: bool = True  # If not, the pins have all their promises, as in a repair.
     # The guard's:
     rehearse: int | None = None
     resume: FilePath | None = None
@@ -66,7 +67,7 @@ class Options:
         if self.max_drop is not None and not 0 <= self.max_drop <= 100:
             raise ValueError(f"max_drop is in points, from 0 to 100; got {self.max_drop}")
         if (rise := self.max_perplexity_rise) is not None and not (
-            isinstance(rise, numbers.Real) and 0 <= rise < math.inf
+            isinstance(rise, numbers.Real) and rise >= 0
         ):
             raise ValueError(f"max_perplexity_rise is in percent, 0 or more; got {rise!r}")
         count: Any = self.rehearse

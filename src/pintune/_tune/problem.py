@@ -15,7 +15,7 @@ from pintune._model.evaluator import Runner
 from pintune._model.snapshot import Snapshot
 from pintune._model.state import borrowed, finish
 from pintune._pins.base import PinRef, Pins, PinSet, as_sets, defaults_for
-from pintune._pins.bound import named
+from pintune._pins.bound import blaming, named
 from pintune._pins.clashes import find_clashes
 from pintune._pins.confidence import logit
 from pintune._pins.verdict import alone
@@ -86,6 +86,10 @@ class Problem:
         processes.require_same(self.model, self.learn + self.keep + holdout, call)
         runner = Runner(Caller(self.model, options.forward), self.budget)
         sets = named("learn", self.learn) | named("keep", self.keep)
+        for number, (name, pins) in enumerate(sets.items()):
+            if options.promising and len(pins):
+                with blaming(name):
+                    sets[name] = pins._promised(runner.call, taught=number < len(self.learn))
         self.bound = processes.bind(runner, sets, progress)
         self.bound.served = options.runtimes
         for runtime in options.runtimes:
@@ -119,6 +123,7 @@ class Problem:
         fixing = bool((slack[~kept] <= 0).any())
         doubtful = kept & (slack <= noise) if fixing else torch.ones_like(kept)
         inexact = pins[doubtful & ((noise > 0) | (fixing and bound.evaluators.cached))]
+        bound.progress.stage("checking the pins", len(inexact))
         slack[inexact] = bound.slack(inexact, bound.native)
         slack[doubtful] = alone(bound, pins[doubtful], bound.native, slack[doubtful])
         forgiven = bound.numbering.spread([room.forgiven for room in bound.rooms(None)])
@@ -140,8 +145,8 @@ class Problem:
         self.bound.promise(promised.double() * confidence)
         return slack.minimum(spare).where(promised, slack)
 
-    def score_holdout(self) -> None:
-        """Raises if the held-out set is over its budget."""
+    def score_holdout(self, *, judged: bool = True) -> None:
+        """If it is ``judged``, this raises where the held-out set is over its budget."""
         if not len(self.unseen):
             return
         for name, after in self._unseen_served().items():
@@ -149,9 +154,13 @@ class Problem:
         after = self._unseen_slack(), self.unseen.evaluators.odds
         self._holdout = self._compared((self.unseen_before, self._odds["holdout"]), after)
         places = {"": self._holdout} | {f" in {k}": v for k, v in self._served_holdout.items()}
-        for place, holdout in places.items():
-            if excess := holdout.excess(self.options.max_flips, self.options.max_drop):
-                message = f"every pin could hold, but{place} {excess}. The model is unchanged."
+        budget = self.options.max_flips, self.options.max_drop
+        for place, holdout in places.items() if judged else ():
+            if excess := holdout.objection(*budget):
+                advice = "" if holdout.excess(*budget) else " To accept a fall, pass max_drop=."
+                message = (
+                    f"every pin could hold, but{place} {excess}. The model is unchanged.{advice}"
+                )
                 raise TuningError(message, self.failed(Reason.OVER_BUDGET, message))
 
     def _compared(self, before: Scores, after: Scores) -> Holdout:
@@ -202,6 +211,7 @@ class Problem:
             variations=self.survival,
             served={runtime.name: runtime.model for runtime in self.options.runtimes},
             cautions=self.cautions,
+            calls=self.bound.calls,
             remark=self.remark,
             learned=self.learned,
             kept=kept,

@@ -24,7 +24,8 @@ def reach_of(problem: Problem) -> float | None:
         if options.variations or (options.reach and not problem.defaults.starts):
             what = "vary has" if problem.defaults.starts else "reach and vary have"
             raise ValueError(f"{what} no meaning for {type(other).__name__}")
-        return reach if reach and problem.defaults.starts else None
+        # An edit that carries also spills, so it has to be asked for.
+        return (options.reach or None) if problem.defaults.starts else None
     wide = any((options.headroom or 0) > pins.headroom for pins in sets)
     varied = options.variations and options.reach != 0
     return reach if reach or wide or varied or options.confidence else None

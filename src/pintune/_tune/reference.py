@@ -37,9 +37,8 @@ class Reference:
         return inputs
 
     def require_measurable(self) -> None:
-        if self._problem.options.max_perplexity_rise is not None and (
-            self.inputs is None or self._before is None
-        ):
+        budgeted = self._problem.options.max_perplexity_rise not in (None, math.inf)
+        if budgeted and (self.inputs is None or self._before is None):
             raise ValueError(
                 "max_perplexity_rise needs Completions of a causal language model, and text to "
                 "measure on: the model's own, or a reference with a second half"
@@ -52,4 +51,5 @@ class Reference:
             after = problem.defaults.perplexity(problem.bound.evaluators, self.inputs)
             problem.perplexity = Perplexity(self._before, after or math.nan)
             if excess := problem.perplexity.excess(problem.options.max_perplexity_rise):
-                raise Stuck(Reason.OVER_BUDGET, problem.wanted[:0], excess)
+                advice = "Raise max_perplexity_rise= to accept that"
+                raise Stuck(Reason.OVER_BUDGET, problem.wanted[:0], f"{excess}. {advice}")

@@ -8,16 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from pintune._runtimes.names import not_promised
 from pintune._solver.outcome import Iteration, Reason, Status
-from pintune._tune.holdout import WORRYING_RISE, Estimate, Holdout, Perplexity, Survival
+from pintune._tune.holdout import Estimate, Holdout, Perplexity, Survival
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from pintune._pins.base import PinRef, PinSet
     from pintune._tune.patch import Patch
-
-
-WORRYING_ESTIMATE = 0.02  # At the low end of its interval.
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +51,7 @@ class Result:
     served: Mapping[str, Any] = field(default_factory=dict)  # By runtime, what was checked there.
     served_holdout: Mapping[str, Holdout] = field(default_factory=dict)
     cautions: Sequence[str] = ()  # Usual ways of serving under which the pins may not hold.
+    calls: Sequence[str] = ()  # Those that the pins were checked for.
     diagnosis: str = ""  # After the solver gave up: the message, less the pins at fault.
     perplexity: Perplexity | None = None  # Of a causal language model.
     remark: str | None = None  # What the way to the solution may mean for inputs without a pin.
@@ -67,13 +65,11 @@ class Result:
 
     @property
     def warning(self) -> str | None:
-        """Says so if the pins hold, but the model got worse on other inputs."""
+        """Says so if the pins hold, but the model got worse, within a budget that allowed it."""
         for place, held in self._holdouts.items() if self.ok else ():
             if held.dropped:
                 return f"the pins hold, but the model got worse on the held-out set{place}: {held}"
-        if self.estimate and not self.holdout and self.estimate.interval[0] > WORRYING_ESTIMATE:
-            return f"the pins hold, but {self.estimate}"
-        if self.ok and self.perplexity and self.perplexity.excess(WORRYING_RISE):
+        if self.ok and self.perplexity and self.perplexity.excess(None):
             rise = f"{self.perplexity.rise:.1f}%"
             return f"the pins hold, but perplexity on ordinary text rose by {rise}"
         return None
@@ -105,6 +101,7 @@ class Result:
         lines += [f"held out{place}: {held}" for place, held in self._holdouts.items()]
         if self.estimate and not self.holdout:
             lines.append(f"estimate: {self.estimate}")
+        lines += [f"checked for: {call}" for call in self.calls]
         if self.served:
             lines.append(f"also checked in: {', '.join(self.served)}")
             lines += [f"not promised: {text}" for text in not_promised(list(self.served))]

@@ -72,16 +72,16 @@ def tune(
         confidence: Every fix ends with at least this probability, and a kept pin that has it keeps
             it. The pins that are returned remember it.
         reach: From 0, the least change, to 1, which learns the pattern behind the fixes and flips
-            the most other inputs. It is 0.5 for labels and for a causal model's completions; other
-            kinds get the least change.
+            the most other inputs. It is 0.5 for labels; other kinds get the least change.
         vary: ``vary(x)`` gives a harmless variation of a batch of fixes, or a list of them. The
             fixes should carry over to these. They are goals, and not pins.
         max_flips: How many of ``holdout`` may go from right to wrong, or a share such as ``"1%"``.
-        max_drop: By how many points its score may fall. Past either, the call fails.
+        max_drop: By how many points its score may fall. Past either, the call fails. With
+            neither, it fails on a drop that chance can't explain.
         serve: Runtimes in which the pins must hold too: ``"onnx"``, ``"onnx-int8"``, ``"int8"``,
             ``"int4"``, ``"bf16"``, or a function from a copy of the model to a callable on batches.
         max_perplexity_rise: By how many percent a causal language model's perplexity on ordinary
-            text may rise. Past that, the call fails.
+            text may rise: 5 by default. Past that, the call fails.
 
     Raises:
         TuningError: No solution was found, or none within the budget.

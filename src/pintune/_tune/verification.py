@@ -31,6 +31,7 @@ class Verification:
     slack: tuple[Tensor, ...] = field(repr=False)  # Per set; positive where a pin holds.
     broken_in: Mapping[str, list[PinRef]] = field(repr=False, default_factory=dict)  # By runtime.
     cautions: Sequence[str] = field(repr=False, default=())
+    calls: Sequence[str] = ()  # Those that it is for.
 
     @property
     def ok(self) -> bool:
@@ -83,4 +84,6 @@ def check(
     slack = torch.stack(list(found.values())).amin(0)
     broken_in = {name: bound.refs(everyone[own <= 0]) for name, own in found.items()}
     broken = bound.refs(everyone[slack <= 0])
-    return Verification(len(bound), broken, slack.split(bound.sizes), broken_in, remarks)
+    return Verification(
+        len(bound), broken, slack.split(bound.sizes), broken_in, remarks, bound.calls
+    )

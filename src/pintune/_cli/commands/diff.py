@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--report", "--out", type=Path, metavar="FILE", help="also write a page, such as diff.html"
     )
+    flags.add_history(parser, "NEW")
     flags.add_runtime(parser)
     parser.add_argument(
         "--threshold",

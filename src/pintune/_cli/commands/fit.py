@@ -43,8 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from pintune._cli.operations.fitting import fit
+    from pintune._cli.store.history import beside, report_of
 
-    task, step = fit(args)
+    task, step, calls = fit(args)
     encoder, rows = task.encoder, step.learned + step.skipped
     names = [feature.name for feature in encoder.features]
     target = f"{quoted(encoder.label_column)} ({task.head})"
@@ -52,10 +53,10 @@ def run(args: argparse.Namespace) -> int:
     lines = [
         f"Trained an {args.model.upper()} for {target} on {counted(len(names), 'column')}.",
         f"It gets {step.learned:,} of {counted(rows, 'row')} right, and those are pinned{shared}.",
-        *([" ".join(places(["torch", *step.serve]))] if step.serve else []),
+        *places(["torch", *step.serve], calls),
         *([f"{held_out(step.holdout)}."] if step.holdout else []),
-        f"Wrote {args.out}; see {args.out / 'report.html'}",
+        f"Wrote {args.out}; see {report_of(args.out)}",
     ]
     details = {"task": task.head.goal, "columns": names, "rows": rows, "pins": step.pins}
-    details |= {"skipped": step.skipped, "holdout": step.holdout}
-    return conclude(args, "fitted", "\n".join(lines), **details)
+    details |= {"skipped": step.skipped, "holdout": step.holdout, "history": beside(args.out)}
+    return conclude(args, "fitted", "\n".join(lines), **details, calls=calls)

@@ -8,6 +8,8 @@ from pintune._cli import flags
 from pintune._cli.console import conclude, note
 from pintune._cli.report import summary
 
+LEAST_GIB = 0.001
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL)
@@ -32,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--replace", action="store_true", help="let a fix overrule a stated pin on the same input"
     )
     flags.add_out(parser)
+    flags.add_history(parser)
     parser.add_argument(
         "--confidence",
         type=float,
@@ -44,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="R",
         help="from 0, the least change, to 1, which learns the pattern behind the fixes and "
-        "changes the most other answers (default: suits the model)",
+        "changes the most other answers (default: 0.5 for labels, else 0)",
     )
     parser.add_argument(
         "--no-vary",
@@ -77,7 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-pins",
         action="store_true",
-        help="write the checkpoint alone, without the pins and the report, which hold your data",
+        help="write the model alone, with no history: no pins, no report and no undo",
     )
     flags.add_serve(parser)
     flags.add_budget(parser, "a budget on --holdout (past it, nothing is written)")
@@ -107,7 +110,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_json(parser, pins=0, broken=[], learned=0, skipped=0, holdout=None, seconds=None)
     flags.add_columns(parser, labels=True)
     flags.add_dialect(parser)
-    flags.add_tasks(parser).add_argument(
+    parser.add_argument(
+        "--lossy-images",
+        action="store_true",
+        help="pin images of which the model doesn't see all: their depth, or their transparency",
+    )
+    tasks = flags.add_tasks(parser)
+    tasks.add_argument(
+        "--widen",
+        action="store_true",
+        default=None,
+        help="let an answer that ends inside one of the model's tokens grow to the whole token",
+    )
+    tasks.add_argument(
         "--query-only",
         action="store_true",
         default=None,
@@ -116,6 +131,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     language = flags.add_language(parser)
     language.add_argument(
         "--end", action="store_true", default=None, help="the answer must stop after a completion"
+    )
+    language.add_argument(
+        "--freeze-date",
+        action="store_true",
+        default=None,
+        help="write today's date into a chat template that reads the clock, so that pins last",
     )
     language.add_argument(
         "--reference",
@@ -127,7 +148,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-perplexity-rise",
         type=lambda text: flags.positive(text.removesuffix("%")),
         metavar="PERCENT",
-        help="how far that perplexity may rise (past it, nothing is written)",
+        help="how far that perplexity may rise; past it, nothing is written (default: 5)",
     )
 
 
@@ -145,10 +166,13 @@ def run(args: argparse.Namespace) -> int:
         setattr(args, role, [*dict.fromkeys(getattr(args, role) or ())])
     flags.read_budget(args, held_out=bool(args.holdout))
     flags.served(args, ())
+    if args.memory < LEAST_GIB:
+        raise ValueError(f"--memory is in GiB, and at least {LEAST_GIB}; got {args.memory:g}")
     args.distributed = "TORCHELASTIC_RUN_ID" in os.environ  # By torchrun.
     if args.distributed and args.device == "cuda":
         args.device = f"cuda:{os.environ['LOCAL_RANK']}"
     from pintune._cli.operations import fixing
+    from pintune._cli.store.history import beside, report_of
 
     if args.distributed and int(os.environ["RANK"]):
         args.json = False  # The first process speaks for all.
@@ -158,7 +182,7 @@ def run(args: argparse.Namespace) -> int:
     seconds = time.perf_counter() - start
     if found.warning and args.json:
         note(summary.warning(found.warning))
-    report = "" if args.no_pins else f"; see {args.out / 'report.html'}"
+    report = "" if args.no_pins else f"; see {report_of(args.out)}"
     lines = [*summary.lines(step, found), f"Wrote {args.out} in {seconds:.0f} s{report}"]
-    details = summary.record(step, found)
+    details = summary.record(step, found) | {"history": None if args.no_pins else beside(args.out)}
     return conclude(args, "solved", "\n".join(lines), **details, seconds=seconds)

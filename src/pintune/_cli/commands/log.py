@@ -10,13 +10,17 @@ from pintune._cli.formats.cells import counted, listed
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="a folder that pintune wrote")
+    flags.add_history(parser)
     flags.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from pintune._cli.store.folder import read_ledger, round_record
+    from pintune._cli.store.folder import round_record
+    from pintune._cli.store.history import read_history
 
-    ledger = read_ledger(args.folder, lambda path, *_: path.read_bytes().splitlines())
+    ledger = read_history(
+        args.folder, args.history, lambda path, *_: path.read_bytes().splitlines()
+    )
     if args.json:
         rounds = [
             {"round": number, **round_record(step), "removed": len(step.removed)}

@@ -5,9 +5,12 @@ Give its answers, in a column "prediction", to verify --predictions.
 
 import argparse
 
+from pintune._cli import flags
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="a folder that pintune wrote")
+    flags.add_history(parser)
     parser.add_argument("--jsonl", action="store_true", help="print JSON Lines, and not CSV")
 
 
@@ -15,9 +18,9 @@ def run(args: argparse.Namespace) -> int:
     from pintune._cli.console import data_stream, note, say_json
     from pintune._cli.formats.cells import counted
     from pintune._cli.formats.export import PIN_ID, write_csv
-    from pintune._cli.store.folder import read_ledger
+    from pintune._cli.store.history import read_history
 
-    samples = {pin.sample.id: pin.sample for pin in read_ledger(args.folder).pins}
+    samples = {pin.sample.id: pin.sample for pin in read_history(args.folder, args.history).pins}
     records = [{PIN_ID: key, **sample.cells} for key, sample in samples.items()]
     if args.jsonl:
         for record in records:

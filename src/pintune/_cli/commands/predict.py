@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--scores", action="store_true", help='add a column "score": the probability of each answer'
     )
+    flags.add_history(parser)
     flags.add_runtime(parser)
     flags.add_reading(parser)
 
@@ -22,8 +23,8 @@ def run(args: argparse.Namespace) -> int:
     from pintune._cli.operations.running import predictions, scores
     from pintune._cli.operations.serving import as_served
 
-    model = Model.open(args.model, args, file=args.file)
-    table = model.table(args.file)
+    model = Model.open(args.model, args, file=args.file, history=args.history)
+    table = model.table(args.file, answers=False)
     task = as_served(model, args.serve, samples := model.task.samples(table))
     given = predictions(task, samples)
     scored = scores(task, samples, given) if args.scores else None

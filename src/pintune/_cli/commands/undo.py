@@ -9,6 +9,7 @@ from pintune._cli.console import conclude, holding
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="a folder that fix or unpin wrote")
     flags.add_out(parser)
+    flags.add_history(parser)
     flags.add_device(parser)
     flags.add_json(parser)
 

@@ -13,13 +13,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--all",
         action="store_true",
-        help="write the checkpoint alone, without the pins and the report, which hold your data",
+        help="write the model alone, with no history: no pins, no report and no undo",
+    )
+    parser.add_argument(
+        "--forget",
+        action="store_true",
+        help="erase those inputs from the whole history, so that undo can't bring them back",
     )
     flags.add_out(parser)
-    flags.add_device(parser)
+    flags.add_history(parser)
     flags.add_json(parser)
+    flags.add_device(parser)
     flags.add_columns(parser)
     flags.add_dialect(parser)
+    flags.add_language(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -29,5 +36,6 @@ def run(args: argparse.Namespace) -> int:
     from pintune._cli.operations.revising import strip, unpin
 
     removed, pins = strip(args) if args.all else unpin(args)
-    summary = f"Removed {counted(removed, 'pin')}. {holding(pins)}. Wrote {args.out}"
+    verb = "Forgot" if args.forget else "Removed"
+    summary = f"{verb} {counted(removed, 'pin')}. {holding(pins)}. Wrote {args.out}"
     return conclude(args, "unpinned", summary, pins=pins, removed=removed)

@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="in place of a model: any server's answers to what pintune pins prints",
     )
+    flags.add_history(parser)
     flags.add_serve(parser)
     flags.add_json(parser, pins=0, broken=[])
     flags.add_reading(parser, labels=True)
@@ -38,7 +39,8 @@ def run(args: argparse.Namespace) -> int:
     note(*found.cautions)
     if args.json:
         state = {"ok": not broken, "status": "broken" if broken else "verified", "pins": len(pins)}
-        say_json({**state, "broken": list(map(record, broken)), "runtimes": found.runtimes})
+        where = {"runtimes": found.runtimes, "calls": found.calls}
+        say_json({**state, "broken": list(map(record, broken)), **where})
     elif broken:
         for own in broken:
             say(own.words(found.model.task))
@@ -46,6 +48,6 @@ def run(args: argparse.Namespace) -> int:
         say(found.advice)
     else:
         say(f"{holding(len(pins))}{promises(pins)}.")
-        for line in places(found.runtimes):
+        for line in places(found.runtimes, found.calls):
             say(line)
     return 1 if broken else 0

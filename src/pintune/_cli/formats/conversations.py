@@ -1,13 +1,18 @@
 """Chats in the ``messages`` format of fine-tuning files."""
 
-import warnings
+import json
+from contextlib import suppress
 from typing import Any
 
-from pintune._cli.formats.cells import Cell, folded, is_blank, quoted
+from pintune._cli.formats.cells import Cell, folded, is_blank, quoted, text_of
 from pintune._cli.formats.records import structured
 
 MESSAGES, TOOLS = "messages", "tools"
 ROLES = ("system", "developer", "user", "assistant", "tool")
+COLUMNS = (MESSAGES, "conversations", "conversation")
+SYSTEM = ("system", "system_prompt", "system_message")
+_SHAREGPT = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_MASKS = ("weight", "loss", "train", "training")  # Keys of a turn that say whether to learn it.
 
 Message = dict[str, Any]
 
@@ -15,6 +20,7 @@ Message = dict[str, Any]
 def conversation(cell: Cell, where: str) -> tuple[list[Message], Message | None]:
     """The turns before the answer, and the answer: the last turn, if that is the assistant's."""
     turns = structured(cell, where, MESSAGES)
+    turns = [*map(_with_role, turns)] if isinstance(turns, list) else turns
     if not (isinstance(turns, list) and all(map(_is_message, turns))):
         raise ValueError(
             f'{where}: messages must be a list of objects with a "role" and a "content"'
@@ -24,6 +30,22 @@ def conversation(cell: Cell, where: str) -> tuple[list[Message], Message | None]
     if not turns or turns[-1]["role"] in ("assistant", "system"):
         raise ValueError(f"{where}: the conversation has no turn of a user or a tool to answer")
     return turns, answer
+
+
+def is_masked(cell: Cell) -> bool:
+    """Whether it is a conversation that says not to learn its last turn."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        last = json.loads(text_of(cell))[-1]
+        masked = any(last.get(key) in (0, "0") for key in _MASKS)
+        return masked and folded(_with_role(last)["role"]) == "assistant"
+    return False
+
+
+def with_system(turns: list[Message], text: str, where: str) -> list[Message]:
+    first = {"role": "system", "content": text}
+    if turns[0]["role"] == "system" and turns[0]["content"] != text:
+        raise ValueError(f"{where}: the conversation has one system prompt, and a column another")
+    return turns if turns[0]["role"] == "system" else [first, *turns]
 
 
 def reply(cell: Cell, where: str, column: str) -> Message:
@@ -41,14 +63,17 @@ def tools(cell: Cell, where: str) -> list[Any]:
     return found
 
 
+def _with_role(turn: Any) -> Any:
+    """ShareGPT has ``from`` and ``value``, and its own names for the roles."""
+    if not isinstance(turn, dict) or "role" in turn or not {"from", "value"} <= turn.keys():
+        return turn
+    return {"role": _SHAREGPT.get(folded(turn["from"]), turn["from"]), "content": turn["value"]} | {
+        key: turn[key] for key in _MASKS if key in turn
+    }
+
+
 def _plain(turn: Message) -> Message:
-    """Most templates write any role as it is, which would pin a prompt that nobody sends."""
-    if (role := folded(turn["role"])) not in ROLES:
-        role = turn["role"]
-        warnings.warn(
-            f"the role {role!r} is none of {', '.join(ROLES)}; the pins are for calls that send it",
-            stacklevel=1,
-        )
+    role = folded(turn["role"]) if folded(turn["role"]) in ROLES else turn["role"]
     rest = {k: v for k, v in turn.items() if k != "role" and (v is not None or k == "content")}
     return {"role": role, **rest}
 

@@ -3,8 +3,7 @@
 import csv
 import io
 import re
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from pintune._cli.formats.header import SEARCHED_ROWS, best_header, width
@@ -15,7 +14,7 @@ _NO_SEPARATOR = "\x1f"
 _BREAK = re.compile("[\r\n]")
 
 
-def read_delimited(name: str, text: str, wanted: Wanted) -> tuple[list[Row], str]:
+def read_delimited(name: str, text: str, wanted: Wanted, verbatim: bool) -> tuple[list[Row], str]:
     """The rows that are not empty, and the separator."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     separator, padded = _layout(text, wanted)
@@ -34,14 +33,26 @@ def read_delimited(name: str, text: str, wanted: Wanted) -> tuple[list[Row], str
             'a quoted cell as ""'
         ) from None
     if '"' in text and any(_BREAK.search(str(cell)) for _, cells in rows for cell in cells):
-        lines, body = _unquoted(text, separator, wanted)
-        if body and len(rows) < len(lines):
-            warnings.warn(
-                f"{name}: quotes join its {len(lines):,} lines into {len(rows):,} rows. If each "
-                'line is a row, put quotes around each text that has one, and write that as ""',
-                stacklevel=1,
+        body = _unquoted(text, separator, wanted)[1]
+        if body and not verbatim and (number := _swallowing(rows, separator)):
+            raise ValueError(
+                f"{name}, row {number}: a quote joins lines that look like rows of their own. Put "
+                'quotes around each text that has one, and write that as "". If the lines are one '
+                "text, pass --verbatim"
             )
     return rows, separator
+
+
+def _swallowing(rows: Sequence[Row], separator: str) -> int | None:
+    """The first row with a text in which a line ends or starts as other rows do, with a label."""
+    ends = {str(cells[at]).strip() for _, cells in rows for at in (0, -1)} - {""}
+    for number, cells in rows:
+        for *first, last in (_BREAK.split(str(cell)) for cell in cells):
+            inner = [line.rpartition(separator) for line in first]
+            inner += [line.partition(separator)[::-1] for line in [*first, last][1:]]
+            if any(mark and cell.strip() in ends for _, mark, cell in inner):
+                return number
+    return None
 
 
 def _unquoted(text: str, separator: str, wanted: Wanted) -> tuple[list[Row], list[Row]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TextIO
 
-from pintune._cli.formats.cells import Cell, loose, text_of
+from pintune._cli.formats.cells import Cell, text_of
 from pintune._cli.formats.numbers import readings
 from pintune._cli.formats.table import Table
 
@@ -28,13 +28,18 @@ def write_csv(rows: Iterable[Sequence[Cell]], stream: TextIO) -> int:
 def write_predictions(
     table: Table, predictions: Sequence[str], stream: TextIO, scores: Sequence[Cell] | None = None
 ) -> None:
-    """``table`` with a column of predictions and one of ``scores``, in place of any that it had."""
+    """``table`` with a column of predictions and one of ``scores``.
+
+    A column that has one of those very names stays, with ``old_`` before it.
+    """
     added: dict[str, Sequence[Cell]] = {PREDICTION: predictions}
     added |= {} if scores is None else {SCORE: scores}
-    kept = [i for i, column in enumerate(table.columns) if loose(column) not in added]
-    rows = [table.columns, *(cells for _, cells in table.rows)]
-    ends = zip(rows, [added, *zip(*added.values(), strict=True)], strict=True)
-    write_csv(([*(cells[i] for i in kept), *end] for cells, end in ends), stream)
+    columns = [*table.columns]
+    for at, column in enumerate(table.columns):
+        while column in added and columns[at] in (*added, *table.columns):
+            columns[at] = f"old_{columns[at]}"
+    rows = zip(table.rows, zip(*added.values(), strict=True), strict=True)
+    write_csv([[*columns, *added], *([*cells, *end] for (_, cells), end in rows)], stream)
 
 
 def unguarded(table: Table) -> Table:

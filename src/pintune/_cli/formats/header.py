@@ -1,6 +1,5 @@
 """Find the header among the first rows of a file, and the data below it."""
 
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
@@ -38,7 +37,7 @@ def width(cells: Sequence[Cell]) -> int:
 
 
 def split_header(
-    name: str, rows: Sequence[Row], wanted: Wanted, *, header: bool, delimited: bool
+    name: str, rows: Sequence[Row], wanted: Wanted, *, header: bool, delimited: bool, verbatim: bool
 ) -> tuple[list[str], list[Row]]:
     """The column names, and the data rows with one cell for each.
 
@@ -47,15 +46,8 @@ def split_header(
     (matches, _), position = best_header(rows, wanted)
     if header or matches:
         top = rows[position][1]
-        full = [
-            n for n, cells in rows[:position] if sum(not is_blank(c) for c in cells) >= len(top)
-        ]
-        if matches and len(full) > 1 and len(top) > 1:
-            warnings.warn(
-                f"{name}: row {rows[position][0]} is taken for the header, and the {len(full)} "
-                "full rows above it are left out. If the file has no header, pass --no-header",
-                stacklevel=1,
-            )
+        if matches and not verbatim:
+            _require_titles(name, rows[:position], rows[position], rows[position + 1 :])
         columns = [text_of(cell).strip() for cell in top[: width(top)]]
         body = [row for row in rows[position + 1 :] if row[1] != top or len(columns) == 1]
     else:
@@ -75,3 +67,18 @@ def split_header(
                     f"{counted(size, 'column')}; {cause}"
                 )
     return columns, [(n, [*cells[:size], *[None] * (size - len(cells))]) for n, cells in body]
+
+
+def _require_titles(name: str, above: Sequence[Row], header: Row, below: Sequence[Row]) -> None:
+    """Full rows above the header are data, if they have a cell that its column has below too."""
+    size = len(header[1])
+    full = [cells for _, cells in above if sum(not is_blank(cell) for cell in cells) >= size]
+    if len(full) > 1 and size > 1:
+        known = {pair for _, cells in below for pair in enumerate(map(loose, cells))}
+        if not below or any(
+            pair in known for cells in full for pair in enumerate(map(loose, cells))
+        ):
+            raise ValueError(
+                f"{name}: row {header[0]} would be the header, but the {len(full)} rows above it "
+                "look like data. Move the header to the top. If they are titles, pass --verbatim"
+            )

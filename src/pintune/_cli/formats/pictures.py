@@ -65,6 +65,24 @@ def load_picture(path: Path, where: str) -> "Image":
     return picture
 
 
+def lost(path: Path, where: str) -> str | None:
+    """Why ``load_picture`` doesn't give the picture that a person sees, if it doesn't."""
+    import numpy as np
+
+    with _opened(path, where) as image:
+        if image.mode.startswith(("I", "F")):
+            values = np.asarray(image)
+            if not np.array_equal(values, np.asarray(image.convert("L"))):
+                return "has more than 8 bits, and would be cut to whole numbers from 0 to 255"
+        elif image.has_transparency_data:
+            *colours, alpha = (
+                len(band.getcolors() or ()) for band in image.convert("RGBA").split()
+            )
+            if max(colours) == 1 < alpha:
+                return "is drawn in its transparency alone, and would be read as one plain colour"
+    return None
+
+
 def _loss(image: "Image") -> str | None:
     """What the model won't see of it."""
     if image.mode.startswith(("I", "F")):

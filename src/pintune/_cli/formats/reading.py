@@ -17,25 +17,33 @@ def read_table(name: str, wanted: Wanted, reading: Reading) -> Table:
     ``book.xlsx#Sheet`` names a sheet. A file with an unknown ending is read as CSV.
     """
     path, sheet = _located(name)
-    suffix, separator = path.suffix.lower(), None
+    suffix, separator, verbatim = path.suffix.lower(), None, bool(reading.verbatim)
     columns: list[str] | None = None
     rows: list[Row]
+    classes: dict[str, list[str]] = {}
+    if suffix == ".safetensors":
+        raise ValueError(
+            f"{name} has tensors, and this needs inputs as people write them. Pins from save_pins "
+            "are for pintune verify --pins, and for pintune.tune in Python"
+        )
     if suffix in _UNSUPPORTED:
         raise ValueError(f"{name}: save it as CSV, TSV, JSON Lines, Parquet or xlsx")
     if suffix in (".parquet", ".pq"):
-        columns, rows = read_parquet(path)
+        columns, rows, classes = read_parquet(path)
     elif suffix in (".jsonl", ".ndjson", ".json"):
         columns, rows = read_json(name, read_text(path, reading))
     elif suffix in (".xlsx", ".xlsm"):
         rows = read_workbook(path, sheet, wanted)
     else:
-        rows, separator = read_delimited(name, read_text(path, reading), wanted)
+        rows, separator = read_delimited(name, read_text(path, reading), wanted, verbatim)
     if not rows:
         raise ValueError(f"{name} has no rows")
     if columns is None:
         header, delimited = reading.header is not False, separator is not None
-        columns, rows = split_header(name, rows, wanted, header=header, delimited=delimited)
-    table = Table(name, columns, rows, path.parent, separator, reading.decimal)
+        columns, rows = split_header(
+            name, rows, wanted, header=header, delimited=delimited, verbatim=verbatim
+        )
+    table = Table(name, columns, rows, path.parent, separator, reading.decimal, classes=classes)
     for names in wanted.required:
         table.position(names, wanted.advice)
     if not rows:

@@ -48,12 +48,16 @@ def structured(cell: Cell, where: str, column: str) -> Any:
         raise ValueError(f"{where}: column {quoted(column)} is not valid JSON") from None
 
 
-def read_parquet(path: Path) -> tuple[list[str], list[Row]]:
+def read_parquet(path: Path) -> tuple[list[str], list[Row], dict[str, list[str]]]:
+    """With the names of the classes, in the columns for which ``datasets`` wrote those."""
     import pyarrow as pa  # type: ignore[import-untyped]
     import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
     with path.open("rb") as file, explained(f"{path} is not a readable Parquet file"):
         table = pq.ParquetFile(file).read()
+        about = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+        features = about.get("info", {}).get("features", {}).items()
+        classes = {name.strip(): own for name, kind in features if (own := _classes(kind))}
     names, columns = [], []
     for name, column in zip(table.column_names, table.columns, strict=True):
         if name.startswith("__index_level_"):  # pandas' row labels
@@ -67,7 +71,18 @@ def read_parquet(path: Path) -> tuple[list[str], list[Row]]:
             warnings.warn(
                 f"{path}: left out {quoted(name)}, whose bytes aren't UTF-8", stacklevel=1
             )
-    return names, [row for row in enumerate(zip(*columns, strict=True), 1) if width(row[1])]
+    rows: list[Row] = [row for row in enumerate(zip(*columns, strict=True), 1) if width(row[1])]
+    return names, rows, classes
+
+
+def _classes(feature: Any) -> list[str]:
+    """Of a ``ClassLabel``, or of a list of those."""
+    match feature:
+        case {"_type": "ClassLabel", "names": names}:
+            return [*map(str, names)]
+        case {"feature": inner} | [inner]:
+            return _classes(inner)
+    return []
 
 
 def _plain(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """A table read from a file, and the description of the table that a caller is looking for."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from pintune._cli.formats.cells import (
 )
 
 MOST_CHARACTERS = 1_000_000
+_PASSING = {"encoding", "decimal", "end", "query_only", "language", "freeze_date"}
+_PASSING |= {"ignore", "verbatim", "widen", "lossy_images"}
 
 Names = tuple[str, ...]
 """The names that one column may go by, best first."""
@@ -27,6 +29,11 @@ Row = tuple[int, Sequence[Cell]]
 
 def preferring(chosen: str | None, *usual: str) -> Names:
     return (chosen, *usual) if chosen else usual
+
+
+def _heading(name: str) -> str:
+    """A share of a thing is not the thing."""
+    return loose(name) + "%" * ("%" in folded(name))
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,12 @@ class Reading:
     unanswerable: bool | None = None
     query_only: bool | None = None
     language: str | None = None
+    ignore: Sequence[str] | None = None
+    verbatim: bool | None = None
+    freeze_date: bool | None = None
+    widen: bool | None = None
+    lossy_images: bool | None = None
+    """``False`` only where the images would be pinned."""
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> "Reading":
@@ -67,7 +80,7 @@ class Reading:
         return cls(decimal=mark).filled(flags)
 
     def filled(self, values: Mapping[str, Any]) -> "Reading":
-        gaps = [field.name for field in fields(self) if getattr(self, field.name) is None]
+        gaps = [own.name for own in fields(self) if getattr(self, own.name) is None]
         return replace(self, **{name: values.get(name) for name in gaps})
 
     def answering_as(self, values: Mapping[str, Any]) -> "Reading":
@@ -76,10 +89,8 @@ class Reading:
 
     def remembered(self) -> dict[str, Any]:
         """What a folder keeps for later commands. The rest is about one file, or in the model."""
-        lasting = replace(
-            self, encoding=None, decimal=None, end=None, query_only=None, language=None
-        )
-        return {name: value for name, value in asdict(lasting).items() if value is not None}
+        given = asdict(self).items()
+        return {name: value for name, value in given if value is not None and name not in _PASSING}
 
 
 @dataclass(frozen=True)
@@ -93,12 +104,28 @@ class Table:
     decimal: str | None = None
     numbered: bool = True
     """False for a listing of files, whose rows have no numbers that a user could look up."""
+    classes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By column, the names that the file gives to the numbers in it."""
+    ignored: Collection[int] = ()
+    """The columns that are only passed on."""
+
+    @property
+    def heeded(self) -> list[int]:
+        return [at for at in range(len(self.columns)) if at not in self.ignored]
+
+    def ignoring(self, names: Sequence[str]) -> "Table":
+        return replace(self, ignored={at for own in names if (at := self.find((own,))) is not None})
+
+    def changed(self, position: int, change: Callable[[Cell], Cell]) -> "Table":
+        """With ``change`` made to each cell of a column."""
+        rows = [(n, [*c[:position], change(c[position]), *c[position + 1 :]]) for n, c in self.rows]
+        return replace(self, rows=rows)
 
     def find(self, names: Names) -> int | None:
         """The position of the column that goes by one of ``names``."""
         for name in names:
-            for form in (text_of, folded, loose):
-                if found := [i for i, own in enumerate(self.columns) if form(own) == form(name)]:
+            for form in (text_of, folded, _heading):
+                if found := [i for i in self.heeded if form(self.columns[i]) == form(name)]:
                     break
             if len(found) > 1:
                 raise ValueError(

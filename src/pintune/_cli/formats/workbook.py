@@ -2,6 +2,8 @@
 
 import warnings
 from pathlib import Path
+from typing import IO, cast
+from unittest.mock import patch
 
 from pintune._cli.formats.cells import as_cell, folded, listed, quoted
 from pintune._cli.formats.foreign import explained
@@ -39,11 +41,29 @@ def _sheets(path: Path) -> tuple[dict[str, list[Row]], set[str]]:
         path.open("rb") as file,
         explained(f"{path} is not a readable xlsx workbook"),
         warnings.catch_warnings(),
+        patch("openpyxl.reader.excel.read_string_table", _escaped_strings),
     ):
         warnings.simplefilter("ignore")  # about styles and extensions, which hold no data
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # exporters misstate the size
-            rows = ([as_cell(value) for value in values] for values in sheet.values)
+            rows = ([as_cell(_unescaped(value)) for value in values] for values in sheet.values)
             sheets[sheet.title] = [row for row in enumerate(rows, 1) if width(row[1])]
         return sheets, {sheet.title for sheet in book.worksheets if sheet.sheet_state != "visible"}
+
+
+def _escaped_strings(source: IO[bytes]) -> list[str]:
+    """openpyxl's own reader drops the mark that tells a literal ``_x000D_`` from an escape."""
+    from openpyxl.cell.text import Text
+    from openpyxl.xml.functions import iterparse
+
+    items = (node for _, node in iterparse(source) if node.tag.endswith("}si"))
+    return [cast(Text, Text.from_tree(node)).content for node in items]
+
+
+def _unescaped(value: object) -> object:
+    from openpyxl.utils.escape import unescape
+
+    if not isinstance(value, str) or "_x" not in value:
+        return value
+    return unescape(value).encode("utf-16", "surrogatepass").decode("utf-16")

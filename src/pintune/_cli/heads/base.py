@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from pintune._cli.formats.cells import Cell, as_cell
 from pintune._cli.formats.pins import Answer, Prediction
 from pintune._cli.formats.table import Reading, Table
 from pintune._cli.heads.label_names import LabelNames
@@ -41,6 +42,10 @@ class Head(ABC):
 
     def implied(self, answer: Any, probability: float) -> Prediction | None:
         return Prediction(answer, str(answer), probability) if probability > 0.5 else None
+
+    def cell(self, labels: Sequence[Cell]) -> Cell:
+        """A list of labels, as ``answers`` reads it."""
+        return as_cell([*labels]) if labels[1:] else next(iter(labels), None)
 
     @abstractmethod
     def answers(self, table: Table, position: int, reading: Reading) -> Sequence[Answer | None]: ...

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pintune._cli.formats.cells import Cell, folded, is_blank, is_missing, quoted, text_of
+from pintune._cli.formats.cells import Cell, as_cell, folded, is_blank, is_missing, quoted, text_of
+from pintune._cli.formats.layouts import choices
 from pintune._cli.formats.pins import Answer, Prediction
 from pintune._cli.formats.table import Reading, Table
 from pintune._cli.heads.base import Head
@@ -94,12 +95,22 @@ class MultiLabel(Head):
             for cell, own in zip(cells, chosen, strict=True)
         ]
 
+    def cell(self, labels: Sequence[Cell]) -> Cell:
+        return as_cell([*labels])
+
     def _parts(self, cell: Cell) -> list[str]:
         if self.labels.matches(cell):
             return [text_of(cell)]
         inside = text_of(cell).strip(" []")
         marks = "[|;,]" if re.search(r"[^\d\s.,]", inside) else r"[\s,]"  # NumPy prints no commas.
-        return [name for part in re.split(marks, inside) if (name := part.strip(" \"'"))]
+        parts = choices(cell)
+        if parts is None:
+            parts = [part.strip(" \"'") for part in re.split(marks, inside)]
+        # doccano puts a # between them.
+        whole = (
+            [own] if self.labels.matches(own) else own.split("#") for own in map(text_of, parts)
+        )
+        return [name for own in whole for name in own if name]
 
     def _are_vectors(self, lists: Sequence[tuple[list[str], str]], cells: Sequence[Cell]) -> bool:
         """Whether a column has a 0 or a 1 for each class. No list of classes repeats one."""

@@ -41,6 +41,16 @@ class LabelNames:
             for synonym in {folded(part) for part in name.split(", ")}:  # ImageNet's way
                 self._synonyms[synonym].append(index)
 
+    @property
+    def are_numbers(self) -> bool:
+        """Whether the model knows its classes by nothing else."""
+        return self._unnamed or self._numeric
+
+    def resembles(self, name: str, index: int) -> bool:
+        """Whether ``name`` is that class's, or short for it."""
+        found = self.matches(name) or self._exact.get(self._nearest(name) or "", [])
+        return index in found
+
     def matches(self, cell: Cell) -> list[int]:
         """The classes that ``cell`` could name. A number is an index, unless names are numbers."""
         key = folded(cell)
@@ -114,7 +124,10 @@ class LabelNames:
         for cell, where in unknown:
             if folded(cell) in new:
                 continue
-            if text_of(cell).lstrip().startswith(("[", "{")) and not text_of(cell)[1:-1].isalpha():
+            nested = text_of(cell).lstrip().startswith(("[", "{"))
+            parts = re.split("[#|;]", text_of(cell))
+            several = all(parts) and any(self._folded.get(folded(part)) for part in parts)
+            if several or (nested and not text_of(cell)[1:-1].isalpha()):
                 raise ValueError(f"{self._unknown(cell, where)} It takes one label, not a list.")
             bad_index = bool(readings(cell)) and not self._numeric
             if other_scheme or bad_index or counts[folded(cell)] == 1 or self._nearest(cell):

@@ -13,8 +13,9 @@ from typing import Any
 
 from pintune._cli.formats.foreign import explained
 
-_ADAPTER = "adapter_config.json"
+ADAPTER = "adapter_config.json"
 MODULES = "modules.json"  # Of sentence-transformers.
+MARKS = ("config.json", ADAPTER, MODULES)  # A model has one of these.
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
@@ -29,8 +30,11 @@ class Checkpoint:
         """A PEFT adapter's settings; empty for a whole model."""
         _check_name(self.name)
         with self.loading():
-            path = optional_file(self.name, _ADAPTER)
-            return json.loads(path.read_bytes()) if path else {}
+            path = optional_file(self.name, ADAPTER)
+            settings = json.loads(path.read_bytes()) if path else {}
+            if settings.get("megatron_config"):
+                raise ValueError("its megatron_config would import a module that it names")
+            return settings
 
     @property
     def base(self) -> str:
@@ -46,7 +50,9 @@ class Checkpoint:
         with self.loading():
             own = base == self.name or optional_file(self.name, "config.json")
             source, revision = (self.name, None) if own else (base, self.adapter.get("revision"))
-            return AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
+            _require_no_kernels(config)
+            return config
 
     def declares(self, mapping: Mapping[str, Any], *hints: str) -> bool:
         """Whether its architecture is in one of transformers' ``MODEL_FOR_…_MAPPING_NAMES``.
@@ -65,13 +71,25 @@ class Checkpoint:
         given = self.adapter.get("task_type")
         return given == purpose if given else self.declares(mapping, *hints)
 
-    def holder_of(self, file: str) -> str:
-        """An adapter often leaves its tokenizer or processor to its base."""
-        return self.name if optional_file(self.name, file) else self.base
+    def load(self, loader: Any, file: str) -> Any:
+        """The tokenizer or processor that ``file`` describes. An adapter's may be its base's."""
+        own = optional_file(self.name, file)
+        source, revision = (self.name, None) if own else (self.base, self.adapter.get("revision"))
+        return loader.from_pretrained(source, revision=revision, trust_remote_code=False)
 
     def loading(self) -> AbstractContextManager[None]:
         place = "" if Path(self.name).is_dir() else " from the Hub (no folder has that name)"
         return explained(f"cannot load the model {self.name}{place}")
+
+
+def _require_no_kernels(config: Any) -> None:
+    """transformers takes an implementation with a slash in its name from the Hub, and runs it."""
+    for key in ("_attn_implementation", "_experts_implementation"):
+        if "/" in str(name := getattr(config, key, None)):
+            raise ValueError(f"its config names code on the Hub, {name}; remove {key[1:]} from it")
+    for key in config.sub_configs:
+        if part := getattr(config, key, None):
+            _require_no_kernels(part)
 
 
 def _check_name(name: str) -> None:
@@ -80,13 +98,19 @@ def _check_name(name: str) -> None:
     if path.is_file():
         raise ValueError(f"{name} is a file; a model is a folder, or a name on the Hub")
     if path.is_dir():
-        if not any((path / file).is_file() for file in ("config.json", _ADAPTER, MODULES)):
+        if not any((path / file).is_file() for file in MARKS):
             raise ValueError(f"{name} is not a model: it has no config.json")
     elif not _HUB_NAME.fullmatch(name):
         raise ValueError(f"{name}: no such folder")
 
 
+def is_on_hub(name: str) -> bool:
+    return not Path(name).exists() and bool(_HUB_NAME.fullmatch(name))
+
+
 def optional_file(name: str, file: str) -> Path | None:
+    if not is_on_hub(name):
+        return Path(name, file) if Path(name, file).is_file() else None
     from transformers.utils import cached_file
 
     found = cached_file(

@@ -9,23 +9,27 @@ from pintune._cli.huggingface.checkpoint import MODULES, Checkpoint, optional_fi
 from pintune._pins.rankers import query_side
 
 EMBEDDER, CROSS_ENCODER = "SentenceTransformer", "CrossEncoder"
+SETTINGS = "config_sentence_transformers.json"
 
 
 def model_type(checkpoint: Checkpoint) -> str | None:
     """What sentence-transformers saved it as, if it did."""
-    with checkpoint.loading():
-        if not optional_file(checkpoint.name, MODULES):
-            return None
-        path = optional_file(checkpoint.name, "config_sentence_transformers.json")
-        return (json.loads(path.read_bytes()) if path else {}).get("model_type", EMBEDDER)
+    if _stored(checkpoint, MODULES) is None:
+        return None
+    return (_stored(checkpoint, SETTINGS) or {}).get("model_type", EMBEDDER)
+
+
+def default_prompt(checkpoint: Checkpoint) -> str:
+    """Of a cross-encoder."""
+    settings = model_type(checkpoint) == CROSS_ENCODER and _stored(checkpoint, SETTINGS)
+    return (settings and settings.get("prompts", {}).get(settings.get("default_prompt_name"))) or ""
 
 
 def load(checkpoint: Checkpoint) -> Any:
     import sentence_transformers
 
     kind = model_type(checkpoint) or CROSS_ENCODER
-    if kind == CROSS_ENCODER:
-        _require_plain_activation(checkpoint.config)
+    _require_only_layers(checkpoint, kind)
     # Its own layers fall back on a pickle, and have no option against that.
     refusal = ValueError("a part of it is a pickle; save it again with safe_serialization=True")
     options = {"trust_remote_code": False, "model_kwargs": {"use_safetensors": True}}
@@ -33,12 +37,26 @@ def load(checkpoint: Checkpoint) -> Any:
         return getattr(sentence_transformers, kind)(checkpoint.name, device="cpu", **options).eval()
 
 
-def _require_plain_activation(config: Any) -> None:
-    """The library would call whatever in torch this names."""
-    old = getattr(config, "sbert_ce_default_activation_function", None)
-    name = getattr(config, "sentence_transformers", {}).get("activation_fn", old)
-    if name and not str(name).startswith("torch.nn."):
-        raise ValueError(f"the model's activation function {name!r} is not one of torch.nn")
+def _stored(checkpoint: Checkpoint, file: str) -> Any:
+    with checkpoint.loading():
+        path = optional_file(checkpoint.name, file)
+        return json.loads(path.read_bytes()) if path else None
+
+
+def _require_only_layers(checkpoint: Checkpoint, kind: str) -> None:
+    """The library would call whatever these name in torch."""
+    from sentence_transformers.util import import_from_string
+    from torch import nn
+
+    names = [(_stored(checkpoint, SETTINGS) or {}).get("activation_fn")]
+    if kind == CROSS_ENCODER:
+        names += [getattr(checkpoint.config, "sbert_ce_default_activation_function", None)]
+        names += [getattr(checkpoint.config, "sentence_transformers", {}).get("activation_fn")]
+    with checkpoint.loading():
+        for name in map(str, filter(None, names)):
+            found = name.startswith("torch.nn.") and import_from_string(name)
+            if not (isinstance(found, type) and issubclass(found, nn.Module)):
+                raise ValueError(f"its activation function {name!r} is not a layer of torch.nn")
 
 
 def split_towers(model: Any) -> None:

@@ -10,8 +10,7 @@ from pintune._cli.huggingface.checkpoint import Checkpoint
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    source = checkpoint.holder_of("tokenizer_config.json")
-    tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    tokenizer = checkpoint.load(AutoTokenizer, "tokenizer_config.json")
     # Without its files, transformers builds a tokenizer that maps every word to "unknown".
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError("it has no tokenizer; save one there with tokenizer.save_pretrained()")
@@ -51,12 +50,3 @@ def token_limit(model: Any, tokenizer: Any) -> int:
         if name.endswith("position_embeddings") and padding is not None:
             positions = module.weight.shape[0] - padding - 1  # RoBERTa counts from after that
     return min(tokenizer.model_max_length, positions if positions > 0 else MOST_CHARACTERS)
-
-
-def starts_word(tokenizer: Any, token: int, text: str, start: int) -> bool:
-    """For a pipeline that groups entities. ``start`` is the token's place in ``text``."""
-    if token == tokenizer.unk_token_id:
-        return True
-    if prefix := getattr(tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None):
-        return not tokenizer.convert_ids_to_tokens(token).startswith(prefix)
-    return start == 0 or " " in text[start - 1 : start + 1]

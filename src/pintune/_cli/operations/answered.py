@@ -72,10 +72,13 @@ def _scored(table: Table, said: Sequence[Prediction | None]) -> list[Prediction 
 
 
 def _holds(model: Model, pin: Pin, said: Prediction, name: str) -> bool:
-    if pin.confidence and said.probability is None:
+    confidence = (
+        pin.confidence * model.task.probabilistic
+    )  # One text can't show how often it comes.
+    if confidence and said.probability is None:
         raise ValueError(
             f"{name} has no {SCORE} for {pin.sample}, which was promised a confidence. "
             f"Give the probability of each prediction in a column {quoted(SCORE)}"
         )
     answer = model.task.outwardly(pin.answer)
-    return answer.is_met_by(said) and (said.probability or 0) >= pin.confidence
+    return answer.is_met_by(said) and (said.probability or 0) >= confidence

@@ -10,6 +10,7 @@ from pintune._cli.formats.cells import printable
 from pintune._cli.formats.pins import Pin, Prediction
 from pintune._cli.operations.running import attempts, chunks
 from pintune._cli.tasks.base import Task
+from pintune._pins.base import FORWARD
 from pintune._runtimes.names import runtime_named
 from pintune._runtimes.onnx import OnnxFile
 from pintune._runtimes.served import Served
@@ -28,9 +29,11 @@ class Broken:
     runtime: str | None = None
 
     def words(self, task: Task) -> str:
-        pin, said, answer = self.pin, self.said, task.translate(self.pin.answer)
+        pin, said = self.pin, self.said
         who = f"{self.pin}, but {f'in {self.runtime} ' if self.runtime else ''}the model"
-        if pin.confidence and answer and answer.is_met_by(said) and said.probability is not None:
+        if pin.confidence and (answer := task.translate(pin.answer)) and answer.is_met_by(said):
+            if said.probability is None:
+                return f"{who} samples that less often than the {level(pin.confidence)} promised"
             now = chance(said.probability, pin.confidence)
             return f"{who} gives that {now}, and {level(pin.confidence)} was promised"
         return f"{who} says {printable(said.text)}"
@@ -50,15 +53,18 @@ class Checked:
         rows = [i for i, answer in own if answer is not None]
         possible = [replace(pins[i], answer=a) for i, a in own if a is not None]
         cautions = task.cautions(possible)
+        calls: list[str] = []
         for part, group in chunks(task, possible):
             found = check(task.module, group.pin_set, places, Options())
             cautions += found.cautions
+            calls += found.calls
             for i, value in zip(part, found.slack[0].tolist(), strict=True):
                 self.margins[rows[i]] = value * task.scale
             for number, refs in reversed(list(enumerate(found.broken_in.values()))):
                 for ref in refs:
                     self._first[rows[part[ref.row]]] = number
         self.cautions = list(dict.fromkeys(cautions))
+        self.calls = [task.call(possible) if c == FORWARD else c for c in dict.fromkeys(calls)]
 
     def broken(self) -> list[Broken]:
         """Each in the first place where it is."""

@@ -61,4 +61,4 @@ def compared(found: Findings, given: Given, solution: Solution, old: Task, new: 
 
 def _holds(pin: Pin, said: Prediction, confidence: float | None) -> bool:
     needed = max(pin.confidence, confidence or 0)
-    return pin.answer.is_met_by(said) and (said.probability or 0) >= needed
+    return pin.answer.is_met_by(said) and (said.probability is None or said.probability >= needed)

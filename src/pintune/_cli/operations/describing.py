@@ -13,11 +13,19 @@ _SHOWN = 8
 
 def how_read(task: Task, table: Table, label: int | None, answers: Sequence[Answer | None]) -> str:
     parts = [f"read {table.name}: {counted(len(table.rows), 'row')}"]
+    used = {label}
     for role, wanted in task.column_roles().items():
-        if found := [table.columns[at] for at in map(table.find, wanted) if at is not None]:
-            parts.append(f"{role} from {listed(found, _SHOWN)}")
-    if label is None or not any(answers):
-        return "; ".join(parts)
+        if found := [at for at in map(table.find, wanted) if at is not None]:
+            parts.append(f"{role} from {listed([table.columns[at] for at in found], _SHOWN)}")
+            used.update(found)
+    if label is not None and any(answers):
+        parts.append(_answers(task, table, label, answers))
+    if unused := [name for at, name in enumerate(table.columns) if name and at not in used]:
+        parts.append(f"left out {listed(unused)}")
+    return "; ".join(parts)
+
+
+def _answers(task: Task, table: Table, label: int, answers: Sequence[Answer | None]) -> str:
     cells = (text_of(cells[label]).strip() for _, cells in table.rows)
     pairs = Counter((c, str(a)) for c, a in zip(cells, answers, strict=True) if a is not None)
     shown = [
@@ -26,4 +34,4 @@ def how_read(task: Task, table: Table, label: int | None, answers: Sequence[Answ
     ]
     shown += [f"{len(pairs) - _SHOWN:,} more"] if len(pairs) > _SHOWN else []
     labels = f": {', '.join(shown)}" if task.has_classes else ""
-    return "; ".join([*parts, f"answers from {quoted(table.columns[label])}{labels}"])
+    return f"answers from {quoted(table.columns[label])}{labels}"

@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
 
+from pintune._cli.formats.cells import quoted
 from pintune._cli.formats.pins import Answer, Pin, Prediction, Sample
 from pintune._cli.operations.measuring import field_scores
 from pintune._cli.operations.model import Model
@@ -20,12 +21,19 @@ Judged = tuple[list[Prediction], list[bool]]
 
 def diff(args: Namespace) -> tuple[Difference, Task]:
     """The answers in the file are read in the new model's terms."""
-    old, new = (Model.open(name, args, file=args.file) for name in (args.old, args.new))
+    old = Model.open(args.old, args, file=args.file)
+    new = Model.open(args.new, args, file=args.file, history=args.history)
     if args.threshold and not new.task.probabilistic:
         raise ValueError(f"--threshold is for models that choose labels, and {args.new} does not")
     old.read_as(new.ledger)
     new.read_as(old.ledger)
     samples, wanted = zip(*new.rows(new.table(args.file)), strict=True)
+    rows = [row for row, answer in enumerate(wanted) if answer is not None]
+    if not rows and (args.max_flips is not None or args.max_drop is not None):
+        raise ValueError(
+            f"--max-flips and --max-drop count rows that go from right to wrong, and {args.file} "
+            f"has no right answers; give those in a column {quoted(new.task.label_names[0])}"
+        )
     old.task.read_with(new.task.reading)
     before, was = _judged(old, old.task.samples(old.table(args.file)), wanted)
     after, now = _judged(new, samples, wanted)
@@ -36,9 +44,7 @@ def diff(args: Namespace) -> tuple[Difference, Task]:
             changes.append(Changed(sample, wanted[row], before[row], after[row], verdict))
     changes.sort(key=lambda change: (WORSE, BETTER, OTHER).index(change.verdict))
     found = partial(Difference, args.old, args.new, args.serve, len(samples), changes)
-    if not (rows := [row for row, answer in enumerate(wanted) if answer is not None]):
-        if args.max_flips is not None or args.max_drop is not None:
-            raise ValueError(f"a budget needs right answers, and {args.file} has none")
+    if not rows:
         return found(None), new.task
     shares = (sum(right) / len(rows) for right in (was, now))
     flips = ([PinRef(0, i) for i in rows if a[i] > b[i]] for a, b in ((was, now), (now, was)))

@@ -1,5 +1,6 @@
 """Say why the solver failed, with the rows and flags that the user knows."""
 
+import re
 from collections.abc import Sequence
 
 from pintune._cli.figures import held_out, scores
@@ -9,6 +10,13 @@ from pintune._solver.outcome import Reason, Status
 from pintune._tune.holdout import Holdout
 from pintune._tune.options import Options
 from pintune._tune.result import Result
+
+
+def with_flags(error: Exception) -> str:
+    """The library's message, with a flag wherever it advises a keyword."""
+    text = re.sub(r"\b(memory|params|reference)=(?=[ ,.]|$)", r"--\1", str(error))
+    text = text.replace(", or choose some with select_pins", ", or keep fewer")
+    return re.sub(r"^(learn|keep|holdout)(\[\d+\])?: ", r"--\1: ", text)
 
 
 def no_solution(
@@ -53,14 +61,18 @@ def over_budget(
     *,
     probabilistic: bool,
 ) -> RefusedError:
-    flips = holdout.excess(options.max_flips, None)
-    flag = f"--max-flips {options.max_flips}" if flips else f"--max-drop {options.max_drop:g}"
-    excess = flips or holdout.excess(None, options.max_drop)
+    last = "raise the budget"
+    if excess := holdout.excess(options.max_flips, None):
+        why = f"not within --max-flips {options.max_flips}{place}: {excess}"
+    elif excess := holdout.excess(None, options.max_drop):
+        why = f"not within --max-drop {options.max_drop:g}{place}: {excess}"
+    else:
+        why = f"the held-out rows{place} got worse by more than chance explains"
+        last = "accept the fall with --max-drop"
     figures = scores(holdout, options.confidence, probabilistic=probabilistic)
-    why = f"every pin could hold, but not within {flag}{place}: {excess}."
-    why += f"\n{held_out(figures)}. Now wrong:"
+    why = f"every pin could hold, but {why}.\n{held_out(figures)}. Now wrong:"
     gentler = ["lower --reach"] if probabilistic and options.reach != 0 else []
     gentler += ["lower --confidence"] if options.confidence else []
     steps = ", ".join(["Pin more inputs like these with --keep", *gentler, "fix fewer at once"])
-    advice, status = f"{steps}, or raise the budget.", Status.OVER_BUDGET.value
+    advice, status = f"{steps}, or {last}.", Status.OVER_BUDGET.value
     return RefusedError(status, why, (), advice, held, lines=worse, details={"holdout": figures})

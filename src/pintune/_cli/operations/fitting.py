@@ -1,6 +1,7 @@
 """``fit``: train a model on a table, and pin the rows that it gets right."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,7 +27,7 @@ from pintune._cli.tables.training import train
 from pintune._cli.tasks.table import TableTask
 
 
-def fit(args: Namespace) -> tuple[TableTask, Round]:
+def fit(args: Namespace) -> tuple[TableTask, Round, Sequence[str]]:
     serve = served(args, ())
     given = {"table": args.table, "holdout": args.holdout}
     files = {role: name for role, name in given.items() if name is not None}
@@ -63,8 +64,11 @@ def fit(args: Namespace) -> tuple[TableTask, Round]:
             serve=serve,
         )
         ledger = model.ledger_after(step, right)
-        Saved(model, ledger, draft).report(Findings(notes=[*notes, *left_out]))
-    return task, ledger.rounds[-1]
+        saved = Saved(model, ledger, draft)
+        saved.report(Findings(notes=[*notes, *left_out]))
+        calls = saved.calls
+        del saved  # Its weights are mapped from the draft.
+    return task, ledger.rounds[-1], calls
 
 
 def _training_table(args: Namespace) -> tuple[Table, int, list[str]]:

@@ -20,17 +20,19 @@ from pintune._cli.operations.refusal import RefusedError
 from pintune._cli.operations.solving import Given, Solution, solve
 from pintune._cli.operations.sources import read_fixes, read_judging, read_keep
 from pintune._cli.report.findings import Findings
-from pintune._cli.store.folder import has_ledger, patch_path
+from pintune._cli.store.folder import patch_path
+from pintune._cli.store.history import has_pins, own_ledger
 from pintune._cli.store.ledger import Round
 from pintune._cli.store.staging import staged, writing
 
 
 def fix(args: Namespace) -> tuple[Round, Findings]:
-    with staged(args.out, [args.model, *args.learn, *args.keep, *args.holdout]) as draft:
-        model = Model.open(args.model, args, file=args.learn[0])
+    inputs = [args.model, args.history, args.reference, *args.learn, *args.keep, *args.holdout]
+    with staged(args.out, [*filter(None, inputs)]) as draft:
+        model = _opened(args)
         task, rounds, given = model.task, model.ledger.rounds, _read(model, args)
-        notes = _overlap(given.holdout, [*given.learn, *model.ledger.pins, *given.keep])
-        if not (args.keep or model.ledger.pins or any(map(has_ledger, args.learn))):
+        given, notes = _unseen(given, [*given.learn, *model.ledger.pins, *given.keep])
+        if not (args.keep or model.ledger.pins or any(map(has_pins, args.learn))):
             notes.append("only the fixes are pinned; name what must not change with --keep")
         if args.train and args.reach:
             notes.append(
@@ -43,14 +45,14 @@ def fix(args: Namespace) -> tuple[Round, Findings]:
 
         solution = solve(model, given, reference)
 
-        measures, warnings = measured.again(model, solution.result.perplexity)
-        warnings += filter(None, [solution.result.remark])
-        note(*warnings)
-        notes += warnings
+        measures, worse = measured.again(model, solution.result.perplexity)
+        remarks = [*filter(None, [solution.result.remark])]
+        note(*remarks)
+        notes += remarks
         step = replace(_round(model, given, solution), measures=measures)
         if not args.no_pins:
             with writing(args.out):
-                path = patch_path(draft, len(rounds) + 1)
+                path = patch_path(draft.history, len(rounds) + 1)
                 solution.patch.save(path)
             step = replace(step, patch=path)
         dropped = set(map(id, (*solution.skipped, *solution.replaced)))
@@ -66,11 +68,12 @@ def fix(args: Namespace) -> tuple[Round, Findings]:
             seconds=solution.result.seconds,
             notes=notes,
             titles=measured.titles,
-            warning=solution.result.warning,
+            warning=solution.result.warning or worse,
             estimate=None if given.holdout else solution.result.estimate,
             survival=solution.result.variations,
             spreads=spreads(model, given, solution),
             promises=promises(ledger.pins),
+            calls=saved.calls,
             served_holdout={
                 name: scores(held, given.confidence, probabilistic=task.probabilistic)
                 for name, held in solution.result.served_holdout.items()
@@ -85,8 +88,13 @@ def fix(args: Namespace) -> tuple[Round, Findings]:
 def assist(args: Namespace) -> None:
     """The part of ``fix`` for every process but the first: its share of the sweeps, in silence."""
     with redirect_stderr(io.StringIO()), suppress(RefusedError):
-        model = Model.open(args.model, args, file=args.learn[0])
+        model = _opened(args)
         solve(model, _read(model, args))
+
+
+def _opened(args: Namespace) -> Model:
+    ledger = own_ledger(args.model, args.history, needed=True)
+    return Model.open(args.model, args, ledger, args.learn[0], args.history)
 
 
 def _files(args: Namespace) -> dict[str, str]:
@@ -118,16 +126,23 @@ def _read(model: Model, args: Namespace) -> Given:
     return Given(learn, keep, holdout, new_labels, grown, confidence or None, references)
 
 
-def _overlap(holdout: Sequence[Pin], pins: Sequence[Pin]) -> list[str]:
+def _unseen(given: Given, pins: Sequence[Pin]) -> tuple[Given, list[str]]:
+    """A held-out row that is pinned would flatter the score, and hide a drop."""
     pinned = {pin.sample.key for pin in pins}
-    shared = sum(pin.sample.key in pinned for pin in holdout)
-    remark = f"the held-out file shares {counted(shared, 'input')} with the pins"
-    return [f"{remark}, which flatters its score"] if shared else []
+    holdout, references = (
+        [pin for pin in rows if pin.sample.key not in pinned]
+        for rows in (given.holdout, given.references)
+    )
+    if given.holdout and not holdout:
+        return given, ["every held-out row is pinned, so its score says nothing of other inputs"]
+    shared = len(given.holdout) - len(holdout)
+    remarks = [f"left out {counted(shared, 'held-out row')} with a pinned input"] * bool(shared)
+    return replace(given, holdout=holdout, references=references), remarks
 
 
 def _round(model: Model, given: Given, solution: Solution) -> Round:
     args, held, sure = model.args, solution.result.holdout, model.task.probabilistic
-    had = model.ledger.pins if any(map(has_ledger, args.learn)) else ()
+    had = model.ledger.pins if any(map(has_pins, args.learn)) else ()
     # With a folder of the same descent.
     shared = {(pin.sample.key, str(pin.answer)) for pin in had}
     return Round(

@@ -11,12 +11,13 @@ from pintune._cli.console import note
 from pintune._cli.formats.cells import listed, quoted
 from pintune._cli.formats.export import unguarded
 from pintune._cli.formats.foreign import explained
+from pintune._cli.formats.layouts import require_whole_input, to_be_learnt
 from pintune._cli.formats.pins import Answer, Pin, Sample
 from pintune._cli.formats.reading import read_table
 from pintune._cli.formats.table import Names, Reading, Table, Wanted
 from pintune._cli.huggingface.checkpoint import Checkpoint
 from pintune._cli.operations.describing import how_read
-from pintune._cli.store.folder import has_ledger, read_ledger
+from pintune._cli.store.history import has_pins, own_ledger, read_history
 from pintune._cli.store.ledger import Ledger, Round
 from pintune._cli.tasks import TASKS, task_type
 from pintune._cli.tasks.base import Task
@@ -40,23 +41,30 @@ class Model:
         """That of a folder whose pins it learns, for later rounds to default to."""
         self.serve: Sequence[str] = ()
         """The runtimes in which the next round's pins must hold too."""
+        self.on_disk = False
+        """Whether ``name`` is where its files are. One that ``fit`` trains has none yet."""
         self._runtimes: dict[str, Served] = {}
 
     @classmethod
     def open(
-        cls, name: str, args: Namespace, ledger: Ledger | None = None, file: str | None = None
+        cls,
+        name: str,
+        args: Namespace,
+        ledger: Ledger | None = None,
+        file: str | None = None,
+        history: str | None = None,
     ) -> "Model":
-        """``ledger`` takes the place of the model's own.
+        """``ledger`` takes the place of the model's own, which is in ``history`` if that is given.
 
         It decides between two tasks that take the model, or else the command's main ``file`` does.
         """
-        if ledger is None and has_ledger(name):
-            ledger = read_ledger(name)
+        ledger = ledger or own_ledger(name, history, needed=False)
         with explained(f"--device {args.device} is not available"):
             torch.zeros(1, device=args.device).cpu()
         checkpoint = Checkpoint(name)
         kind = _kind(checkpoint, partial(_is_meant, ledger, file, Reading.of(vars(args))))
         model = cls(name, kind, task_type(kind).load(checkpoint), args)
+        model.on_disk = True
         model.task.module.to(args.device).eval()
         if ledger is not None:
             model.read_as(ledger)
@@ -92,22 +100,36 @@ class Model:
             options["serve"] = list(self.serve)
         return self.ledger.after(step, [*learn, *keep], gone, options)
 
-    def table(self, name: str, *, labelled: bool = False, main: bool = True) -> Table:
+    def table(
+        self, name: str, *, labelled: bool = False, main: bool = True, answers: bool = True
+    ) -> Table:
         """A command's ``main`` file must have the columns that flags name, so that a slip in a
-        flag is noticed. Other files may use the usual names instead.
+        flag is noticed. Other files may use the usual names instead. Without ``answers``, the
+        command wants the input of every row, whatever the file says of its answer.
         """
+        task = self.task
+        table = task.own_table(name, labelled) or self._read(name, labelled=labelled, main=main)
+        table = unguarded(table.ignoring(self.flags.ignore or ()))
+        if labelled:
+            table.position(task.label_names)
+        required, optional = task.columns()
+        inputs = {at for at in map(table.find, [*required, *optional]) if at is not None}
+        used = inputs | {at for at in [table.find(task.label_names)] if at is not None}
+        if task.input_names:  # A table model has been told which columns are its inputs.
+            require_whole_input(table, inputs, used)
+        if answers and table.find(task.label_names) is not None:
+            table, notes = to_be_learnt(table, used, written=task.generates)
+            note(*notes)
+        return task.arranged(table, answers=answers)
+
+    def _read(self, name: str, *, labelled: bool, main: bool) -> Table:
         task, flags = self.task, self.flags
-        if table := task.own_table(name, labelled):
-            if labelled:
-                table.position(task.label_names)
-            return unguarded(table)
         required, optional = task.columns()
         (required if labelled else optional).append(task.label_names)
         if main:
             named = {flags.text_column, flags.pair_column, flags.image_column, flags.label_column}
             required = [names[:1] if names[0] in named else names for names in required]
-        wanted = Wanted(required, optional, advice=task.advice)
-        return unguarded(read_table(name, wanted, task.reading))
+        return read_table(name, Wanted(required, optional, advice=task.advice), task.reading)
 
     def rows(self, table: Table, *, aloud: bool = False) -> list[tuple[Sample, Answer | None]]:
         """``aloud``, it tells the user what it took the file for."""
@@ -148,8 +170,8 @@ def _kind(checkpoint: Checkpoint, is_meant: Callable[[str, Sequence[Names]], boo
 def _is_meant(
     ledger: Ledger | None, file: str | None, reading: Reading, kind: str, columns: Sequence[Names]
 ) -> bool:
-    if ledger or file is None or has_ledger(file):
-        return bool(ledger or file) and (ledger or read_ledger(str(file))).kind == kind
+    if ledger or file is None or has_pins(file):
+        return bool(ledger or file) and (ledger or read_history(str(file))).kind == kind
     with suppress(ValueError):  # The other task will say what is wrong with it.
         table = read_table(file, Wanted([], columns), reading)
         return all(table.find(names) is not None for names in columns)

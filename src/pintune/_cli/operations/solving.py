@@ -73,6 +73,7 @@ def solve(model: Model, given: Given, reference: object = None) -> Solution:
         reach=args.reach,
         max_flips=args.max_flips,
         max_drop=args.max_drop,
+        max_perplexity_rise=math.inf,  # `measuring` judges it, with the earlier rounds'.
         reference=reference,
         epochs=args.epochs,
         learning_rate=args.learning_rate,
@@ -118,15 +119,17 @@ def _attempt(model: Model, given: Given, options: Options) -> Solution:
     except TuningError as error:
         if (failed := error.result) and failed.reason is Reason.OVER_BUDGET:
             budget = options.max_flips, options.max_drop
-            place, over = next(own for own in failed._holdouts.items() if own[1].excess(*budget))
+            place, over = next(own for own in failed._holdouts.items() if own[1].objection(*budget))
             worse = _pins_at(over.negative, parts["holdout"])
             raise failures.over_budget(
                 over, place, worse, held, options, probabilistic=task.probabilistic
             ) from error
         if failed is None or not failed.conflicts:
-            raise
+            raise TuningError(failures.with_flags(error), failed) from error
         at_fault = _pins_at(failed.conflicts, [*parts["learn"], *parts["keep"]])
         raise failures.no_solution(failed, at_fault, given.learn, held, options) from error
+    except ValueError as error:
+        raise ValueError(failures.with_flags(error)) from error
     return _solution(result, parts)
 
 

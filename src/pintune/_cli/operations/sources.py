@@ -10,15 +10,15 @@ from pintune._cli.formats.pins import Pin
 from pintune._cli.operations.checking import Checked
 from pintune._cli.operations.model import Model
 from pintune._cli.operations.running import predictions
-from pintune._cli.store.folder import has_ledger, read_ledger
+from pintune._cli.store.history import has_pins, read_history
 
 
 def read_fixes(
     model: Model, names: Sequence[str], declared: Sequence[str]
 ) -> tuple[list[Pin], list[str]]:
     """The pins of files and folders, and the labels that the model has gained for them."""
-    pins = [pin for name in names if has_ledger(name) for pin in _taken_over(model, name)]
-    files, cells = [name for name in names if not has_ledger(name)], []
+    pins = [pin for name in names if has_pins(name) for pin in _taken_over(model, name)]
+    files, cells = [name for name in names if not has_pins(name)], []
     tables = [model.table(name, labelled=True, main=name == files[0]) for name in files]
     for table in tables:
         position = table.position(model.task.label_names)
@@ -36,7 +36,7 @@ def read_judging(model: Model, names: Sequence[str], *, main: bool = False) -> l
 
 
 def _taken_over(model: Model, name: str) -> Sequence[Pin]:
-    ledger = read_ledger(name)
+    ledger = read_history(name)
     model.read_as(ledger)
     model.serve = served(model.args, [*model.serve, *ledger.serve])
     if model.args.confidence is None:
@@ -50,8 +50,8 @@ def _taken_over(model: Model, name: str) -> Sequence[Pin]:
 
 def read_keep(model: Model, name: str) -> list[Pin]:
     """A row without an answer pins today's, unless the ledger has that input already."""
-    if has_ledger(name):
-        ledger = read_ledger(name)
+    if has_pins(name):
+        ledger = read_history(name)
         model.require_kind(ledger)
         model.task.read_with(model.task.reading.answering_as(ledger.options))
         return _as_confident(model, name, _adopted(model, ledger.pins))

@@ -42,7 +42,6 @@ class Findings:
     unsure_count: int = 0
     skipped: Sequence[Pin] = ()
     replaced: Sequence[Pin] = ()
-    released: Sequence[Pin] = ()
     wrong: int = 0
     """How many of the fixes did not hold at first."""
     steps: Sequence[Iteration] = ()
@@ -57,6 +56,8 @@ class Findings:
     survival: Survival | None = None
     spreads: Mapping[str, Spread] = field(default_factory=dict)
     """For ``fixes``, ``pins`` and ``holdout``, where there are any."""
+    calls: Sequence[str] = ()
+    """Those that the pins were checked for."""
     promises: str = ""
     """A clause on the pins that have a confidence."""
     served_holdout: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

@@ -22,7 +22,7 @@ def lines(step: Round, found: Findings) -> Iterator[str]:
         yield warning(found.warning)
     learned = counted(step.learned, "fix")
     yield f"Learned {learned}. {holding(step.pins)} on the saved files{found.promises}."
-    yield " ".join(figures.places(["torch", *step.serve]))
+    yield from figures.places(["torch", *step.serve], found.calls)
     if found.skipped:
         yield f"Skipped {counted(step.skipped, 'row')} of --keep that the model already got wrong."
     if found.replaced:
@@ -77,6 +77,7 @@ def record(step: Round, found: Findings) -> dict[str, Any]:
         "skipped_rows": [pin_record(pin) for pin in found.skipped],
         "confidence": step.confidence,
         "runtimes": ["torch", *step.serve],
+        "calls": found.calls,
         "served_holdout": found.served_holdout or None,
         "median_confidence": medians or None,
         "variations": figures.survival_record(found.survival),

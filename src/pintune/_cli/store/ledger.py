@@ -1,6 +1,6 @@
 """What a folder remembers: its pins, and the rounds that led to them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
@@ -100,6 +100,22 @@ class Ledger:
             earlier_options=None if options == self.options else self.options,
         )
         return Ledger(self.kind, options, list(pins.values()), [*self.rounds, step])
+
+    @property
+    def every_pin(self) -> list[Pin]:
+        """With those that are kept only for ``undo``."""
+        return [*self.pins, *(pin for step in self.rounds for pin in (*step.removed, *step.raised))]
+
+    def forgetting(self, inputs: Collection[object]) -> "Ledger":
+        """As if the inputs with these keys had never been pinned."""
+
+        def others(pins: Sequence[Pin]) -> list[Pin]:
+            return [pin for pin in pins if pin.sample.key not in inputs]
+
+        rounds = [
+            replace(r, removed=others(r.removed), raised=others(r.raised)) for r in self.rounds
+        ]
+        return replace(self, pins=others(self.pins), rounds=rounds)
 
     def before(self) -> "Ledger":
         """The ledger without its last round."""

@@ -13,7 +13,7 @@ from pintune._cli.formats.pins import Answer, Marked, Pin, Prediction, Sample
 from pintune._cli.formats.table import Names, Reading, Table, preferring
 from pintune._cli.huggingface.checkpoint import Checkpoint
 from pintune._errors import RowError
-from pintune._pins.base import PinSet
+from pintune._pins.base import FORWARD, PinSet
 from pintune._runtimes.names import NAMED
 
 SHOWN = 600  # Characters of a text in the report.
@@ -57,6 +57,8 @@ class Task(ABC):
     """How many samples to encode at once where they need not all be in memory."""
     most_varied: ClassVar[int] = 0
     """How many fixes of a round get ``variations``."""
+    generates: ClassVar[bool] = False
+    """Its answers are free texts."""
     writes_text: ClassVar[bool] = False
     """It has a perplexity, and ``--reach`` though it chooses no label."""
     runtimes: ClassVar[Sequence[str]] = tuple(NAMED)
@@ -177,6 +179,10 @@ class Task(ABC):
         """What can be seen of ``answer`` in a server's predictions."""
         return answer
 
+    def call(self, pins: Sequence[Pin]) -> str:
+        """How a user runs the model, where these pins only know of its forward pass."""
+        return FORWARD
+
     def cautions(self, pins: Sequence[Pin]) -> list[str]:
         """Usual ways of serving the model under which these may not hold."""
         return []
@@ -198,6 +204,10 @@ class Task(ABC):
         """The rows of ``name``, if it is in a format that only this task reads."""
         return None
 
+    def arranged(self, table: Table, *, answers: bool) -> Table:
+        """``table`` in the layout that ``samples`` reads, and ``answers`` if those are wanted."""
+        return table
+
     def shapes(self, samples: Sequence[Sample]) -> Sequence[object]:
         """A key for each. Only samples with equal keys may be encoded together, and so padded."""
         return [frozenset(sample.inputs) for sample in samples]
@@ -211,7 +221,7 @@ class Task(ABC):
         return self.reading.remembered()
 
     def review(self, learn: Sequence[Pin]) -> list[str]:
-        """What the user should know about their fixes."""
+        """What the user should know about their fixes. Raises if they mustn't be taught."""
         return []
 
     def reference(self, file: str) -> Any:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from pintune._cli.formats.cells import Cell, folded, listed, quoted
+from pintune._cli.formats.layouts import choices
 from pintune._cli.formats.pins import Answer, Pin, Prediction, Sample
 from pintune._cli.formats.table import Table
 from pintune._cli.heads.base import Head
 from pintune._cli.heads.classes import Classes, Tags
+from pintune._cli.heads.file_classes import by_name
 from pintune._cli.heads.label_names import Label, LabelNames
 from pintune._cli.heads.regression import Value
 from pintune._cli.tasks.base import Task
@@ -29,6 +31,17 @@ class Classifier(Task):
     @abstractmethod
     def resize(self, names: Sequence[str]) -> None:
         """Give the module these classes: some more at the end, or some fewer."""
+
+    def arranged(self, table: Table, *, answers: bool) -> Table:
+        if not (answers and self.head.names) or (at := table.find(self.label_names)) is None:
+            return table
+
+        def plain(cell: Cell) -> Cell:
+            several = None if self.head.labels.matches(cell) else choices(cell)
+            return cell if several is None else self.head.cell(several)
+
+        table = table.changed(at, plain)
+        return table if self.reading.verbatim else by_name(table, at, self.head.labels)
 
     def answers(self, table: Table, position: int) -> Sequence[Answer | None]:
         return self.head.answers(table, position, self.reading)

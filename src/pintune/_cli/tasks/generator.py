@@ -32,6 +32,7 @@ class Completion(Answer):
 class Generator(Pretrained):
     answer_types = (Completion,)
     label_column = "completion"
+    generates = True
     advice = "Name the columns with --text-column and --label-column."
     why_no_training = "--train is not for language models; use pintune.protect for those"
     runtimes = ("int8", "int4", "bf16")

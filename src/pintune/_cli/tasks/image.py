@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from transformers.models.auto import modeling_auto as models
 
+from pintune._cli.formats.cells import printable
 from pintune._cli.formats.foreign import explained
 from pintune._cli.formats.paths import USUAL_COLUMNS, named_file
-from pintune._cli.formats.pictures import content_name, list_pictures, load_picture
-from pintune._cli.formats.pins import Sample
+from pintune._cli.formats.pictures import content_name, list_pictures, load_picture, lost
+from pintune._cli.formats.pins import Pin, Sample
 from pintune._cli.formats.table import Names, Table, preferring
 from pintune._cli.huggingface.checkpoint import Checkpoint
 from pintune._cli.tasks.pretrained import PretrainedClassifier
@@ -23,6 +24,8 @@ from pintune._pins.base import PinSet
 
 _USUAL_COLUMNS = ("image", *USUAL_COLUMNS, "image_path", "file_path")
 MOST_IN_MEMORY = 1024  # Pictures of one set. More are decoded whenever they are needed.
+# In logits. Resizing with torch in place of Pillow moved margins by up to 0.09 on ResNet-50.
+RESIZING = 0.1
 
 
 class Picture(Sample):
@@ -71,8 +74,7 @@ class ImageTask(PretrainedClassifier):
 
     @staticmethod
     def load_processor(checkpoint: Checkpoint) -> Any:
-        source = checkpoint.holder_of("preprocessor_config.json")
-        return transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+        return checkpoint.load(transformers.AutoImageProcessor, "preprocessor_config.json")
 
     def columns(self) -> tuple[list[Names], list[Names]]:
         return [preferring(self.reading.image_column, *_USUAL_COLUMNS)], []
@@ -92,8 +94,16 @@ class ImageTask(PretrainedClassifier):
         for number, cells in table.rows:
             name, path = named_file(table, (number, cells), position, "image")
             row, where = number if table.numbered else None, table.where(number)
+            if self.reading.lossy_images is False and (cause := lost(path, where)):
+                raise ValueError(
+                    f"{where}: {printable(name)} {cause}. Convert it to 8-bit RGB as you do when "
+                    "you serve the model or, if you serve it as it is, pass --lossy-images"
+                )
             samples.append(Picture({"image": content_name(path, where)}, source, row, name, path))
         return samples
+
+    def call(self, pins: Sequence[Pin]) -> str:
+        return 'pipeline("image-classification"), with each image alone'
 
     def variations(self, sample: Sample) -> tuple[list[Sample], list[Sample]]:
         from pintune._cli.variations.images import effects
@@ -103,9 +113,11 @@ class ImageTask(PretrainedClassifier):
         return varied[: len(seen)], varied[len(seen) :]
 
     def pin_set(self, samples: Sequence[Sample], answers: Sequence[Any], recorded: bool) -> PinSet:
-        if len(samples) <= MOST_IN_MEMORY:
-            return super().pin_set(samples, answers, recorded)
-        return self.head.pin_set(_Decoded(self.encode, samples), answers, recorded)
+        few = len(samples) <= MOST_IN_MEMORY
+        x = self.encode(samples) if few else _Decoded(self.encode, samples)
+        pins = self.head.pin_set(x, answers, recorded)
+        pins._leeway = RESIZING
+        return pins
 
     def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         pixels, grey = None, getattr(self.module.config, "num_channels", 3) == 1

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,24 +10,27 @@ import torch
 from transformers.models.auto import modeling_auto as models
 
 from pintune._cli.formats import conversations
-from pintune._cli.formats.cells import as_cell, counted, is_blank, listed, loose, text_of
-from pintune._cli.formats.conversations import MESSAGES, TOOLS
+from pintune._cli.formats.cells import as_cell, is_blank, loose, quoted, text_of
+from pintune._cli.formats.conversations import COLUMNS, MESSAGES, ROLES, SYSTEM, TOOLS
 from pintune._cli.formats.foreign import explained
 from pintune._cli.formats.pins import Answer, Pin, Prediction, Sample
-from pintune._cli.formats.table import Names, Row, Table, preferring
+from pintune._cli.formats.table import Names, Reading, Row, Table, preferring
 from pintune._cli.huggingface.checkpoint import Checkpoint
 from pintune._cli.tasks.base import located
 from pintune._cli.tasks.generator import Completion, Generator
 from pintune._errors import RowError
 from pintune._language import decoding, settings
 from pintune._language.completions import Completions
-from pintune._language.prompts import Encoded, Prompt, Tools
+from pintune._language.prompts import Encoded, Prompt, Tools, glued, with_fixed_date
 
 # A sample's one input is named for how it reaches the model: as it is, or by the chat template.
 PLAIN, CHAT = "prompt", "message"
 RECORDED_TOKENS, RECORDED_REPLY = 8, 64
 MOST_REFERENCE_CHARACTERS = 2_000_000
-_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")  # A conversation, in any column.
+_TURNS = re.compile(
+    r"""\s*\[\s*\{\s*["'](role|content|from|value)["']"""
+)  # A conversation, in any column.
+EARLIER_TEMPLATE = "earlier_template"
 _UNPARSED = '"arguments": "'
 
 
@@ -53,10 +56,8 @@ class LanguageTask(Generator):
     writes_text = True
     input_names = ({PLAIN}, {CHAT}, {MESSAGES}, {MESSAGES, TOOLS})
     caveats = (
-        "Only greedy decoding of the pinned prompts is checked. Sampling, beam search and any "
-        "other wording may give other answers.",
-        "An edit follows its subject into other prompts, also those that ask something else. Pin "
-        "what else must stay true of it, or lower --reach.",
+        "Only the pinned prompts are checked. Another wording, beam search or other sampling "
+        "settings may give other answers.",
     )
 
     @classmethod
@@ -64,13 +65,33 @@ class LanguageTask(Generator):
         own = models.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         return checkpoint.is_for("CAUSAL_LM", own, "ForCausalLM", "LMHeadModel")
 
+    def __init__(self, module: Any, processor: Any) -> None:
+        super().__init__(module, processor)
+        self._own_template = processor.chat_template
+
+    def read_with(self, reading: Reading) -> None:
+        super().read_with(reading)
+        if reading.freeze_date and isinstance(own := self._own_template, dict):
+            self.processor.chat_template = {name: with_fixed_date(own[name]) for name in own}
+        elif reading.freeze_date and own:
+            self.processor.chat_template = with_fixed_date(own)
+
+    def remembered(self, learn: Sequence[Pin]) -> dict[str, Any]:
+        frozen = self.processor.chat_template != self._own_template
+        return super().remembered(learn) | (
+            {EARLIER_TEMPLATE: self._own_template} if frozen else {}
+        )
+
+    def take_back(self, options: Mapping[str, Any]) -> None:
+        self.processor.chat_template = options.get(EARLIER_TEMPLATE, self._own_template)
+
     @property
     def label_names(self) -> Names:
-        return (*super().label_names, MESSAGES)
+        return (*super().label_names, *COLUMNS)
 
     def columns(self) -> tuple[list[Names], list[Names]]:
-        prompt = preferring(self.reading.text_column, MESSAGES, PLAIN, CHAT)
-        return [prompt], [("subject",), (TOOLS,)]
+        prompt = preferring(self.reading.text_column, *COLUMNS, PLAIN, CHAT)
+        return [prompt], [("subject",), (TOOLS,), SYSTEM]
 
     def samples(self, table: Table) -> list[Sample]:
         return [self._sample(table, row)[0] for row in table.rows]
@@ -86,7 +107,13 @@ class LanguageTask(Generator):
                     reply = conversations.reply(cell, table.where(row[0]), table.columns[position])
                 else:
                     text = table.text(row, position, blank=True)
-            end = bool(self.reading.end) or MESSAGES in sample.inputs
+            end = bool(self.reading.end) or self._is_conversation(table, row)
+            joined = PLAIN in sample.inputs and glued(sample.texts[0], text)
+            if joined and not self.reading.verbatim:
+                raise ValueError(
+                    f"{table.where(row[0])}: the completion would run into its prompt, as "
+                    f"{quoted(joined)}. Start it with a space, or pass --verbatim"
+                )
             if reply:
                 with located([sample]), RowError.at(0):
                     text, end = self._encoded(sample).reply(self.processor, reply)
@@ -138,20 +165,11 @@ class LanguageTask(Generator):
         return [caution for own in chats.values() if (caution := self._encoded(own).caution)]
 
     def review(self, learn: Sequence[Pin]) -> list[str]:
-        """A spreadsheet makes it easy to lose the space at the start of a completion."""
-        glued = {}
         for pin in learn:
-            prompt, completion = pin.sample.texts[0], str(pin.answer)
-            joint = prompt[-1] + completion[:1]
-            if PLAIN in pin.sample.inputs and joint.isascii() and joint.isalnum():
-                glued[pin.sample.where] = prompt.split()[-1] + completion
-        if not glued:
-            return []
-        return [
-            f"completions are verbatim, and {counted(len(glued), 'row')} will be taught without a "
-            f"space, as in {next(iter(glued.values()))!r}: {listed(list(glued), 3)}. "
-            "Start a completion with a space if it begins a new word"
-        ]
+            with located([pin.sample]), RowError.at(0):
+                if flaw := self._encoded(pin.sample).flaw:
+                    raise ValueError(flaw)
+        return []
 
     def reference(self, file: str) -> list[str]:
         with (
@@ -181,20 +199,44 @@ class LanguageTask(Generator):
     def _sample(self, table: Table, row: Row) -> tuple[Sample, dict[str, Any] | None]:
         """With the answer, if that is the last turn of a conversation."""
         position, where = table.position(self.columns()[0][0]), table.where(row[0])
-        chat = loose(table.columns[position]) == MESSAGES or _TURNS.match(text_of(row[1][position]))
-        text, source = table.text(row, position, nested=bool(chat)), Path(table.name).name
-        column = table.find((TOOLS,))
-        if not chat:
+        chat = self._is_conversation(table, row)
+        text, source = table.text(row, position, nested=chat), Path(table.name).name
+        column, at = table.find((TOOLS,)), table.find(SYSTEM)
+        system = "" if at is None else table.text(row, at, blank=True)
+        if not (is_blank(system) or chat or self.reading.chat):
+            raise ValueError(
+                f"{where}: a system prompt needs the model's chat template. Pass --chat, or put it "
+                "into the prompt as you serve it"
+            )
+        if not chat and is_blank(system):
             if self.reading.chat and column is not None and "{" in text_of(row[1][column]):
                 raise ValueError(f"{where}: tools need a conversation, in a column {MESSAGES}")
             return Prompted({CHAT if self.reading.chat else PLAIN: text}, source, row[0]), None
-        turns, reply = conversations.conversation(text, where)
+        asked: Any = [{"role": "user", "content": text}], None
+        turns, reply = conversations.conversation(text, where) if chat else asked
+        self._require_roles(turns, where)
+        turns = turns if is_blank(system) else conversations.with_system(turns, system, where)
         inputs, old = {MESSAGES: as_cell(turns)}, table.find(("functions",))
         if old is not None and "{" in text_of(row[1][old]):
             raise ValueError(f"{where}: chat templates don't read functions; give them as {TOOLS}")
         if column is not None and (tools := conversations.tools(row[1][column], where)):
             inputs[TOOLS] = as_cell(tools)
         return Prompted(inputs, source, row[0]), reply
+
+    def _is_conversation(self, table: Table, row: Row) -> bool:
+        position = table.position(self.columns()[0][0])
+        named = loose(table.columns[position]) in COLUMNS
+        return named or bool(_TURNS.match(text_of(row[1][position])))
+
+    def _require_roles(self, turns: Sequence[Any], where: str) -> None:
+        """Most templates write any role as it is, which would pin a prompt that nobody sends."""
+        template = str(self.processor.chat_template)
+        for role in () if self.reading.verbatim else (turn["role"] for turn in turns):
+            if role not in ROLES and not re.search(rf"""["']{re.escape(role)}\\?["']""", template):
+                raise ValueError(
+                    f"{where}: the role {quoted(role)} is none of {', '.join(ROLES)}, and the "
+                    "chat template doesn't name it. Rename it or, if you send it, pass --verbatim"
+                )
 
     def _encoded(self, sample: Sample) -> Encoded:
         prompt, tools = _prompt(sample)

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pintune._cli.formats.cells import listed
+from pintune._cli.formats.table import Names
 from pintune._cli.heads.base import Head
 from pintune._cli.heads.classes import Classes, MultiLabel
 from pintune._cli.heads.regression import Regression
 from pintune._cli.huggingface import adapters, resizing
-from pintune._cli.huggingface.checkpoint import Checkpoint
+from pintune._cli.huggingface.checkpoint import Checkpoint, optional_file
 from pintune._cli.huggingface.tokenizers import load_tokenizer, restorer
 from pintune._cli.tasks.base import Task
 from pintune._cli.tasks.classifier import Classifier
@@ -20,6 +21,9 @@ class Pretrained(Task):
     """The ``Auto`` class that loads it."""
     noun: ClassVar[str] = "classifier"
 
+    _has_config = False
+    """Few adapters have one, and PEFT saves none."""
+
     def __init__(self, module: Any, processor: Any) -> None:
         self.module, self.processor = module, processor
         self._restore_processor = restorer(processor)
@@ -28,7 +32,9 @@ class Pretrained(Task):
     def load(cls, checkpoint: Checkpoint) -> Task:
         with checkpoint.loading():
             module = _load_model(checkpoint, cls.auto, cls.noun).eval()
-            return cls(module, cls.load_processor(checkpoint))
+            task = cls(module, cls.load_processor(checkpoint))
+            task._has_config = bool(optional_file(checkpoint.name, "config.json"))
+            return task
 
     @staticmethod
     def load_processor(checkpoint: Checkpoint) -> Any:
@@ -36,6 +42,9 @@ class Pretrained(Task):
 
     def save(self, folder: Path) -> None:
         self.module.save_pretrained(str(folder))
+        (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty form of a model card.
+        if self._has_config and not (folder / "config.json").exists():
+            self.module.config.save_pretrained(str(folder))
         self._restore_processor()
         self.processor.save_pretrained(str(folder))
 
@@ -53,6 +62,10 @@ class PretrainedClassifier(Labelling, Classifier):
     def __init__(self, module: Any, processor: Any) -> None:
         Pretrained.__init__(self, module, processor)
         Classifier.__init__(self, _head(module.config))
+
+    @property
+    def label_names(self) -> Names:
+        return (*super().label_names, "accept")  # Where Prodigy puts a choice.
 
     def resize(self, names: Sequence[str]) -> None:
         resizing.relabel(self.module, self.auto, names)

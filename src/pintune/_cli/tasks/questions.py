@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from transformers.models.auto import modeling_auto as models
 
 from pintune._cli.console import note
-from pintune._cli.formats.cells import Cell, counted, is_blank, loose, quoted, text_of
+from pintune._cli.formats.cells import Cell, counted, folded, is_blank, loose, quoted, text_of
 from pintune._cli.formats.pins import Answer, Marked, Pin, Prediction, Sample
 from pintune._cli.formats.records import structured
 from pintune._cli.formats.squad import read_squad
@@ -22,20 +24,34 @@ from pintune._pins.passages import Passage, passages
 from pintune._pins.spans import Spans, best_answers
 
 QUESTION, CONTEXT, START = "question", "context", "answer_start"
-NO_ANSWER = "(no answer)"
+NO_ANSWER, IMPOSSIBLE = "(no answer)", "is_impossible"
 
 
 @dataclass(frozen=True)
 class Span(Answer):
     answer: str | None
     answer_start: int | None = field(default=None, compare=False)
+    others: tuple[str, ...] = ()
+    """Answers that are right too."""
+    argmax: bool = field(default=False, compare=False)
+    """Whether it has the likeliest start of all tokens, and the likeliest end."""
+    exact = False
+
+    def is_met_by(self, prediction: Prediction) -> bool:
+        said = cast(Span, prediction.answer)
+        return said.answer in (self.answer, *self.others) and said.argmax >= self.argmax
+
+    def contradicts(self, other: Answer) -> bool:
+        own = cast(Span, other)
+        return {self.answer, *self.others}.isdisjoint({own.answer, *own.others})
 
     def __str__(self) -> str:
         return self.answer or NO_ANSWER
 
 
 def _f1(pins: Sequence[Pin], said: Sequence[Prediction]) -> float:
-    return answer_f1(*([cast(Span, r.answer).answer or "" for r in rows] for rows in (pins, said)))
+    wanted, given = ([cast(Span, own.answer) for own in rows] for rows in (pins, said))
+    return answer_f1([(s.answer or "", *s.others) for s in wanted], [s.answer or "" for s in given])
 
 
 class QuestionTask(Pretrained):
@@ -66,7 +82,7 @@ class QuestionTask(Pretrained):
 
     def columns(self) -> tuple[list[Names], list[Names]]:
         question = preferring(self.reading.text_column, QUESTION)
-        return [question, preferring(self.reading.pair_column, CONTEXT)], [(START,)]
+        return [question, preferring(self.reading.pair_column, CONTEXT)], [(START,), (IMPOSSIBLE,)]
 
     def own_table(self, name: str, labelled: bool) -> Table | None:
         usable = Path(name).suffix.lower() == ".json" and Path(name).is_file()
@@ -81,22 +97,19 @@ class QuestionTask(Pretrained):
         ]
 
     def answers(self, table: Table, position: int) -> list[Span | None]:
-        """One that starts or ends inside a token is widened to it."""
-        samples, column, widened = self.samples(table), table.find((START,)), []
-        nested, found = loose(table.columns[position]) == "answers", []
+        samples, column = self.samples(table), table.find((START,))
+        nested, impossible = loose(table.columns[position]) == "answers", table.find((IMPOSSIBLE,))
+        found: list[Span | None] = []
         for sample, (number, cells) in zip(samples, table.rows, strict=True):
             where, start = table.where(number), None if column is None else cells[column]
-            if nested and text_of(cells[position]).startswith(("[", "{")):
-                given: Span | None = _first_of(structured(cells[position], where, "answers"), where)
+            if impossible is not None and folded(cells[impossible]) in ("true", "1"):
+                found.append(Span(None))
+            elif nested and text_of(cells[position]).startswith(("[", "{")):
+                found.append(_any_of(structured(cells[position], where, "answers"), where))
             else:
-                given = _plain(cells[position], start, where, typed=table.separator is None)
-            found.append(given and self._aligned(sample, given, where))
-            widened += [f"{quoted(str(given))} to {quoted(str(found[-1]))}"] * (found[-1] != given)
-        if widened:
-            note(
-                f"{table.name}: widened {counted(len(widened), 'answer')} to whole tokens of the "
-                f"model, as from {widened[0]}"
-            )
+                found.append(_plain(cells[position], start, where, typed=table.separator is None))
+            if given := found[-1]:
+                self._aligned(sample, given, where)
         if Span(None) in found and not self.reading.unanswerable:
             note(f"{table.name} has questions without an answer, so that competes in every row")
             self.reading = replace(self.reading, unanswerable=True)
@@ -106,19 +119,54 @@ class QuestionTask(Pretrained):
         texts = (text_of(cells[position]).strip() for _, cells in table.rows)
         return [Prediction(Span(None if t == NO_ANSWER else t), t) if t else None for t in texts]
 
+    def outwardly(self, answer: Answer) -> Answer:
+        return replace(cast(Span, answer), argmax=False)
+
+    def respelt(self, pins: Sequence[Pin]) -> Sequence[Pin]:
+        """An answer that starts or ends inside a token is widened to it."""
+        found = [self._aligned(p.sample, cast(Span, p.answer), p.sample.where) for p in pins]
+        if widened := sum(not _is_among(a, p) for a, p in zip(found, pins, strict=True)):
+            note(f"widened {counted(widened, 'answer')} to whole tokens of the model")
+        return [replace(pin, answer=own) for pin, own in zip(pins, found, strict=True)]
+
+    def in_full(self, pins: Sequence[Pin], *, taught: bool) -> Sequence[Pin]:
+        """A fix must hold by argmax too, and so must a kept row that does today."""
+        if not taught:
+            said = (own for pin in pins for own in self.predict([pin.sample]))
+            return [
+                _by_argmax(p, cast(Span, s.answer).argmax) for p, s in zip(pins, said, strict=True)
+            ]
+        for pin in () if self.reading.widen else pins:
+            own = self._aligned(pin.sample, cast(Span, pin.answer), pin.sample.where)
+            if not _is_among(own, pin):
+                raise ValueError(
+                    f"{pin.sample.where}: the model answers in whole tokens, so it can't say "
+                    f"{quoted(str(pin.answer))}. To teach it {quoted(str(own))}, pass --widen"
+                )
+        return [_by_argmax(pin, True) for pin in self.respelt(pins)]
+
     def pin_set(self, samples: Sequence[Sample], answers: Sequence[Span], recorded: bool) -> Spans:
-        given = [own.answer for own in answers], [own.answer_start for own in answers]
+        right = [[own.answer, *own.others] if own.answer else None for own in answers]
         with located(samples):
-            options: dict[str, Any] = {"unanswerable": bool(self.reading.unanswerable)}
-            pins = Spans(self.processor, *self._texts(samples), *given, **options)
+            given = *self._texts(samples), right, [own.answer_start for own in answers]
+            pins = Spans(self.processor, *given, unanswerable=bool(self.reading.unanswerable))
         pins.recorded = recorded
-        return pins
+        return pins._with_argmax(torch.tensor([own.argmax for own in answers]))
 
     def predict(self, samples: Sequence[Sample]) -> list[Prediction]:
         with located(samples):
             texts, optional = self._texts(samples), bool(self.reading.unanswerable)
             found = best_answers(self.answering, self.processor, *texts, optional)
-        return [Prediction(Span(text, start), text or NO_ANSWER, p) for text, start, p in found]
+        spans = [Span(own.text, own.start, argmax=own.by_argmax) for own in found]
+        return [Prediction(s, str(s), own.probability) for s, own in zip(spans, found, strict=True)]
+
+    def attempt(self, pins: Sequence[Pin]) -> list[Prediction]:
+        return [
+            replace(said, text=f"{said.text}, but not by argmax")
+            if self.outwardly(pin.answer).is_met_by(said) > pin.answer.is_met_by(said)
+            else said
+            for pin, said in zip(pins, super().attempt(pins), strict=True)
+        ]
 
     def marked(self, sample: Sample, answer: Answer) -> Sequence[Marked]:
         (question, context), span = super().marked(sample, answer), cast(Span, answer)
@@ -141,8 +189,11 @@ class QuestionTask(Pretrained):
         except ValueError as error:
             cut = len(passage.context) < len(str(sample.inputs[CONTEXT]))
             raise ValueError(f"{where}: {error}{', as truncated' if cut else ''}") from None
+        others = tuple(text for text in given.others if _can_say(passage, text))
         if not spans or any(passage.text(span) == given.answer for span in spans):
-            return given
+            return replace(given, others=others)
+        if others:
+            return Span(others[0], None, others[1:])
         text = passage.text(spans[-1])
         return Span(text, passage.context.index(text, passage.offsets[spans[-1][0]][0]))
 
@@ -154,7 +205,8 @@ class QuestionTask(Pretrained):
         questions, contexts = ([str(s.inputs[key]) for s in samples] for key in (QUESTION, CONTEXT))
         most = token_limit(self.module, self.processor)
         for row, ids in enumerate(self.processor(questions, contexts, verbose=False)["input_ids"]):
-            if (excess := len(ids) - most) > 0:
+            excess = len(ids) - most
+            while excess > 0:
                 offsets = [*self._passage([questions[row]], [contexts[row]]).offsets.values()]
                 if not self.reading.truncate or excess >= len(offsets):
                     raise ValueError(
@@ -162,8 +214,23 @@ class QuestionTask(Pretrained):
                         f"model, which takes {most:,} tokens. Shorten the context, or pass "
                         "--truncate if the model is served with truncation"
                     )
-                contexts[row] = contexts[row][: offsets[-excess - 1][1]]
+                # The tokens of one character all have its place, so it may have to go too.
+                contexts[row] = contexts[row][: min(offsets[-excess - 1][1], offsets[-excess][0])]
+                again = self.processor(questions[row], contexts[row], verbose=False)
+                excess = len(again["input_ids"]) - most
         return questions, contexts
+
+
+def _is_among(own: Span, pin: Pin) -> bool:
+    return not own.contradicts(pin.answer)
+
+
+def _by_argmax(pin: Pin, argmax: bool) -> Pin:
+    return replace(pin, answer=replace(cast(Span, pin.answer), argmax=argmax))
+
+
+def _can_say(passage: Passage, text: str) -> bool:
+    return text in passage.context and text in map(passage.text, passage.spans(text))
 
 
 def _plain(cell: Cell, start: Cell, where: str, *, typed: bool) -> Span | None:
@@ -181,15 +248,18 @@ def _plain(cell: Cell, start: Cell, where: str, *, typed: bool) -> Span | None:
     return Span(text.strip(), int(float(place)) + spaces if place else None)
 
 
-def _first_of(answers: Any, where: str) -> Span | None:
+def _any_of(answers: Any, where: str) -> Span | None:
     """From SQuAD's list of objects, or from an object of lists."""
     try:
         if isinstance(answers, dict):
-            listed = {key: v if isinstance(v, list) else [v] for key, v in answers.items()}
-            first = {key: own[0] for key, own in listed.items() if own}
-        else:
-            first = answers[0] if answers else {}
-        first = {"text": first} if isinstance(first, str) else first
-        return _plain(first["text"] if first else "", first.get(START), where, typed=True)
+            lists = {key: v if isinstance(v, list) else [v] for key, v in answers.items()}
+            rows = zip_longest(*lists.values())
+            answers = [dict(zip(lists, row, strict=True)) for row in rows]
+        first, *rest = [{"text": a} if isinstance(a, str) else a for a in answers] or [{"text": ""}]
+        own = _plain(first["text"], first.get(START), where, typed=True)
+        texts = dict.fromkeys(text_of(other["text"]).strip() for other in rest)
+        if own is None or own.answer is None:
+            return own
+        return replace(own, others=tuple(text for text in texts if text not in ("", own.answer)))
     except (AttributeError, TypeError, KeyError):
         raise ValueError(f"{where}: answers must have a text, and may have an {START}") from None

@@ -1,12 +1,11 @@
 """Encoder-decoders of texts, such as T5 and BART: the whole output is the answer."""
 
-import math
 import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 from torch import Tensor
 from transformers.models.auto import modeling_auto as models
@@ -24,7 +23,6 @@ from pintune._language import settings, spelling
 from pintune._language.seq2seq import Seq2Seq, never_said, why_unsayable
 
 PROMPT = "prompt"
-DEFAULT_TOKENS = 20  # What transformers generates where nothing sets a limit.
 
 
 def of_texts(measure: Callable[[Sequence[str], Sequence[str]], float]) -> Any:
@@ -106,24 +104,6 @@ class Seq2SeqTask(Generator):
         with suppress(ValueError):
             sayable = why_unsayable(self.module, self.target(text)) is None
         return replace(pin, answer=Completion(text, True, tokens=None if sayable else ()))
-
-    def cautions(self, pins: Sequence[Pin]) -> list[str]:
-        found = []
-        if (beams := settings.field(self.module, "num_beams") or 1) > 1:
-            found.append(
-                f"the model's own setting is {beams} beams, so the pins were checked with those. "
-                "Another number may give other answers"
-            )
-        if settings.field(self.module, "do_sample"):
-            found.append("the model's own setting is to sample. The pins need do_sample=False")
-        if settings.most_tokens(self.module, 1)[1] == math.inf:
-            longest = max((len(self._tokens(cast(Any, pin.answer))) for pin in pins), default=0)
-            if longest > DEFAULT_TOKENS:
-                found.append(
-                    f"the model sets no limit, so generate() stops after {DEFAULT_TOKENS} tokens. "
-                    f"Serve it with a max_new_tokens of {longest} or more"
-                )
-        return found
 
     def source(self, samples: Sequence[Sample]) -> Tensor:
         most = token_limit(self.module, self.tokenizer)

@@ -45,8 +45,7 @@ class SpeechTask(Seq2SeqTask):
 
     @staticmethod
     def load_processor(checkpoint: Checkpoint) -> Any:
-        source = checkpoint.holder_of("tokenizer_config.json")
-        return transformers.WhisperProcessor.from_pretrained(source, trust_remote_code=False)
+        return checkpoint.load(transformers.WhisperProcessor, "tokenizer_config.json")
 
     @property
     def tokenizer(self) -> Any:
@@ -121,7 +120,10 @@ class SpeechTask(Seq2SeqTask):
         return any(spelling.written(self.tokenizer, own) == str(pin.answer) for own in found)
 
     def review(self, learn: Sequence[Pin]) -> list[str]:
-        config = self.module.generation_config
-        detects = getattr(config, "lang_to_id", None) and not getattr(config, "language", None)
-        text = "the pins are for a call that lets the model detect each recording's language"
-        return [f"{text}. If you name one when you serve it, pass --language"] if detects else []
+        changed = settings.field(self.module, "language") != self._own_language
+        if changed and hasattr(self.module, "peft_config"):
+            raise ValueError(
+                "an adapter is served with its base model's generation config, so it can't keep "
+                "--language. Set language in the base's generation_config.json, or merge the two"
+            )
+        return []

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from pintune._cli.formats.foreign import explained
-from pintune._cli.formats.pins import Sample
+from pintune._cli.formats.pins import Pin, Sample
 from pintune._cli.formats.table import Names, Table
 from pintune._cli.formats.versioned import read_document, write_document
 from pintune._cli.heads.classes import Classes
@@ -87,6 +87,9 @@ class TableTask(Classifier):
         samples = self.encoder.samples(table)
         self.encoder.warn_of_unknown(table, samples)
         return samples
+
+    def call(self, pins: Sequence[Pin]) -> str:
+        return "pintune predict"
 
     def shapes(self, samples: Sequence[Sample]) -> Sequence[object]:
         return [None] * len(samples)

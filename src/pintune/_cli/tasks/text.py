@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import transformers
 from torch import Tensor
@@ -11,8 +11,10 @@ from transformers.models.auto import modeling_auto as models
 
 from pintune._cli.formats.pins import Pin, Sample
 from pintune._cli.formats.table import Names, Table, preferring
+from pintune._cli.huggingface import sentences
 from pintune._cli.huggingface.checkpoint import Checkpoint
 from pintune._cli.huggingface.tokenizers import ensure_padding, token_limit
+from pintune._cli.tasks.base import Task
 from pintune._cli.tasks.pretrained import PretrainedClassifier
 from pintune._cli.variations.texts import variations
 
@@ -24,6 +26,8 @@ class TextTask(PretrainedClassifier):
     input_names = ({_TEXT}, {_TEXT, _PAIR})
     advice = "Name the columns with --text-column, --pair-column and --label-column."
     most_varied = 256
+    _prompt = ""
+    """What ``CrossEncoder.predict`` puts before the first text."""
 
     @classmethod
     def takes(cls, checkpoint: Checkpoint) -> bool:
@@ -32,6 +36,12 @@ class TextTask(PretrainedClassifier):
         others = {"any": vars(transformers)["__all__"]}
         another = checkpoint.declares(others, "MultipleChoice") and not checkpoint.declares(own)
         return checkpoint.config.model_type in own and bool(checkpoint.adapter or not another)
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint) -> Task:
+        task = cast(TextTask, super().load(checkpoint))
+        task._prompt = sentences.default_prompt(checkpoint)
+        return task
 
     def __init__(self, module: Any, tokenizer: Any) -> None:
         super().__init__(module, tokenizer)
@@ -57,7 +67,7 @@ class TextTask(PretrainedClassifier):
         """The tokenizer's own batch. The samples are all single texts, or all pairs."""
         pairs = _PAIR in samples[0].inputs
         tokens = self.processor(
-            [sample.inputs[_TEXT] for sample in samples],
+            [self._prompt + str(sample.inputs[_TEXT]) for sample in samples],
             [sample.inputs[_PAIR] for sample in samples] if pairs else None,
             truncation=True,
             # One token too many shows that a text is too long, without holding all of it.
@@ -75,6 +85,11 @@ class TextTask(PretrainedClassifier):
             )
         return dict(tokens)
 
+    def call(self, pins: Sequence[Pin]) -> str:
+        if self._prompt:
+            return "CrossEncoder.predict(), with the model's default prompt and each pair alone"
+        return 'pipeline("text-classification"), with each text alone'
+
     def variations(self, sample: Sample) -> tuple[list[Sample], list[Sample]]:
         keys = [key for key in (_TEXT, _PAIR) if key in sample.inputs]
         seen, unseen = (
@@ -88,7 +103,9 @@ class TextTask(PretrainedClassifier):
         return seen, unseen
 
     def _fits(self, texts: Sequence[str]) -> bool:
-        tokens = self.processor(*texts, truncation=True, max_length=self.most_tokens + 1)
+        tokens = self.processor(
+            self._prompt + texts[0], *texts[1:], truncation=True, max_length=self.most_tokens + 1
+        )
         return len(tokens["input_ids"]) <= self.most_tokens
 
     def remembered(self, learn: Sequence[Pin]) -> dict[str, Any]:

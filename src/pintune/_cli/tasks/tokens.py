@@ -2,11 +2,9 @@
 
 import json
 import re
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,13 +13,27 @@ from transformers.models.auto import modeling_auto as models
 
 from pintune._cli.formats import conll
 from pintune._cli.formats.cells import Cell, as_cell, counted, is_blank, quoted, text_of
+from pintune._cli.formats.entities import (
+    OUTSIDE,
+    RAW,
+    TAGS,
+    TOKENS,
+    Tags,
+    entities,
+    from_spans,
+    from_word_rows,
+    prefix_of,
+)
 from pintune._cli.formats.pins import Answer, Marked, Pin, Prediction, Sample
 from pintune._cli.formats.records import structured
 from pintune._cli.formats.table import Names, Table, preferring
+from pintune._cli.heads.file_classes import by_name
 from pintune._cli.heads.label_names import LabelNames
+from pintune._cli.heads.schemes import as_the_model_tags, starts_inside
 from pintune._cli.huggingface.checkpoint import Checkpoint
-from pintune._cli.huggingface.tokenizers import ensure_padding, starts_word, token_limit
-from pintune._cli.measures import OUTSIDE, entities, entity_f1
+from pintune._cli.huggingface.tokenizers import ensure_padding, token_limit
+from pintune._cli.huggingface.words import Part, Words
+from pintune._cli.measures import entity_f1
 from pintune._cli.tasks.base import Score
 from pintune._cli.tasks.pretrained import Labelling, class_names
 from pintune._model.answers import answers as outputs
@@ -29,16 +41,17 @@ from pintune._model.readout import BY_TOKEN
 from pintune._pins.base import NOT_PINNED
 from pintune._pins.token_labels import TokenLabels
 
-TOKENS, UNSAID = "tokens", "_"
+UNSAID = "_"
+PIPELINE = 'pipeline("ner", aggregation_strategy="first")'
 _UNSAID = (UNSAID, "", "-", "?", "*", str(NOT_PINNED))
-
-Part = tuple[int, int]  # A word, and a token after its first.
+_ASKED = 50  # Rows that show how the model starts an entity.
+_OTHER_TAGS = ("spans", "entities", "tag", "label")
 
 
 class Sentence(Sample):
     @property
     def texts(self) -> tuple[str, ...]:
-        return (" ".join(_words(self)),)
+        return (_text(self),)
 
 
 @dataclass(frozen=True)
@@ -70,14 +83,14 @@ def _f1(pins: Sequence[Pin], said: Sequence[Prediction]) -> float:
 class TokenTask(Labelling):
     auto = models.AutoModelForTokenClassification
     noun = "token classifier"
-    answer_types, sample_type, input_names = (WordTags,), Sentence, ({TOKENS},)
+    answer_types, sample_type, input_names = (WordTags,), Sentence, ({TOKENS}, {TOKENS, RAW})
     advice = (
         "Name them with --text-column and --label-column, or end a CoNLL file's name in .conll."
     )
     measures = (Score("f1", "entity F1 of the held-out rows", _f1),)
     caveats = (
-        "A word's tag is that of its first piece, in the words joined by single spaces. Serve it "
-        'so, as a pipeline does with aggregation_strategy="first".',
+        "A word's tag is that of its first piece, in the words joined by single spaces, or in the "
+        "text itself if the entities were given by their characters.",
     )
     probabilistic = True
 
@@ -93,28 +106,42 @@ class TokenTask(Labelling):
 
     @property
     def label_names(self) -> Names:
-        return preferring(self.reading.label_column, "tags", "ner_tags", "labels")
+        return preferring(self.reading.label_column, TAGS, "ner_tags", "labels", *_OTHER_TAGS)
 
     def columns(self) -> tuple[list[Names], list[Names]]:
-        return [preferring(self.reading.text_column, TOKENS, "words", "text")], []
+        return [preferring(self.reading.text_column, TOKENS, "words", "text", "word", "token")], []
+
+    def column_roles(self) -> dict[str, list[Names]]:
+        return {"inputs": [*self.columns()[0], (RAW,)]}
 
     def own_table(self, name: str, labelled: bool) -> Table | None:
         if Path(name).suffix.lower() not in conll.ENDINGS or not Path(name).is_file():
             return None
-        return conll.read_conll(name, (TOKENS, "tags"), self.reading, self.labels.names)
+        return conll.read_conll(name, (TOKENS, TAGS), self.reading, self.labels.names)
+
+    def arranged(self, table: Table, *, answers: bool) -> Table:
+        words, tags = table.position(self.columns()[0][0]), table.find(self.label_names)
+        table = from_word_rows(table, words, tags)
+        if tags is None:
+            return table
+        table = from_spans(table, words, tags)
+        return by_name(table, tags, self.labels) if answers and not self.reading.verbatim else table
 
     def samples(self, table: Table) -> list[Sample]:
-        position, samples = table.position(self.columns()[0][0]), []
+        position, raw, samples = table.position(self.columns()[0][0]), table.find((RAW,)), []
         for row in table.rows:
             where = table.where(row[0])
             words = [*map(text_of, _listed(table.text(row, position, nested=True), where, TOKENS))]
             if not words:
                 raise ValueError(f"{where}: there are no words")
-            samples.append(Sentence({TOKENS: as_cell(words)}, Path(table.name).name, row[0]))
+            inputs, text = {TOKENS: as_cell(words)}, "" if raw is None else text_of(row[1][raw])
+            if text != " ".join(words) and "".join(text.split()) == "".join(words):
+                inputs[RAW] = text
+            samples.append(Sentence(inputs, Path(table.name).name, row[0]))
         return list(samples)
 
     def answers(self, table: Table, position: int) -> list[WordTags | None]:
-        column, answers = table.find(self.columns()[0][0]), []
+        column, rows = table.find(self.columns()[0][0]), []
         for number, cells in table.rows:
             where = table.where(number)
             given = [] if is_blank(cells[position]) else _listed(cells[position], where, "tags")
@@ -124,9 +151,37 @@ class TokenTask(Labelling):
                     f"{where}: {counted(len(given), 'tag')} for {counted(count, 'word')}. Each "
                     f"word needs one, or {UNSAID} to leave it as it is"
                 )
-            tags = tuple(self._tag(cell, where) for cell in given)
-            answers.append(WordTags(tags) if any(tags) else None)
-        return answers
+            rows.append([self._written(cell) for cell in given])
+        if not self.reading.verbatim:
+            rows = as_the_model_tags(rows, self.labels.names, spans=RAW in table.columns)
+            self._require_same_start(table, rows)
+        places = (table.where(number) for number, _ in table.rows)
+        found = (
+            tuple(tag and self.labels.label(tag, where).label for tag in tags)
+            for tags, where in zip(rows, places, strict=True)
+        )
+        return [WordTags(tags) if any(tags) else None for tags in found]
+
+    def stated(self, table: Table, position: int) -> list[Prediction | None]:
+        """A model's own tags are in its scheme, whatever they look like."""
+        task = self.through(None)
+        task.reading = replace(self.reading, verbatim=True)
+        return Labelling.stated(task, table, position)
+
+    def review(self, learn: Sequence[Pin]) -> list[str]:
+        for pin in () if self.reading.verbatim else learn:
+            if not pin.recorded and (cause := self._unfound(pin)):
+                raise ValueError(
+                    f"{pin.sample.where}: {PIPELINE} {cause}, whatever the weights. If you serve "
+                    "the model by the first piece of each word instead, pass --verbatim"
+                )
+        return []
+
+    def call(self, pins: Sequence[Pin]) -> str:
+        others = sum(bool(self._unfound(pin)) for pin in pins)
+        if not others:
+            return f"{PIPELINE}, with each text alone"
+        return f"the first piece of each word; {PIPELINE} may differ on {counted(others, 'pin')}"
 
     def translate(self, answer: Answer) -> Answer | None:
         known, own = {None, *self.labels.names}, cast(WordTags, answer)
@@ -136,7 +191,7 @@ class TokenTask(Labelling):
         """A word's tag goes on to its further parts: in a kept row, to those that have it today."""
         whole = [*pins]
         for row, pin in enumerate(pins):
-            if parts := self._encode([pin.sample])[2][0]:
+            if parts := self._encode([pin.sample])[1][0].parts:
                 tags = cast(WordTags, pin.answer).tags
                 wanted = [self._continued(tags[word]) for word, _ in parts]
                 today = wanted if taught else self._today(pin.sample).parts
@@ -147,10 +202,12 @@ class TokenTask(Labelling):
     def pin_set(
         self, samples: Sequence[Sample], answers: Sequence[WordTags], recorded: bool
     ) -> TokenLabels:
-        x, firsts, parts = self._encode(samples)
+        x, words = self._encode(samples)
         y = torch.full_like(x["input_ids"], NOT_PINNED)
         for row, (sample, answer) in enumerate(zip(samples, answers, strict=True)):
-            for word, tag, first in zip(_words(sample), answer.tags, firsts[row], strict=True):
+            for word, tag, first in zip(
+                _words(sample), answer.tags, words[row].firsts, strict=True
+            ):
                 if tag and first is not None:
                     y[row, first] = self.labels.names.index(tag)
                 elif tag not in (None, OUTSIDE):
@@ -158,7 +215,7 @@ class TokenTask(Labelling):
                         f"{sample.where}: the model has no token for the word {quoted(word)}, "
                         "which is invisible or cut off"
                     )
-            for (_, token), tag in _beside(parts[row], answer):
+            for (_, token), tag in _beside(words[row].parts, answer):
                 y[row, token] = self.labels.names.index(tag)
             if (y[row] == NOT_PINNED).all():
                 raise ValueError(f"{sample.where}: the model has no token for any tagged word")
@@ -179,7 +236,8 @@ class TokenTask(Labelling):
             said = (cast(WordTags, pin.answer).tags for pin in own)
             unsaid = [not any(tags) for tags in zip(*said, strict=True)]
             if any(unsaid) and not any(pin.recorded for pin in own):
-                _, (firsts,), (parts,) = self._encode([sample := own[0].sample])
+                (words,) = self._encode([sample := own[0].sample])[1]
+                firsts, parts = words.firsts, words.parts
                 today = self._today(sample)
                 rows = zip(today.tags, unsaid, firsts, strict=True)
                 tags = tuple(tag if free and at is not None else None for tag, free, at in rows)
@@ -202,10 +260,42 @@ class TokenTask(Labelling):
         pieces.append((" ".join(["", *words[end:]]), None))
         return [[(pieces[0][0].lstrip(), None), *pieces[1:]]]
 
-    def _tag(self, cell: Cell, where: str) -> str | None:
-        if text_of(cell).strip() in _UNSAID and text_of(cell).strip() not in self.labels.names:
+    def _written(self, cell: Cell) -> str | None:
+        """The model's own name for it, if it has one."""
+        text, found = text_of(cell).strip(), self.labels.matches(cell)
+        if text in _UNSAID and text not in self.labels.names:
             return None
-        return self.labels.label(cell, where).label
+        named = len(found) == 1 and len(self.labels.matches(self.labels.names[found[0]])) == 1
+        return self.labels.names[found[0]] if named else text
+
+    def _require_same_start(self, table: Table, rows: Sequence[Tags]) -> None:
+        """IOB1 and IOB2 have the same tags, so only the model's answers show which it uses."""
+        if starts_inside(rows) and "B" in map(prefix_of, self.labels.names):
+            said = [self._today(sample).tags for sample in self.samples(table)[:_ASKED]]
+            starts = [prefix_of(tags[start]) for tags in said for _, start, _ in entities(tags)]
+            if 2 * starts.count("B") > len(starts):
+                raise ValueError(
+                    f"{table.name} starts its entities with I-, as IOB1 does, and the model starts "
+                    "them with B-. Write B- there, or pass --verbatim to teach it these tags"
+                )
+
+    def _unfound(self, pin: Pin) -> str | None:
+        """Why the pipeline may not find just the entities of a pin that holds."""
+        answer, text = cast(WordTags, pin.answer), _words(pin.sample)
+        (words,) = self._encode([pin.sample])[1]
+        parts = answer.parts if len(answer.parts) == len(words.parts) else ()
+        groups = words.groups(answer.tags, parts)
+        for name, start, end in entities(answer.tags):
+            if None in words.firsts[start:end]:  # No pin can be made of that.
+                continue
+            what = quoted(" ".join(text[start:end]))
+            if joined := [text[w] for w in words.joined if w in (start, end)]:
+                return (
+                    f"takes {quoted(joined[0])} for a part of the word before, and so misses {what}"
+                )
+            if (name, start, end) not in groups and prefix_of(answer.tags[start]):
+                return f"groups tags only by B- and I-, and so doesn't find {what} as one entity"
+        return None
 
     def _continued(self, tag: str | None) -> str | None:
         inside = re.sub("^B-", "I-", tag or "")
@@ -218,7 +308,8 @@ class TokenTask(Labelling):
         self, samples: Sequence[Sample], wanted: Sequence[WordTags | None]
     ) -> list[Prediction]:
         """The probability is the least among the words that ``wanted`` speaks of."""
-        (x, firsts, parts), names = self._encode(samples), self.labels.names
+        (x, words), names = self._encode(samples), self.labels.names
+        firsts, parts = [own.firsts for own in words], [own.parts for own in words]
         best, index = outputs(self.answering, x, readout=BY_TOKEN).double().softmax(2).max(2)
         unseen, said = OUTSIDE if OUTSIDE in names else None, []
         for row, (own, answer) in enumerate(zip(firsts, wanted, strict=True)):
@@ -235,13 +326,10 @@ class TokenTask(Labelling):
             said.append(Prediction(tags, " ".join(shown), min(chances, default=None)))
         return said
 
-    def _encode(
-        self, samples: Sequence[Sample]
-    ) -> tuple[Any, list[list[int | None]], list[list[Part]]]:
-        """The batch, the first token of each word that has any, and the further parts."""
-        most, words = token_limit(self.module, self.processor), [*map(_words, samples)]
+    def _encode(self, samples: Sequence[Sample]) -> tuple[Any, list[Words]]:
+        most, texts = token_limit(self.module, self.processor), [*map(_text, samples)]
         x = self.processor(
-            [" ".join(own) for own in words],
+            texts,
             truncation=True,
             max_length=most + (0 if self.reading.truncate else 1),
             padding=len(samples) > 1,
@@ -249,27 +337,15 @@ class TokenTask(Labelling):
             return_offsets_mapping=True,
             return_tensors="pt",
         )
-        found, further = [], []
-        for row, offsets in enumerate(x.pop("offset_mapping").tolist()):
+        found = []
+        for row, sample in enumerate(samples):
             if x["attention_mask"][row].sum() > most:
                 raise ValueError(
                     f"{samples[row].where}: the text is too long for this model, which takes "
                     f"{most:,} tokens. Split it, or pass --truncate if it is served so"
                 )
-            ends = [*accumulate(len(word) + 1 for word in words[row])]
-            firsts: list[int | None] = [None] * len(ends)
-            parts: list[Part] = []
-            text, ids = " ".join(words[row]), x["input_ids"][row].tolist()
-            for token in (at for at, part in enumerate(x.sequence_ids(row)) if part is not None):
-                # The space before a word belongs to it.
-                word = min(bisect_right(ends, offsets[token][1]), len(ends) - 1)
-                if firsts[word] is None:
-                    firsts[word] = token
-                elif starts_word(self.processor, ids[token], text, offsets[token][0]):
-                    parts.append((word, token))
-            found.append(firsts)
-            further.append(parts)
-        return dict(x), found, further
+            found.append(Words.of(self.processor, x, row, texts[row], _words(sample)))
+        return {key: value for key, value in x.items() if key != "offset_mapping"}, found
 
 
 def _beside(parts: Sequence[Part], answer: WordTags) -> list[tuple[Part, str]]:
@@ -280,6 +356,10 @@ def _beside(parts: Sequence[Part], answer: WordTags) -> list[tuple[Part, str]]:
 
 def _words(sample: Sample) -> list[str]:
     return json.loads(str(sample.inputs[TOKENS]))
+
+
+def _text(sample: Sample) -> str:
+    return str(sample.inputs.get(RAW) or " ".join(_words(sample)))
 
 
 def _listed(cell: Cell, where: str, column: str) -> list[Cell]:

@@ -1,0 +1,51 @@
+"""A file that numbers its classes may name them too, and in another order than the model's."""
+
+from collections.abc import Mapping
+
+from pintune._cli.formats.cells import Cell, as_cell, folded, is_missing, listed, quoted, text_of
+from pintune._cli.formats.layouts import choices
+from pintune._cli.formats.table import Table
+from pintune._cli.heads.label_names import LabelNames
+
+_NAMING = ("text", "name", "names", "str")  # As in label_text.
+_UNLABELLED = "-1"
+
+
+def by_name(table: Table, position: int, labels: LabelNames) -> Table:
+    """With the file's own names in place of the numbers in that column."""
+    names = _names(table, position)
+    if not names or labels.are_numbers:
+        return table
+    if all(key.isdecimal() and labels.resembles(name, int(key)) for key, name in names.items()):
+        return table
+    if not any(map(labels.matches, names.values())):
+        raise ValueError(
+            f"{table.name} names its classes {listed([*names.values()])}, and the model's are "
+            f"{listed(labels.names)}. Write the model's names or, if the numbers count the "
+            "model's classes, pass --verbatim"
+        )
+
+    def named(cell: Cell) -> Cell:
+        if (several := choices(cell)) is not None:
+            return as_cell([*map(named, several)])
+        return names.get(folded(cell), None if folded(cell) == _UNLABELLED else cell)
+
+    return table.changed(position, named)
+
+
+def _names(table: Table, position: int) -> Mapping[str, str]:
+    """By number: from Parquet's ``ClassLabel``, or from a column beside the numbers."""
+    column = table.columns[position]
+    if own := table.classes.get(column):
+        return {str(index): name for index, name in enumerate(own)}
+    found: dict[str, str] = {}
+    if (beside := table.find(tuple(f"{column}_{ending}" for ending in _NAMING))) is not None:
+        for number, cells in table.rows:
+            key, name = folded(cells[position]), text_of(cells[beside]).strip()
+            if key.isdecimal() and not is_missing(name) and found.setdefault(key, name) != name:
+                raise ValueError(
+                    f"{table.where(number)}: the label {key} is {quoted(name)} here, and "
+                    f"{quoted(found[key])} above. Correct one, or pass --ignore "
+                    f"{quoted(table.columns[beside])}"
+                )
+    return found
