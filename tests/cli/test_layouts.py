@@ -242,3 +242,55 @@ def test_predict_keeps_every_column_of_the_users(models):
 def test_a_share_of_a_thing_is_not_taken_for_it(garden):
     file = write("f.csv", "height,water %,soil", [(900, 3, "clay")])
     assert 'no column "water"' in run("predict", garden, file, code=2).err
+
+
+def test_a_correction_beside_a_chat_log_is_the_answer(models):
+    log = turns("Oslo", "Peru", roles=("user", "assistant"))
+    file = lines({"messages": log, "completion": "Lima"})
+    assert read(models["chat"], file, "--label-column", "completion") == [("user: Oslo", "Lima")]
+    assert read(models["chat"], file, "--label-column", "messages") == [("user: Oslo", "Peru")]
+    with pytest.raises(ValueError, match="has another"):
+        read(models["chat"], file)
+
+
+@pytest.mark.parametrize(
+    "mark",
+    [{"label": "rejected"}, {"rating": 0}, {"liked": False}, {"feedback": {"kind": "thumbs_down"}}],
+)
+def test_any_thumb_beside_a_completion_is_doubted(models, mark):
+    with pytest.raises(ValueError, match="not to be learnt"):
+        read(models["chat"], lines({"prompt": "Oslo", "completion": " a", **mark}))
+
+
+def test_numbers_as_class_names_are_names_too(tmp_path):
+    model = text_model(tmp_path / "stars", "12345")
+    file = parquet({"text": ["ba", "ke"], "label": [1, 4]}, {"label": classes(*"12345")})
+    assert read(model, file) == [("ba", "2"), ("ke", "5")]
+
+
+def test_prodigys_choice_wins_over_its_heading_and_its_spans_have_their_own_answers(models):
+    file = lines({"text": "ba", "label": "neg", "accept": ["pos"], "answer": "accept"})
+    assert read(models["text"], file) == [("ba", "pos")]
+    spans = [{"start": 1, "end": 3, "label": "PER"}, {"start": 5, "end": 7, "label": "LOC"}]
+    spans[1]["answer"], rest = "reject", {"tokens": [{"text": "ba"}], "answer": "accept"}
+    file = lines({"text": "¿ba! ke", "spans": spans, **rest}, {"text": "lo mi", **rest})
+    assert read(models["iob"], file) == [("¿ba! ke", "O B-PER O _"), ("lo mi", "O O")]
+
+
+def test_words_in_rows_need_ends_of_sentences_and_are_predicted_row_by_row(models):
+    Path("f.tsv").write_text("token\ttag\tpos\nba\tB-PER\ta\nke\tI-PER\tb\n\nlo\tO\tc\n")
+    assert read(models["iob"], "f.tsv") == [("ba ke", "B-PER I-PER"), ("lo", "O")]
+    rows = run("predict", models["iob"], "f.tsv", "--scores").rows
+    assert [(row["pos"], row["prediction"] in TAGS) for row in rows] == [(c, True) for c in "abc"]
+    Path("f.tsv").write_text(Path("f.tsv").read_text().replace("\n\n", "\n"))
+    with pytest.raises(ValueError, match="one word in each row"):
+        read(models["iob"], "f.tsv")
+
+
+def test_spans_are_passed_on_by_predict_and_forgotten_by_their_text(models):
+    Path("f.json").write_text(json.dumps([["ba ke, lo", {"entities": [[0, 2, "PER"]]}]]))
+    (row,) = run("predict", models["iob"], "f.json").rows
+    assert (row["text"], json.loads(row["entities"])) == ("ba ke, lo", [[0, 2, "PER"]])
+    run("fix", models["iob"], "--learn", "f.json", "--out", "v")
+    run("unpin", "v", write("u.csv", "text", [["ba ke, lo"]]), "--forget", "--out", "w")
+    assert not Path("w.pintune/pins.jsonl").read_text()

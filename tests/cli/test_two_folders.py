@@ -88,6 +88,7 @@ def test_a_licence_and_a_card_go_on_but_old_weights_and_rows_do_not(base):
     shutil.copytree(base, "m")
     kept = {"LICENSE": "MIT", "README.md": "![](art/logo.png)", "art/logo.png": "", "NOTICE": "x"}
     left = dict.fromkeys(["pytorch_model.bin", "train.csv", "data/notes.txt", "mine.txt"], "")
+    left |= {"a.json": '[{"text": "x"}]', "dev.txt": "", "head.pkl": "", "b.md": texts(1, 1)[0]}
     for name, text in (kept | left).items():
         Path("m", name).parent.mkdir(exist_ok=True)
         Path("m", name).write_text(text)
@@ -112,6 +113,13 @@ def test_an_export_of_other_weights_is_an_error_that_names_it(change):
         shutil.copyfile("new/model.safetensors", "old/model.safetensors")
     for command in (["verify", "old"], ["predict", "old", table, "--serve", "onnx"]):
         assert "model.onnx is out of date" in run(*command, code=2).err
+
+
+def test_the_export_of_a_model_with_no_history_is_what_verify_runs(base, first):
+    keep = write("k.csv", "text,label", first.kept[:2])
+    run("fix", base, "--learn", keep, "--serve", "onnx", "--no-pins", "--out", "v")
+    shutil.copyfile(first.folder / "model.safetensors", "v/model.safetensors")
+    assert "in onnx" in run("verify", "v", "--pins", first.learn, "--serve", "onnx", code=1).out
 
 
 @pytest.mark.parametrize("name", ["{}", "{}.pintune", "{}.pintune/pins.jsonl"])

@@ -67,7 +67,7 @@ def test_a_fix_is_likely_under_the_models_own_sampling(sampling):
     files = "--learn", learn, "--keep", keep, "--tokens", 2, "--max-perplexity-rise", 1e6
     said = run("fix", tiny.saved("base", model, tokenizer), *files, "--out", "v").out
     assert "greedy decoding by generate(do_sample=False)" in said
-    assert "which samples: only the fixes, each with a probability of at least 90%" in said
+    assert "only for the pins with a confidence: each has a probability of at least 90%" in said
     fixed = transformers.AutoModelForCausalLM.from_pretrained("v")
     ids = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"]
     torch.manual_seed(0)

@@ -190,11 +190,12 @@ class Completions(forcing.TeacherForcing, Said):
     def _calls(self, model: nn.Module) -> list[str]:
         if not hasattr(model, "generate"):
             return ["greedy decoding, by the model's forward pass"]
-        calls = [f"greedy decoding by generate(do_sample=False){settings.room(model, self.y)}"]
+        room = settings.room(model, self.y)
+        calls = [f"greedy decoding by generate(do_sample=False){room}; a pipeline needs that too"]
         if self._sampling and (chances := self.confidence[self.confidence > 0]).numel():
             calls.append(
-                "plain generate(), which samples: only the fixes, each with a probability of at "
-                f"least {100 * float(chances.min()):g}%"
+                "plain generate(), which samples, only for the pins with a confidence: each has a "
+                f"probability of at least {100 * float(chances.min()):g}%"
             )
         return calls
 

@@ -18,7 +18,7 @@ Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
 Tools = Sequence[Any] | None
 
-_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.+?)\1\s*\)""")
+_CLOCK = re.compile(r"""strftime_now\(\s*(?:format\s*=\s*)?(["'])(.+?)\1\s*\)""")
 _UNSPACED = (
     "CJK",
     "IDEOGRAPHIC",
@@ -225,7 +225,9 @@ def with_fixed_date(template: str) -> str:
 
 
 def _date(tokenizer: Any, text: str, tools: Tools) -> str | None:
-    forms = (call[2] for call in _CLOCK.finditer(tokenizer.get_chat_template(tools=tools or None)))
+    template = tokenizer.get_chat_template(tools=tools or None)
+    forms = [call[2] for call in _CLOCK.finditer(template)]
+    forms += ["%Y", "%B"] * (template.count("strftime_now(") > len(forms))  # One is a variable.
     return next((date for form in forms if (date := datetime.now().strftime(form)) in text), None)
 
 

@@ -133,7 +133,7 @@ class Spans(_Ends, PinSet):
 
     def _calls(self, model: nn.Module) -> list[str]:
         rows = self._by_argmax
-        argmax = f"{ARGMAX}: only the fixes, and the kept pins that held so before"
+        argmax = f"{ARGMAX}, where that was promised: for new fixes, and kept rows that had it"
         return [BEST_SPAN, argmax] if rows.any() else [BEST_SPAN]
 
     def check(self, shape: tuple[int, ...]) -> None:

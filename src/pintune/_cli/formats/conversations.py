@@ -12,7 +12,9 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 COLUMNS = (MESSAGES, "conversations", "conversation")
 SYSTEM = ("system", "system_prompt", "system_message")
 _SHAREGPT = {"human": "user", "gpt": "assistant", "observation": "tool"}
-_MASKS = ("weight", "loss", "train", "training")  # Keys of a turn that say whether to learn it.
+# The keys with which a turn says not to learn it, and their values then.
+_MASKS = dict.fromkeys(("weight", "loss", "loss_mask", "train", "training", "trainable"), 0)
+_MASKS["masked"] = 1
 
 Message = dict[str, Any]
 
@@ -36,7 +38,7 @@ def is_masked(cell: Cell) -> bool:
     """Whether it is a conversation that says not to learn its last turn."""
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         last = json.loads(text_of(cell))[-1]
-        masked = any(last.get(key) in (0, "0") for key in _MASKS)
+        masked = any(last.get(key) in (off, str(off)) for key, off in _MASKS.items())
         return masked and folded(_with_role(last)["role"]) == "assistant"
     return False
 

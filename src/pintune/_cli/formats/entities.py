@@ -2,24 +2,31 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby
-from typing import Any
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
 
 from pintune._cli.formats.cells import Cell, as_cell, is_blank, quoted, text_of
 from pintune._cli.formats.table import Row, Table
 
 TOKENS, TAGS, RAW = "tokens", "tags", "raw_text"
 OUTSIDE = "O"
-SENTENCES = ("sentence_id", "sent_id", "sentence #", "sentence_idx", "sentence_number")
-# Chinese and Japanese have no spaces, so each of their characters is a word.
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])[^\s!-/:-@\[-`{{-~‐-‧«»、。，])+|\S")
+SENTENCES = ("sentence_id", "sent_id", "sid", "sentence #", "sentence_idx", "sentence_no")
+DOCUMENTS = ("doc_id", "document_id")
+_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")  # Chinese and Japanese.
 
 Tags = Sequence[str | None]
 Entity = tuple[str, int, int]
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    name: str | None  # A rejected span says nothing of its words.
+    text: str | None
 
 
 def entities(tags: Tags) -> list[Entity]:
@@ -51,59 +58,91 @@ def in_scheme(tags: Tags, known: Collection[str]) -> list[str | None]:
     return spelt
 
 
-def from_word_rows(table: Table, words: int, tags: int | None) -> Table:
-    """A row for each sentence, if a column numbers those. Its empty cells repeat the one above."""
-    column = table.find(SENTENCES)
-    single = all(len(text_of(cells[words]).split()) < 2 for _, cells in table.rows)
-    if column is None or not single or any(_is_list(cells[words]) for _, cells in table.rows):
+def from_word_rows(table: Table, words: int, tags: int | None, *, verbatim: bool) -> Table:
+    """A row for each sentence, if the table has one for each word."""
+    cells = [own[words] for _, own in table.rows]
+    if any(text_of(cell).split()[1:] or _is_list(cell) for cell in cells):
         return table
-    keys: list[Cell] = []
-    for _, cells in table.rows:
-        keys.append(keys[-1] if keys and is_blank(cells[column]) else cells[column])
+    if (column := table.find(SENTENCES)) is not None:
+        document = table.find(DOCUMENTS)
+        marks = ([own[at] for _, own in table.rows] for at in (column, document) if at is not None)
+        keys: list[Any] = [*zip(*map(_filled_down, marks), strict=True)]
+    else:
+        # A list of names is no sentence.
+        said = [] if tags is None else [text_of(own[tags]).strip() for _, own in table.rows]
+        if verbatim or len(said) < 3 or all(prefix_of(tag) in ("B", "U", "S") for tag in said):
+            return table
+        keys = [number - i for i, (number, _) in enumerate(table.rows)]  # An empty row ends one.
+        if keys[0] == keys[-1]:
+            raise ValueError(
+                f"{table.name} has one word in each row. Number the sentences in a column "
+                f"{SENTENCES[0]} or, if each word is a text of its own, pass --verbatim"
+            )
     rows: list[Row] = []
     for _, group in groupby(zip(keys, table.rows, strict=True), lambda pair: pair[0]):
         own = [row for _, row in group]
         lists = {words: [table.text(row, words).strip() for row in own]}
-        lists |= {} if tags is None else {tags: [text_of(cells[tags]) for _, cells in own]}
-        cells = [as_cell(lists.get(at, cell)) for at, cell in enumerate(own[0][1])]
-        rows.append((own[0][0], cells))
-    return replace(table, rows=rows)
+        lists |= {} if tags is None else {tags: [text_of(row[1][tags]) for row in own]}
+        rows.append((own[0][0], [as_cell(lists.get(i, cell)) for i, cell in enumerate(own[0][1])]))
+    return replace(table, rows=rows, original=table)
 
 
-def from_spans(table: Table, text: int, tags: int) -> Table:
-    """With words and IOB2 tags, if the answers are spans of characters in a text."""
-    given = [_spans(cells[tags]) for _, cells in table.rows]
-    filled = (
-        own for own, (_, cells) in zip(given, table.rows, strict=True) if not is_blank(cells[tags])
-    )
-    if None in [*filled] or all(own is None for own in given):
+def from_spans(table: Table, text: int, tags: int | None, *, answers: bool) -> Table:
+    """With words and IOB2 tags, if the entities are spans of characters in a text."""
+    cells = [None if tags is None else own[tags] for _, own in table.rows]
+    given = [_spans(cell) for cell in cells if not is_blank(cell)]
+    objects = any(
+        re.match(r"\s*\[\s*\{", text_of(own[text])) for _, own in table.rows
+    )  # Prodigy's.
+    if None in given or not (given or objects):
         return table
     raw = table.find(("text",)) if _is_list(table.rows[0][1][text]) else text
     if raw is None:
         raise ValueError(f'{table.name}: entities by their characters need a column "text"')
     rows: list[Row] = []
-    for row, spans in zip(table.rows, given, strict=True):
-        words = [*_WORD.finditer(whole := table.text(row, raw))]
-        found = None if spans is None else _tagged(words, spans, table.where(row[0]))
-        cells = {text: as_cell([word[0] for word in words]), tags: as_cell(found)}
-        rows.append((row[0], [*(cells.get(at, cell) for at, cell in enumerate(row[1])), whole]))
-    return replace(table, columns=[*table.columns, RAW], rows=rows)
+    reviewed = table.find(("answer",))  # Prodigy writes no spans for a text that has none.
+    for row, cell in zip(table.rows, cells, strict=True):
+        whole, accepted = (
+            table.text(row, raw),
+            reviewed is not None and row[1][reviewed] == "accept",
+        )
+        spans, places = _spans(cell or "[]" * accepted), _words(whole)
+        found = _tagged(whole, places, spans, table.where(row[0])) if answers else None
+        new = {text: as_cell([whole[a:b] for a, b in places]), tags: as_cell(found)}
+        rows.append((row[0], [*(new.get(at, own) for at, own in enumerate(row[1])), whole]))
+    return replace(table.ignoring([RAW]), columns=[*table.columns, RAW], rows=rows, original=table)
+
+
+def _filled_down(cells: Sequence[Any]) -> list[Cell]:
+    return [*accumulate(cells, lambda above, cell: above if is_blank(cell) else cell)]
 
 
 def _is_list(cell: Cell) -> bool:
     return bool(re.match(r'\s*\[\s*["{]', text_of(cell)))
 
 
-def _spans(cell: Cell) -> list[Entity] | None:
+def _words(text: str) -> list[tuple[int, int]]:
+    """Each mark of punctuation is a word, and so is each character of a script without spaces."""
+
+    def kind(c: str) -> str:
+        alone = unicodedata.category(c)[0] in "PS" or _UNSPACED.match(c)
+        return " " if c.isspace() else "." if alone else "w"
+
+    return [found.span() for found in re.finditer(r"w+|\.", "".join(map(kind, text)))]
+
+
+def _spans(cell: Cell) -> list[_Span] | None:
     """doccano's and spaCy's ``[start, end, type]``, or the objects of Prodigy and Label Studio."""
 
-    def span(own: Any) -> Entity:
-        if isinstance(own, dict):
-            start, end = (own.get(key, own.get(f"{key}_offset")) for key in ("start", "end"))
-            own = [start, end, *own.get("labels", [own.get("label")])]
+    def span(own: Any) -> _Span:
+        about = own if isinstance(own, dict) else {}
+        if about:
+            start, end = (about.get(key, about.get(f"{key}_offset")) for key in ("start", "end"))
+            own = [start, end, *about.get("labels", [about.get("label")])]
         match own:
             case [int(start), int(end), str(name)]:
-                return name, start, end
+                disowned = about.get("answer") in ("reject", "ignore")
+                return _Span(start, end, None if disowned else name, about.get("text"))
         raise ValueError
 
     with suppress(ValueError, TypeError, RecursionError):
@@ -113,17 +152,23 @@ def _spans(cell: Cell) -> list[Entity] | None:
     return None
 
 
-def _tagged(words: Sequence[re.Match[str]], spans: Sequence[Entity], where: str) -> list[str]:
-    tags, text = [OUTSIDE] * len(words), words[0].string
-    for name, start, end in spans:
-        inside = [i for i, word in enumerate(words) if word.start() < end and word.end() > start]
+def _tagged(
+    text: str, words: Sequence[tuple[int, int]], spans: Sequence[_Span] | None, where: str
+) -> list[str | None] | None:
+    if spans is None:
+        return None
+    tags: list[str | None] = [OUTSIDE] * len(words)
+    for start, end, name, written in sorted(spans, key=lambda own: own.name is not None):
+        inside = [i for i, (a, b) in enumerate(words) if a < end and b > start]
         what = f"{where}: the entity from {start} to {end}"
         if not inside or not 0 <= start < end <= len(text):
             raise ValueError(f"{what} is not in the text")
-        if words[inside[0]].start() < start or words[inside[-1]].end() > end:
+        if written and str(written).strip() != text[start:end].strip():
+            raise ValueError(f"{what} is {quoted(text[start:end])}, and not {quoted(written)}")
+        if words[inside[0]][0] < start or words[inside[-1]][1] > end:
             raise ValueError(f"{what}, {quoted(text[start:end])}, starts or ends inside a word")
-        if any(tags[i] != OUTSIDE for i in inside):
+        if any(tags[i] not in (OUTSIDE, None) for i in inside):
             raise ValueError(f"{what} overlaps another, and a word has only one tag")
         for i in inside:
-            tags[i] = f"{'B' if i == inside[0] else 'I'}-{name}"
+            tags[i] = name and f"{'B' if i == inside[0] else 'I'}-{name}"
     return tags

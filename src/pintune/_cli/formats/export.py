@@ -32,6 +32,11 @@ def write_predictions(
 
     A column that has one of those very names stays, with ``old_`` before it.
     """
+    if table.original and len(table.original.rows) > len(table.rows):  # It has a word in each row.
+        words = [text.split(" ") for text in predictions]
+        scores = scores and [score for score, own in zip(scores, words, strict=True) for _ in own]
+        predictions = [tag for own in words for tag in own]
+    table = table.original or table
     added: dict[str, Sequence[Cell]] = {PREDICTION: predictions}
     added |= {} if scores is None else {SCORE: scores}
     columns = [*table.columns]

@@ -4,13 +4,14 @@ The tables here are all that is known. A documented mark is honoured, and a doub
 """
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from pintune._cli.formats.cells import Cell, folded, is_missing, loose, quoted, text_of
-from pintune._cli.formats.conversations import SYSTEM, is_masked
+from pintune._cli.formats.conversations import COLUMNS, SYSTEM, is_masked
 from pintune._cli.formats.table import Table
 
 _FALSE, _TRUE = {"false", "0"}, {"true", "1"}
@@ -23,23 +24,31 @@ _DOCUMENTED = {
 _KTO = {"label": (_FALSE, _TRUE)}  # TRL's, beside a written answer.
 # Beside a corrected answer, a thumb may be about the answer that the model gave.
 _NO = {*_FALSE, "no", "n", "-1"}
+_DOWN = {*_NO, "negative", "bad", "down", "dislike", "disliked"}
 _DOUBTFUL = {
     "weight sample_weight loss_weight": {"0"},
     "accepted approved desirable thumbs_up": _NO,
-    "rejected ignore ignored skip skipped exclude excluded discarded thumbs_down": {*_TRUE, "yes"},
-    "feedback user_feedback rating vote thumbs thumb reward": {
-        *("false", "no", "-1", "negative", "bad", "down", "dislike", "disliked"),
+    "rejected is_rejected ignore ignored skip skipped exclude excluded thumbs_down": {
+        *_TRUE,
+        "yes",
     },
+    "feedback user_feedback thumbs thumb": _DOWN,
 }
+# A classifier's files have these for other things, such as stars or its old answer.
+_DOUBTFUL_IF_WRITTEN = {"label score rating vote reward liked good correct is_correct": _DOWN}
 _REFUSALS = {"reject", "rejected", "ignore", "ignored", "skipped", "discarded", "thumbsdown", "👎"}
-_REVIEWS = "answer status review review_status decision verdict feedback user_feedback rating vote"
-_REVIEWS += " thumbs thumb reaction"
+_REVIEWS = "answer status review_status decision verdict feedback user_feedback rating vote thumbs"
+_REVIEWS += " thumb reaction"
 # Where the input is in one of the first columns, the second ones hold the rest of it.
 _PARTNERS = {
-    "prompt instruction message query question": "input context history prefix",
+    "prompt instruction message query question": "input context history prefix passage",
+    "prompt": "instruction choices options",
+    " ".join(COLUMNS): "chat_template_kwargs documents",
+    "text": "premise hypothesis",
+    "sentence": "question",
     "prompt instruction message query question input": " ".join(SYSTEM),
     "input context": "instruction",
-    "question": "passage sentence",
+    "question": "sentence",
     **{
         one: other
         for pair in (
@@ -55,20 +64,22 @@ def _among(column: str, names: str) -> bool:
     return loose(column) in map(loose, names.split())
 
 
-def to_be_learnt(table: Table, used: Collection[int], *, written: bool) -> tuple[Table, list[str]]:
+def to_be_learnt(
+    table: Table, inputs: Collection[int], answer: int, *, written: bool
+) -> tuple[Table, list[str]]:
     """Without the rows whose answers the file disowns, and a note on those.
 
-    ``used`` are the columns of the input and the answer, which is ``written`` if it is a free text.
+    ``inputs`` and ``answer`` are columns. The answer is ``written`` if it is a free text.
     """
     notes, marks = [], _DOCUMENTED | (_KTO if written else {})
     for at in table.heeded:
         column, cells = table.columns[at], [cells[at] for _, cells in table.rows]
-        if at in used:
-            marked = [written and is_masked(cell) for cell in cells]
+        if used := at == answer or at in inputs:
+            marked = [written and at == answer and is_masked(cell) for cell in cells]
         else:
             marked = _marked(column, cells, marks)
-        if at not in used and not any(marked):
-            _require_no_doubt(table, at)
+        if not used and not any(marked):
+            _require_no_doubt(table, at, written=written)
         if all(marked):
             raise ValueError(
                 f"{table.name}: column {quoted(column)} marks every row as not to be learnt"
@@ -92,12 +103,13 @@ def _marked(column: str, cells: Sequence[Cell], marks: Mapping[str, Any]) -> lis
     return [False] * len(cells)
 
 
-def _require_no_doubt(table: Table, at: int) -> None:
-    column = table.columns[at]
-    values = {value for names, own in _DOUBTFUL.items() if _among(column, names) for value in own}
-    words = _REFUSALS if _among(column, _REVIEWS) else ()
-    for number, cells in table.rows if values or words else ():
-        if folded(cells[at]) in values or loose(cells[at]) in words:
+def _require_no_doubt(table: Table, at: int, *, written: bool) -> None:
+    column, doubtful = table.columns[at], _DOUBTFUL | (_DOUBTFUL_IF_WRITTEN if written else {})
+    values = {value for names, own in doubtful.items() if _among(column, names) for value in own}
+    reviews = _among(column, _REVIEWS + " label" * written)
+    for number, cells in table.rows if values or reviews else ():
+        words = map(loose, [cells[at], *re.findall(r':\s*"(.*?)"', text_of(cells[at]))])
+        if folded(cells[at]) in values or (reviews and not _REFUSALS.isdisjoint(words)):
             raise ValueError(
                 f"{table.where(number)}: column {quoted(column)} says {quoted(cells[at])}, which "
                 "may mean that the row is not to be learnt. Delete such rows or, if their answers "
@@ -105,21 +117,24 @@ def _require_no_doubt(table: Table, at: int) -> None:
             )
 
 
-def require_whole_input(table: Table, inputs: Collection[int], used: Collection[int]) -> None:
+def require_whole_input(table: Table, inputs: Collection[int], answer: int | None) -> None:
     """Refuse a file that has a part of its input in a column that would be left out."""
+    used = {*inputs, answer}
     for at in inputs:
         own = table.columns[at]
         partners = " ".join(rest for names, rest in _PARTNERS.items() if _among(own, names))
         unused = (i for i in table.heeded if i not in used and _among(table.columns[i], partners))
         for other in unused:
             for number, cells in table.rows:
-                if not is_missing(cells[other]) and text_of(cells[other]).strip() != "[]":
+                part = "" if is_missing(cells[other]) else text_of(cells[other]).strip()
+                rendered = _among(own, "prompt") and part in text_of(cells[at])
+                if part not in ("", "[]", "{}") and not rendered:
                     column = quoted(table.columns[other])
                     raise ValueError(
                         f"{table.where(number)}: column {column} holds a part of the input, and "
                         f"only {quoted(own)} would be read. Put both in one column as the model "
-                        "gets them when it is served, name a second text with --pair-column, or "
-                        f"pass --ignore {column}"
+                        f"gets them when it is served, or pass --ignore {column}. A classifier of "
+                        "pairs takes it with --pair-column"
                     )
 
 

@@ -39,6 +39,11 @@ class Sample:
         return frozenset(self.inputs.items())
 
     @property
+    def content(self) -> object:
+        """Equal for samples that are the same to a model, however a file divides them."""
+        return self.key
+
+    @property
     def id(self) -> str:
         """The same for an input in every folder. The letter keeps spreadsheets from rounding it."""
         return "p" + hashlib.sha256(json.dumps(sorted(self.key)).encode()).hexdigest()[:16]

@@ -18,12 +18,21 @@ def read_json(name: str, text: str) -> tuple[list[str], list[Row]]:
     else:
         lines = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
         records = [(n, _parsed(name, line, n)) for n, line in lines if line.strip()]
+    records = [(number, _named(record)) for number, record in records]
     for number, record in records:
         if not isinstance(record, dict):
             raise ValueError(f'{name}, row {number}: expected an object, like {{"text": "..."}}')
     columns = list(dict.fromkeys(key for _, record in records for key in record))
     rows: list[Row] = [(n, [as_cell(record.get(key)) for key in columns]) for n, record in records]
     return [column.strip() for column in columns], [row for row in rows if width(row[1])]
+
+
+def _named(record: Any) -> Any:
+    """spaCy's training data are pairs of a text and its annotations."""
+    match record:
+        case [str(text), dict(annotations)]:
+            return {"text": text, **annotations}
+    return record
 
 
 def _parsed(name: str, text: str, first_line: int) -> Any:

@@ -108,13 +108,16 @@ class Table:
     """By column, the names that the file gives to the numbers in it."""
     ignored: Collection[int] = ()
     """The columns that are only passed on."""
+    original: "Table | None" = None
+    """As the user wrote it, if its cells were rearranged."""
 
     @property
     def heeded(self) -> list[int]:
         return [at for at in range(len(self.columns)) if at not in self.ignored]
 
     def ignoring(self, names: Sequence[str]) -> "Table":
-        return replace(self, ignored={at for own in names if (at := self.find((own,))) is not None})
+        found = {at for own in names if (at := self.find((own,))) is not None}
+        return replace(self, ignored={*self.ignored, *found})
 
     def changed(self, position: int, change: Callable[[Cell], Cell]) -> "Table":
         """With ``change`` made to each cell of a column."""

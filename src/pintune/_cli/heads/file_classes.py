@@ -14,11 +14,13 @@ _UNLABELLED = "-1"
 def by_name(table: Table, position: int, labels: LabelNames) -> Table:
     """With the file's own names in place of the numbers in that column."""
     names = _names(table, position)
-    if not names or labels.are_numbers:
+    if not names:
         return table
-    if all(key.isdecimal() and labels.resembles(name, int(key)) for key, name in names.items()):
-        return table
-    if not any(map(labels.matches, names.values())):
+    agreed = {key for key, name in names.items() if labels.resembles(name, int(key))}
+    plain = {key for key in agreed if labels.matches(key) == [int(key)]}
+    if labels.go_by_number(names.values()):
+        plain = set(names)
+    elif len(agreed) < len(names) and not any(map(labels.matches, names.values())):
         raise ValueError(
             f"{table.name} names its classes {listed([*names.values()])}, and the model's are "
             f"{listed(labels.names)}. Write the model's names or, if the numbers count the "
@@ -28,7 +30,8 @@ def by_name(table: Table, position: int, labels: LabelNames) -> Table:
     def named(cell: Cell) -> Cell:
         if (several := choices(cell)) is not None:
             return as_cell([*map(named, several)])
-        return names.get(folded(cell), None if folded(cell) == _UNLABELLED else cell)
+        key = folded(cell)
+        return cell if key in plain else names.get(key, None if key == _UNLABELLED else cell)
 
     return table.changed(position, named)
 
@@ -41,11 +44,13 @@ def _names(table: Table, position: int) -> Mapping[str, str]:
     found: dict[str, str] = {}
     if (beside := table.find(tuple(f"{column}_{ending}" for ending in _NAMING))) is not None:
         for number, cells in table.rows:
-            key, name = folded(cells[position]), text_of(cells[beside]).strip()
-            if key.isdecimal() and not is_missing(name) and found.setdefault(key, name) != name:
-                raise ValueError(
-                    f"{table.where(number)}: the label {key} is {quoted(name)} here, and "
-                    f"{quoted(found[key])} above. Correct one, or pass --ignore "
-                    f"{quoted(table.columns[beside])}"
-                )
+            keys, given = (choices(cells[at]) or [cells[at]] for at in (position, beside))
+            pairs = zip(map(folded, keys), map(text_of, given), strict=True)
+            for key, name in pairs if len(keys) == len(given) else ():
+                if key.isdecimal() and not is_missing(name) and found.setdefault(key, name) != name:
+                    raise ValueError(
+                        f"{table.where(number)}: the label {key} is {quoted(name)} here, and "
+                        f"{quoted(found[key])} above. Correct one, or pass --ignore "
+                        f"{quoted(table.columns[beside])}"
+                    )
     return found

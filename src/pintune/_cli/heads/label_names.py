@@ -41,15 +41,17 @@ class LabelNames:
             for synonym in {folded(part) for part in name.split(", ")}:  # ImageNet's way
                 self._synonyms[synonym].append(index)
 
-    @property
-    def are_numbers(self) -> bool:
-        """Whether the model knows its classes by nothing else."""
-        return self._unnamed or self._numeric
+    def go_by_number(self, names: Iterable[str]) -> bool:
+        """Whether a file's ``names`` for its classes can tell this model nothing."""
+        return self._unnamed or (self._numeric and not all(map(self.matches, names)))
 
     def resembles(self, name: str, index: int) -> bool:
         """Whether ``name`` is that class's, or short for it."""
-        found = self.matches(name) or self._exact.get(self._nearest(name) or "", [])
-        return index in found
+        if found := self.matches(name):
+            return index in found
+        return [index] == [
+            i for i, own in enumerate(self.names) if loose(own).startswith(loose(name))
+        ]
 
     def matches(self, cell: Cell) -> list[int]:
         """The classes that ``cell`` could name. A number is an index, unless names are numbers."""

@@ -49,6 +49,8 @@ def no_solution(
         )
         if options.confidence:
             advice += " A lower --confidence is easier to meet."
+        elif any("probability" in call for call in result.calls):
+            advice += " The model samples, so each fix must be likely and not only the best."
     return RefusedError(result.status.value, why, pins, advice, held)
 
 

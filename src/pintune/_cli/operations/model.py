@@ -114,11 +114,11 @@ class Model:
             table.position(task.label_names)
         required, optional = task.columns()
         inputs = {at for at in map(table.find, [*required, *optional]) if at is not None}
-        used = inputs | {at for at in [table.find(task.label_names)] if at is not None}
+        label = table.find(task.label_names)
         if task.input_names:  # A table model has been told which columns are its inputs.
-            require_whole_input(table, inputs, used)
-        if answers and table.find(task.label_names) is not None:
-            table, notes = to_be_learnt(table, used, written=task.generates)
+            require_whole_input(table, inputs, label)
+        if answers and label is not None:
+            table, notes = to_be_learnt(table, inputs, label, written=task.generates)
             note(*notes)
         return task.arranged(table, answers=answers)
 

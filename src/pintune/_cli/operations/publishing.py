@@ -63,7 +63,9 @@ def _write(model: Model, ledger: Ledger, draft: Draft, *, bare: bool) -> None:
         model.task.save(folder)
         if model.on_disk:
             given = {pin.sample.source for pin in ledger.every_pin}
-            carry_over(model.name, folder, given | {Path(name).name for name in draft.inputs})
+            given |= {Path(name).name for name in draft.inputs}
+            texts = [text for pin in ledger.every_pin for text in pin.sample.texts]
+            carry_over(model.name, folder, given, texts)
     for runtime in model.runtimes(ledger.serve):
         if runtime.file and ledger.pins:
             if runtime.model is None:  # An export needs an input.

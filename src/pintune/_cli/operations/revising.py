@@ -40,12 +40,12 @@ def unpin(args: Namespace) -> tuple[int, int]:
     folder, file, ledger = args.folder, args.file, read_history(args.folder, args.history)
     with _revised(args, ledger, file) as (model, draft):
         samples = model.task.samples(model.table(file, answers=False))
-        inputs = {sample.key for sample in samples}
+        inputs = {sample.content for sample in samples}
         known = ledger.every_pin if args.forget else ledger.pins
-        if not (released := [pin for pin in known if pin.sample.key in inputs]):
+        if not (released := [pin for pin in known if pin.sample.content in inputs]):
             raise ValueError(f"no row of {file} is pinned in {folder}; inputs must match exactly")
-        pinned = {pin.sample.key for pin in released}
-        if others := [sample for sample in samples if sample.key not in pinned]:
+        pinned = {pin.sample.content for pin in released}
+        if others := [sample for sample in samples if sample.content not in pinned]:
             note(f"no pin for {counted(len(others), 'row')}, such as {others[0]}")
         command = "unpin --forget" if args.forget else "unpin"
         step = Round(command, folder, {"unpin": Path(file).resolve().name})

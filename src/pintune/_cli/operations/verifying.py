@@ -17,6 +17,7 @@ from pintune._cli.operations.serving import require_current
 from pintune._cli.operations.sources import read_judging
 from pintune._cli.operations.tensors import held_to_saved
 from pintune._cli.store.history import has_pins, model_of, own_ledger, read_history
+from pintune._cli.store.model_note import exports_in
 from pintune._cli.store.pin_lines import pin_record
 from pintune._runtimes.base import Runtime
 from pintune._runtimes.names import NAMED
@@ -101,7 +102,7 @@ def _checkpoint(name: str, files: Sequence[str], args: Namespace) -> Verified:
     own = own_ledger(name, None, needed=False) if args.pins else model.ledger
     require_current(name, watched, model.task)
     names = served(args, stored := own.serve if own else ())
-    places = [stored_in(Path(name), n, stored) for n in names]
+    places = [stored_in(Path(name), n, [*stored, *exports_in(Path(name))]) for n in names]
     checked = Checked(model.task, model.ledger.pins, [None, *places])
     broken = checked.broken()
     flags = "".join(f" --serve {n}" for n in names if any(own.runtime == n for own in broken))

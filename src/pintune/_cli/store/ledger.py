@@ -107,10 +107,10 @@ class Ledger:
         return [*self.pins, *(pin for step in self.rounds for pin in (*step.removed, *step.raised))]
 
     def forgetting(self, inputs: Collection[object]) -> "Ledger":
-        """As if the inputs with these keys had never been pinned."""
+        """As if the inputs with these contents had never been pinned."""
 
         def others(pins: Sequence[Pin]) -> list[Pin]:
-            return [pin for pin in pins if pin.sample.key not in inputs]
+            return [pin for pin in pins if pin.sample.content not in inputs]
 
         rounds = [
             replace(r, removed=others(r.removed), raised=others(r.raised)) for r in self.rounds

@@ -60,5 +60,5 @@ def exports_in(folder: Path) -> dict[str, str]:
 
 
 def _weights(folder: Path) -> dict[str, str]:
-    files = sorted(folder.rglob("*.safetensors"))
+    files = sorted(folder.rglob("*model*.safetensors"))
     return {path.relative_to(folder).as_posix(): file_checksum(path) for path in files}

@@ -101,8 +101,16 @@ class LanguageTask(Generator):
         for row in table.rows:
             subject = None if column is None else table.text(row, column, blank=True).strip()
             (sample, reply), text = self._sample(table, row), ""
-            if not reply and position != table.position(self.columns()[0][0]):
-                cell = row[1][position]
+            apart, cell = position != table.position(self.columns()[0][0]), row[1][position]
+            if reply and apart and table.find(preferring(self.reading.label_column)) == position:
+                reply = None  # It is the answer that the column corrects.
+            elif reply and apart and text_of(cell).strip() not in ("", reply.get("content")):
+                raise ValueError(
+                    f"{table.where(row[0])}: the conversation ends in one answer, and column "
+                    f"{quoted(table.columns[position])} has another. Name the one to learn with "
+                    "--label-column"
+                )
+            if not reply and apart:
                 if MESSAGES in sample.inputs and _TURNS.match(text_of(cell)):
                     reply = conversations.reply(cell, table.where(row[0]), table.columns[position])
                 else:

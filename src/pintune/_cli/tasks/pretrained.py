@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pintune._cli.formats.cells import listed
-from pintune._cli.formats.table import Names
+from pintune._cli.formats.table import Names, Table
 from pintune._cli.heads.base import Head
 from pintune._cli.heads.classes import Classes, MultiLabel
 from pintune._cli.heads.regression import Regression
@@ -66,6 +66,14 @@ class PretrainedClassifier(Labelling, Classifier):
     @property
     def label_names(self) -> Names:
         return (*super().label_names, "accept")  # Where Prodigy puts a choice.
+
+    def arranged(self, table: Table, *, answers: bool) -> Table:
+        """Beside Prodigy's choice, a label is only a heading."""
+        if not self.reading.label_column and None not in map(
+            table.find, [("accept",), ("answer",)]
+        ):
+            table = table.ignoring([self.label_column])
+        return super().arranged(table, answers=answers)
 
     def resize(self, names: Sequence[str]) -> None:
         resizing.relabel(self.module, self.auto, names)

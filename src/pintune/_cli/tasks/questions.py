@@ -10,7 +10,16 @@ import torch
 from transformers.models.auto import modeling_auto as models
 
 from pintune._cli.console import note
-from pintune._cli.formats.cells import Cell, counted, folded, is_blank, loose, quoted, text_of
+from pintune._cli.formats.cells import (
+    Cell,
+    Nested,
+    counted,
+    folded,
+    is_blank,
+    loose,
+    quoted,
+    text_of,
+)
 from pintune._cli.formats.pins import Answer, Marked, Pin, Prediction, Sample
 from pintune._cli.formats.records import structured
 from pintune._cli.formats.squad import read_squad
@@ -104,7 +113,9 @@ class QuestionTask(Pretrained):
             where, start = table.where(number), None if column is None else cells[column]
             if impossible is not None and folded(cells[impossible]) in ("true", "1"):
                 found.append(Span(None))
-            elif nested and text_of(cells[position]).startswith(("[", "{")):
+            elif isinstance(cell := cells[position], Nested) or (
+                nested and text_of(cell).startswith(("[", "{"))
+            ):
                 found.append(_any_of(structured(cells[position], where, "answers"), where))
             else:
                 found.append(_plain(cells[position], start, where, typed=table.separator is None))

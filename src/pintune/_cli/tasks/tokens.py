@@ -53,6 +53,10 @@ class Sentence(Sample):
     def texts(self) -> tuple[str, ...]:
         return (_text(self),)
 
+    @property
+    def content(self) -> object:
+        return _text(self)
+
 
 @dataclass(frozen=True)
 class WordTags(Answer):
@@ -121,11 +125,11 @@ class TokenTask(Labelling):
 
     def arranged(self, table: Table, *, answers: bool) -> Table:
         words, tags = table.position(self.columns()[0][0]), table.find(self.label_names)
-        table = from_word_rows(table, words, tags)
-        if tags is None:
-            return table
-        table = from_spans(table, words, tags)
-        return by_name(table, tags, self.labels) if answers and not self.reading.verbatim else table
+        verbatim = bool(self.reading.verbatim)
+        table = from_spans(table, words, tags, answers=answers)
+        table = from_word_rows(table, words, tags, verbatim=verbatim)
+        named = answers and tags is not None and not verbatim
+        return by_name(table, cast(int, tags), self.labels) if named else table
 
     def samples(self, table: Table) -> list[Sample]:
         position, raw, samples = table.position(self.columns()[0][0]), table.find((RAW,)), []
