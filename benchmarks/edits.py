@@ -160,6 +160,8 @@ METHODS = {
     "null-space editor, clamp 3": partial(editors.NullSpace, clamp=3.0),
 }
 
+USUAL = ("unedited", "pintune", "pintune, reach 0.5", "fine-tuning", "null-space editor")
+
 
 def run(name, args, first):
     torch.manual_seed(0)
@@ -196,7 +198,7 @@ def main():
     parser.add_argument("--untimed", action="store_true", help="on a machine that is busy")
     args, table = parser.parse_args(), None
     for first in args.first:
-        for name in args.method or ("unedited", "pintune", "fine-tuning", "null-space editor"):
+        for name in args.method or USUAL:
             (seconds, scores), peak = isolated(run, name, args, first)
             cells = {"from case": first, "method": name, **scores, "memory": f"{peak:.1f} GB"}
             cells |= {} if args.untimed else {"time": f"{seconds:.0f} s"}
