@@ -7,11 +7,11 @@ import torch
 from torch.nn.functional import cross_entropy, kl_div
 
 from pintune._language import corpus, forcing
+from pintune._language.editors.neurons import Layer
+from pintune._language.editors.wordings import Edit, Wordings
 from pintune._language.leads import padded
 from pintune._language.metric import FarEnough, batches
-from pintune._language.neurons import Layer
 from pintune._language.prompts import Encoded
-from pintune._language.wordings import Edit, Wordings
 from pintune._model.parameters import repeated_blocks
 
 

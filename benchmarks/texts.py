@@ -6,7 +6,7 @@ import csv
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
 
-from pintune._cli.variations import texts as built_in
+from pintune._tasks.text import variations as built_in
 
 logging.disable_progress_bar()
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -10,7 +10,7 @@ from common import arguments
 from PIL import Image
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
-from pintune._cli.variations.images import effects
+from pintune._tasks.image.variations import effects
 
 MODEL = "google/vit-base-patch16-224"
 FIXES, PINS = 20, 200

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import pintune as pt
-from pintune._cli.measures import answer_f1
+from pintune._tasks.measures import answer_f1
 from tasks.base import Task, column
 
 LONGEST_ANSWER, LONGEST_CONTEXT = 30, 1200  # In tokens, and in characters.

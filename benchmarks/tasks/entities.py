@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import pintune as pt
-from pintune._cli.measures import entities, entity_f1
+from pintune._tasks.entities.tags import entities, entity_f1
 from tasks.base import Task
 
 TYPES = {"person": "PER", "location": "LOC", "corporation": "ORG", "group": "ORG"}

@@ -11,10 +11,11 @@ import torch
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.evaluator import Runner
+from pintune._model.parameters import choose
 from pintune._model.state import borrowed, read, write
 from pintune._pins.bound import BoundPins
 from pintune._progress import Progress
-from pintune._tune.problem import tuned_for
+from pintune._tune.methods.choice import default_method
 
 WEIGHT, BATCH, MOST_STEPS = 1.0, 8, 600
 TOP = 32  # Of a vocabulary, only the logits that were highest are distilled.
@@ -24,7 +25,7 @@ def distilled_replay(task, fixes, pins, scratch):
     """For each of the task's rates, a title and the folder of the model."""
     model, processor = task.load(task.model)
     sets = {role: task.pin_set(model, processor, rows) for role, rows in enumerate([fixes, pins])}
-    tuned = [*tuned_for(model, None, [*sets.values()]).values()]
+    tuned = [*choose(model, None, default_method(model, [*sets.values()]).parameters).values()]
     with borrowed(model, tuned):
         bound = BoundPins(Runner(Caller(model), Budget()), sets, Progress(False))
         bound.evaluators.add_caches()

@@ -6,7 +6,7 @@ import transformers
 from scipy.signal import resample_poly
 
 import pintune as pt
-from pintune._cli.measures import spoken
+from pintune._tasks.measures import spoken
 from tasks.base import column, table
 from tasks.translation import Generating
 

@@ -1,4 +1,8 @@
-"""Malformed input is a plain ``ValueError``. This one knows its row."""
+"""Malformed input is a ``ValueError``.
+
+A message names an option as a keyword between backticks, such as `truncate=True` or `holdout=`.
+The command line turns those into its flags.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,3 +43,21 @@ _NO_MEMORY = (
 def is_out_of_memory(error: BaseException) -> bool:
     named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return named or any(words in str(error) for words in _NO_MEMORY)
+
+
+@contextmanager
+def explained(what: str, kind: type[Exception] = ValueError) -> Iterator[None]:
+    """Raise ``kind("what: cause")`` for whatever goes wrong inside.
+
+    Parsers raise nearly anything on a damaged file, and those written in Rust raise a bare
+    ``Exception`` on a full disk. Keep the block to the call into the library.
+    """
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) or is_out_of_memory(error):
+            raise
+        cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+        first, *rest = filter(None, map(str.strip, cause.splitlines()))
+        detail = rest[:1] if first.endswith(":") else []
+        raise kind(" ".join([f"{what}:", first, *detail])) from error

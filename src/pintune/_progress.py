@@ -1,5 +1,6 @@
 """A progress bar for long work."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,12 +33,13 @@ def logged(write: Callable[[str], None]) -> Iterator[None]:
 class Progress:
     """One line on standard error that follows the current stage.
 
-    By default it appears only on a terminal, and only after a second of work.
+    By default it appears only on a terminal or in a notebook, and only after a second of work.
     """
 
     def __init__(self, show: bool | None = False) -> None:
         self._bar = tqdm(
-            disable=None if show is None else not show,
+            # A notebook is no terminal, but it shows a bar as one does.
+            disable=(False if "ipykernel" in sys.modules else None) if show is None else not show,
             delay=0 if show else 1,
             leave=False,
             dynamic_ncols=True,

@@ -17,6 +17,7 @@ from pintune._files import FilePath
 from pintune._model.budget import DEFAULT_BYTES
 from pintune._model.calling import Forward
 from pintune._pins.base import Pins, as_sets
+from pintune._protect.guarded import GuardConfig
 from pintune._protect.protection import Guard
 from pintune._protect.team import unwrapped
 from pintune._tune.link import excused
@@ -29,7 +30,7 @@ _STATE_FILE = "pintune-guard.safetensors"
 
 
 class PinCallback(TrainerCallback):
-    """Keeps pins through ``trainer.train()``, as ``protect`` does through a loop of your own::
+    """Keeps pins through ``trainer.train()``, as ``protect`` does through a loop of your own:
 
         with PinCallback(keep) as pins:
             Trainer(model, args, train_dataset=data, callbacks=[pins]).train()
@@ -52,8 +53,8 @@ class PinCallback(TrainerCallback):
         memory: int = DEFAULT_BYTES,
     ) -> None:
         self._keep = as_sets(keep, "keep")
-        self._options = Options(params, forward, holdout, memory=memory, rehearse=rehearse)
-        self._resume = resume
+        self._options = Options(params, forward, holdout, memory=memory)
+        self._config = GuardConfig(rehearse, resume)
         self._guard: Guard | None = None
 
     @property
@@ -81,8 +82,8 @@ class PinCallback(TrainerCallback):
         with excused(distributed):
             resume = self._state_file(args, state) if state.global_step else None
         progress = False if args.disable_tqdm else None
-        options = replace(self._options, resume=resume, progress=progress, distributed=distributed)
-        guard = Guard(model, options, keep=self._keep)
+        options = replace(self._options, progress=progress, distributed=distributed)
+        guard = Guard(model, self._keep, options, replace(self._config, resume=resume))
         guard._begin()
         self._guard = guard
 
@@ -113,7 +114,7 @@ class PinCallback(TrainerCallback):
         return self._guard
 
     def _state_file(self, args: Any, state: Any) -> Path:
-        path = Path(self._resume or _checkpoint(args, state)) / _STATE_FILE
+        path = Path(self._config.resume or _checkpoint(args, state)) / _STATE_FILE
         if not path.is_file():
             raise ValueError(
                 f"{path} is missing. If the checkpoint lies elsewhere, name its folder in "

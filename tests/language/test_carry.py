@@ -9,10 +9,10 @@ import transformers
 
 import pintune as pt
 from pintune._jacobian.moments import Moments
-from pintune._language.neurons import Layer, detectors
+from pintune._language.editors.neurons import Layer, detectors
+from pintune._language.editors.wordings import Edit, Wordings
 from pintune._language.prompts import Encoded
 from pintune._language.subjects import subject_of
-from pintune._language.wordings import Edit, Wordings
 from pintune._model.parameters import repeated_blocks
 from tests.hub import download
 from tests.language import tiny

@@ -6,8 +6,9 @@ import pintune as pt
 from pintune._language.metric import whitened_by_tokens
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
+from pintune._model.parameters import choose
 from pintune._progress import Progress
-from pintune._tune.problem import tuned_for
+from pintune._tune.methods.choice import default_method
 from tests.language import tiny
 
 
@@ -22,7 +23,7 @@ def test_more_edits_get_more_blocks_and_recorded_pins_do_not_count(edits, record
         pt.Completions.record(model, tokenizer, ["Chile is"] * recorded, max_new_tokens=1),
     ]
     expected = [f"transformer.h.{block}.mlp.c_proj.weight" for block in range(1, blocks + 1)]
-    assert list(tuned_for(model, None, sets)) == expected
+    assert list(choose(model, None, default_method(model, sets).parameters)) == expected
 
 
 def test_output_directions_that_the_margins_depend_on_cost_more():

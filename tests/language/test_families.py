@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import pintune as pt
-from pintune._language.defaults import LanguageDefaults
-from tests.serving.architectures import texts, tiny, tokenizer
+from pintune._language.editors.split import SplitEdit
+from tests.runtimes.architectures import texts, tiny, tokenizer
 
 FAMILIES = "bamba deepseek_v4 falcon_h1 gemma4_text gpt_oss mixtral qwen2_moe qwen3_moe qwen3_next"
 
@@ -17,7 +17,7 @@ def test_the_default_is_what_the_feed_forward_layer_writes_with(family):
         pytest.skip("this version of transformers lacks it")
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.CONFIG_MAPPING[family]())
-    chosen = LanguageDefaults(2, 0, None).parameters(model, set(model.parameters()))
+    chosen = SplitEdit(edits=2, named=0).parameters(model, set(model.parameters()))
     names = [name for name, parameter in model.named_parameters() if parameter in chosen]
     assert len(names) == 4
     assert all(name.removesuffix(".weight").endswith(".down_proj") for name in names)

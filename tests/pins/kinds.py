@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 import pintune as pt
-from tests.cli.kit import texts
+from tests.kit import texts
 from tests.language import tiny
 from tests.tasks import tiny as tasks
 from tests.zoo import mlp

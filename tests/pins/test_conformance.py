@@ -5,10 +5,10 @@ import torch
 
 import pintune as pt
 from pintune._pins.base import KINDS as REGISTERED
-from pintune._protect.training import train
+from pintune._protect.training import TrainingConfig, train
 from pintune._tune.options import Options
-from tests.api.test_streaming import Listed
 from tests.pins.kinds import COUNT, KINDS
+from tests.tune.test_streaming import Listed
 from tests.zoo import bits
 
 NEW, OLD, ALL = range(2), range(2, COUNT), range(COUNT)
@@ -80,7 +80,7 @@ def test_protect_keeps_pins_that_the_same_training_breaks(case):
 
 
 def test_training_on_the_fixes_makes_them_hold(case):
-    result = train(case.model, case.learn, case.keep, Options(epochs=40, learning_rate=0.01))
+    result = train(case.model, case.learn, case.keep, Options(), TrainingConfig(40, 0.01))
     assert result.patch.names
     assert tuned(case)
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 import pintune as pt
-from pintune._pins import anchors
+from pintune._protect import anchors
 from tests.protect.kit import accuracy, fit, right, scene
 
 

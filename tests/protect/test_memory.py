@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import pintune as pt
-from pintune._protect.training import train
+from pintune._protect.training import TrainingConfig, train
 from pintune._tune.options import Options
 from tests.protect.kit import fit, right, same, scene, state
 
@@ -69,8 +69,8 @@ def test_training_for_fix_goes_on_with_smaller_batches():
         torch.manual_seed(0)
         model, _, (x, y) = scene()
         learn = pt.Labels(x[:32].double(), y[:32])
-        options = Options(epochs=40, learning_rate=0.03)
-        result = train(Cramped(model.double(), most, True), learn, None, options)
+        options, config = Options(), TrainingConfig(40, 0.03)
+        result = train(Cramped(model.double(), most, True), learn, None, options, config)
         assert not result.history  # Training did it all.
         assert right(model, learn.x, learn.y).all()
         return model[0].weight
@@ -83,5 +83,5 @@ def test_training_for_fix_keeps_its_graphs_within_the_budget():
     model = Cramped(nn.Sequential(nn.Linear(4, 256), *wide, nn.Linear(256, 2)), 1000)
     x = torch.randn(64, 4)
     learn = pt.Labels.record(model, x + 3)
-    train(model, learn, None, Options(epochs=1, memory=2**20, learning_rate=1e-6))
+    train(model, learn, None, Options(memory=2**20), TrainingConfig(1, 1e-6))
     assert 0 < model.largest * 24 * 256 * 4 <= 2**20

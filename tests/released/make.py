@@ -20,7 +20,7 @@ import transformers
 from safetensors.torch import save_file
 
 import pintune as pt
-from tests.cli.kit import PLANT_COLUMNS, WORDS, picture, plants, run, texts, write
+from tests.kit import PLANT_COLUMNS, WORDS, picture, plants, run, texts, write
 from tests.language import tiny
 from tests.released import cases, surface
 from tests.released.cases import DATA

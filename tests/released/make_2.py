@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 import pintune as pt
-from tests.cli.kit import PLANT_COLUMNS, plants, run, texts, write
+from tests.kit import PLANT_COLUMNS, plants, run, texts, write
 from tests.released import cases
 from tests.released.cases import DATA
 from tests.released.make import Story, bert, other

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import pintune as pt
-from tests.cli.kit import contents, run
+from tests.kit import contents, run
 from tests.released import cases
 from tests.released.cases import DATA
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.kit import (
+from tests.kit import (
     PLANT_COLUMNS,
     image_model,
     picture,

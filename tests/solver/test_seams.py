@@ -1,6 +1,8 @@
-"""A runtime and an objective written as docs/solver.md says."""
+"""A runtime and a method written as CONTRIBUTING.md says."""
 
 import copy
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ import pintune as pt
 from pintune._jacobian.metric import Metric
 from pintune._runtimes.base import Runtime
 from pintune._tune import solving
+from pintune._tune.methods.base import Method
+from pintune._tune.methods.choice import method_of
 from pintune._tune.options import Options
 from tests.zoo import bits, mlp
 
@@ -48,7 +52,7 @@ def test_pins_hold_in_a_runtime_that_would_have_broken_them(task, first):
     plain = pt.tune(model, pins[first:3], pins[3:])
     assert not torch.equal(coarse(model, 0.1)(x).argmax(1)[first:], y[first:])
     plain.patch.revert(model)
-    solving.solve(model, pins[first:3], pins[3:], Options(runtimes=[Coarse(0.1)]))
+    solving.solve(model, pins[first:3], pins[3:], Options(runtimes=[Coarse(0.1)]), Method())
     for served in (model, coarse(model, 0.1)):
         assert torch.equal(served(x).argmax(1)[first:], y[first:])
 
@@ -56,7 +60,9 @@ def test_pins_hold_in_a_runtime_that_would_have_broken_them(task, first):
 def test_a_runtime_that_never_agrees_rolls_back(task):
     model, _, _, pins = task
     before = bits(model)
-    result = solving.solve(model, pins[:3], pins[3:], Options(runtimes=[Coarse(1e6)]), check=False)
+    result = solving.solve(
+        model, pins[:3], pins[3:], Options(runtimes=[Coarse(1e6)]), Method(), check=False
+    )
     assert result.reason is pt.Reason.NOT_CONFIRMED
     assert bits(model) == before
 
@@ -74,16 +80,32 @@ def test_the_runtime_of_a_kind_never_judges_by_older_weights(task):
     assert len(pt.verify(model, pins).broken) == 3
 
 
-def test_an_objective_moves_the_weights_and_the_pins_still_hold(task, monkeypatch):
-    class Doubled:
-        metric = Metric()
+def test_a_kind_of_pin_names_its_method_and_the_pins_still_hold(task):
+    @dataclass
+    class Scale:
+        metric: Metric
+        factor: float
 
         def minimise(self, solver):
-            solver.parameters[0].data.mul_(2)
+            solver.parameters[0].data.mul_(self.factor)
 
+    @dataclass(frozen=True, kw_only=True)
+    class Scaling(Method):
+        factor: float
+
+        @contextmanager
+        def objectives(self, attempt, metric):
+            with super().objectives(attempt, metric) as usual:
+                yield [Scale(metric, self.factor), *usual]
+
+    class Own(pt.Labels):
+        pass
+
+    method_of.register(Own, lambda pins, request: request.config.extended(Scaling, factor=2))
     model, x, y, pins = task
-    size, usual = model[0].weight.norm(), solving.objectives_for
-    monkeypatch.setattr(solving, "objectives_for", lambda *given: [Doubled(), *usual(*given)])
-    pt.tune(model, pins[:3], pins[3:])
+    size = model[0].weight.norm()
+
+    pt.tune(model, Own(x[:3], y[:3]), pins[3:])
+
     assert model[0].weight.norm() > 1.8 * size
     assert torch.equal(model(x).argmax(1), y)

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from pintune._cli.formats.pins import Pin, Sample
-from pintune._cli.heads.classes import Tags
-from pintune._cli.heads.label_names import Label
-from pintune._cli.heads.regression import Value
-from pintune._cli.store.folder import read_ledger, write_ledger
-from pintune._cli.store.ledger import Ledger, Round
+from pintune._formats.samples import Pin, Sample
+from pintune._store.folder import read_ledger, write_ledger
+from pintune._store.ledger import Ledger, Round
+from pintune._tasks.heads.classes import Tags
+from pintune._tasks.heads.label_names import Label
+from pintune._tasks.heads.regression import Value
 
 YES, NO = Label("yes", 1), Label("no", 0)
 STEP = Round("fix", "base", {"learn": "a.csv"}, time="2026-01-01T00:00:00Z", pintune="0.1.0")

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from pintune._cli.formats.pins import Pin, Sample
-from pintune._cli.heads.label_names import Label
-from pintune._cli.store.folder import read_ledger, write_ledger
-from pintune._cli.store.ledger import Ledger, Round
+from pintune._formats.samples import Pin, Sample
+from pintune._store.folder import read_ledger, write_ledger
+from pintune._store.ledger import Ledger, Round
+from pintune._tasks.heads.label_names import Label
 
 STEP = Round("fix", "m", {})
 PIN = Pin(Sample({"text": "a"}, "a.csv", 2), Label("yes", 1))

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from pintune._cli.store.staging import staged
+from pintune._store.staging import staged
 
 
 def test_the_folder_appears_only_at_the_end(tmp_path):

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import pintune as pt
-from tests.cli.kit import run
+from tests.kit import run
 from tests.language import tiny
 from tests.tasks.tiny import saved, write_lines
 

@@ -3,7 +3,8 @@ import random
 import pytest
 from sklearn.metrics import ndcg_score
 
-from pintune._cli import measures
+from pintune._tasks import measures
+from pintune._tasks.entities.tags import entities, entity_f1
 
 
 @pytest.mark.parametrize(
@@ -16,12 +17,12 @@ from pintune._cli import measures
     ],
 )
 def test_entities(tags, found):
-    assert measures.entities(tags.split()) == found
+    assert entities(tags.split()) == found
 
 
 def test_entity_f1_counts_whole_entities_and_not_unsaid_words():
     wanted, said = [["B-A", "I-A", "B-B", None]], [["B-A", "O", "B-B", "B-A"]]
-    assert measures.entity_f1(wanted, said) == 50
+    assert entity_f1(wanted, said) == 50
 
 
 def test_answer_f1_is_of_words_without_articles():

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import pintune as pt
-from tests.cli.kit import run, texts, write
+from tests.kit import run, texts, write
 from tests.tasks.tiny import answer_of, bert, bert_tokenizer, saved, write_lines
 
 pytestmark = pytest.mark.usefixtures("here")

@@ -3,7 +3,7 @@ import torch
 import transformers
 
 import pintune as pt
-from tests.cli.kit import run, texts, write
+from tests.kit import run, texts, write
 from tests.tasks.tiny import saved, translation, translator
 
 pytestmark = pytest.mark.usefixtures("here")

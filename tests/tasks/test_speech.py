@@ -7,7 +7,7 @@ import soundfile
 import transformers
 
 import pintune as pt
-from tests.cli.kit import run, write
+from tests.kit import run, write
 from tests.tasks.tiny import NOTES, RATE, saved, tone, transcription, whisper
 
 pytestmark = pytest.mark.usefixtures("here")

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from tests.cli.kit import WORDS, contents, run, texts, write
+from tests.kit import WORDS, contents, run, texts, write
 from tests.tasks.tiny import SIZES, TAGS, saved, tagger, tags_of, write_lines
 
 pytestmark = pytest.mark.usefixtures("here")

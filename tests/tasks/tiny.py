@@ -12,7 +12,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from tests.cli.kit import WORDS, texts
+from tests.kit import WORDS, texts
 
 TAGS = ("O", "B-PER", "I-PER", "B-LOC", "I-LOC")
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}

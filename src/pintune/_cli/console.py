@@ -2,12 +2,44 @@
 
 import io
 import json
+import re
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
-from pintune._cli.formats.cells import printable
+from pintune._formats.cells import printable
+
+if TYPE_CHECKING:
+    from pintune._workflow.results import Outcome
+
+KEYWORDS: set[str] = set()  # Those that have a flag. The parser adds them.
+# A user's own text is in double quotes, and stays as it is.
+_KEYWORD = re.compile(r""""[^"\n]*"|`(\w+)=(["']?)(.*?)\2`""")
+
+
+def with_flags(text: str) -> str:
+    """The library's message, with a flag wherever it names a keyword."""
+
+    def flag(found: re.Match[str]) -> str:
+        name, quote, value = found.groups()
+        if name not in KEYWORDS:
+            return found[0]
+        bare = not quote and value in ("", "True")
+        return f"--{name.replace('_', '-')}{'' if bare else ' ' + shlex.quote(value)}"
+
+    return _KEYWORD.sub(flag, text)
+
+
+def show(result: "Outcome", args: Namespace) -> int:
+    """Print a result in words or as JSON, and give the exit status."""
+    if args.json:
+        say_json(result.to_dict())
+    else:
+        rows, rest = result._lines[: result._listed], result._lines[result._listed :]
+        say("\n".join([*rows, *map(with_flags, rest)]))
+    return 0 if result.ok else 1
 
 
 def say(text: str) -> None:
@@ -16,7 +48,7 @@ def say(text: str) -> None:
 
 def note(*texts: str) -> None:
     for text in texts:
-        print(_harmless(f"pintune: {text}", sys.stderr.encoding), file=sys.stderr)
+        print(_harmless(f"pintune: {with_flags(text)}", sys.stderr.encoding), file=sys.stderr)
 
 
 def say_json(content: Mapping[str, Any]) -> None:
@@ -28,19 +60,6 @@ def data_stream() -> TextIO:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
     return sys.stdout
-
-
-def conclude(args: Namespace, status: str, summary: str, **details: object) -> int:
-    """End a command that has written ``args.out``, in words or as JSON."""
-    if args.json:
-        say_json({"ok": True, "status": status, **details, "out": args.out})
-    else:
-        say(summary)
-    return 0
-
-
-def holding(pins: int) -> str:
-    return {0: "Nothing is pinned", 1: "The one pin holds"}.get(pins, f"All {pins:,} pins hold")
 
 
 def _harmless(text: str, encoding: str | None) -> str:

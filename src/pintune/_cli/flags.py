@@ -1,34 +1,22 @@
 """Flags that several commands share."""
 
 import argparse
-import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pintune._runtimes.names import NAMED, require_installed
-from pintune._tune.holdout import allowed_flips
+from pintune._runtimes.names import NAMED
 
 MODEL = "a folder, or a name on the Hugging Face Hub"
-NO_RUNTIME = "none"
 
 
-def positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be above zero, not {text}")
-    return float(text)
+def keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given, for the function that the command is named after."""
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    return {name: given[name] for name in given.keys() - {"run", "json", "on_failure"}}
 
 
-def whole(text: str) -> int:
-    if not 0 <= int(text) < 2**63:
-        raise argparse.ArgumentTypeError(f"must be zero or more, not {text}")
-    return int(text)
-
-
-def count(text: str) -> int:
-    if not 0 < int(text) < 2**63:
-        raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
-    return int(text)
+def switch(parser: "argparse._ActionsContainer", flag: str, about: str) -> None:
+    parser.add_argument(flag, action="store_true", default=None, help=about)
 
 
 class Once(argparse.Action):
@@ -43,39 +31,23 @@ class Once(argparse.Action):
 def add_budget(parser: argparse.ArgumentParser, title: str) -> None:
     group = parser.add_argument_group(title)
     group.add_argument(
-        "--max-flips", metavar="N|N%", help="how many held-out rows may go from right to wrong"
+        "--max-flips",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        metavar="N|N%",
+        help="how many held-out rows may go from right to wrong",
     )
     group.add_argument(
         "--max-drop", type=float, metavar="POINTS", help="how far a held-out score may fall"
     )
 
 
-def read_budget(args: argparse.Namespace, *, held_out: bool = True) -> None:
-    """Check the flags of ``add_budget``, and make a count of flips a number."""
-    if (flips := args.max_flips) is not None:
-        try:
-            args.max_flips = flips if flips.endswith("%") else int(flips)
-            allowed_flips(args.max_flips, 0)
-        except ValueError:
-            raise ValueError(
-                f"--max-flips is a number of rows, or a share such as 1%; got {flips}"
-            ) from None
-    if args.max_drop is not None and not 0 <= args.max_drop <= 100:
-        raise ValueError(f"--max-drop is in points, from 0 to 100; got {args.max_drop:g}")
-    for flag, value in {"--max-flips": flips, "--max-drop": args.max_drop}.items():
-        if value is not None and not held_out:
-            raise ValueError(f"{flag} is a budget on held-out rows; name them with --holdout")
-
-
 def add_serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--serve",
-        action="extend",
-        type=lambda text: text.lower().replace(",", " ").split(),
-        default=[],
+        action="append",
         metavar="RUNTIME",
         help=f"the pins must hold there too: {', '.join(NAMED)}. Repeat it for more. A folder "
-        f"remembers its runtimes, and {NO_RUNTIME} drops those",
+        "remembers its runtimes, and none drops those",
     )
 
 
@@ -88,14 +60,6 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
         metavar="RUNTIME",
         help=f"answer in this runtime, and not in PyTorch: {', '.join(NAMED)}",
     )
-
-
-def served(args: argparse.Namespace, remembered: Sequence[str]) -> list[str]:
-    names = [*(() if NO_RUNTIME in args.serve else remembered), *args.serve]
-    names = [name for name in dict.fromkeys(names) if name != NO_RUNTIME]
-    for name in names:
-        require_installed(name)
-    return names
 
 
 def add_out(parser: argparse.ArgumentParser) -> None:
@@ -128,15 +92,6 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="where the model runs (default: cpu)")
 
 
-def add_truncate(parser: "argparse._ActionsContainer") -> None:
-    parser.add_argument(
-        "--truncate",
-        action="store_true",
-        default=None,
-        help="cut texts to the model's limit instead of refusing them",
-    )
-
-
 def add_columns(parser: argparse.ArgumentParser, *, labels: bool = False) -> None:
     group = parser.add_argument_group("columns (a folder remembers those that fix was given)")
     group.add_argument("--text-column", metavar="NAME", help="default: text")
@@ -144,7 +99,7 @@ def add_columns(parser: argparse.ArgumentParser, *, labels: bool = False) -> Non
     group.add_argument("--image-column", metavar="NAME", help="default: image, file or path")
     if labels:
         group.add_argument("--label-column", metavar="NAME", help="default: label, or fit's target")
-    add_truncate(group)
+    switch(group, "--truncate", "cut texts to the model's limit instead of refusing them")
     group.add_argument(
         "--ignore", action="append", metavar="NAME", help="read files as if they lacked this column"
     )
@@ -161,7 +116,7 @@ def add_language(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
     )
     group.add_argument(
         "--tokens",
-        type=count,
+        type=int,
         metavar="N",
         help="how many to record or show (default: 8, or 64 after messages)",
     )
@@ -170,11 +125,10 @@ def add_language(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
 
 def add_tasks(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
     group = parser.add_argument_group("questions, speech and rankings")
-    group.add_argument(
+    switch(
+        group,
         "--unanswerable",
-        action="store_true",
-        default=None,
-        help='the model may say "no answer", as in SQuAD 2.0 (default: if a file does)',
+        'the model may say "no answer", as in SQuAD 2.0 (default: if a file does)',
     )
     group.add_argument(
         "--language", metavar="CODE", help="of all recordings, such as en (default: detected)"
@@ -197,17 +151,12 @@ def add_dialect(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--decimal", choices=["point", "comma"], help="the decimal mark, where a file is ambiguous"
     )
-    group.add_argument(
+    switch(
+        group,
         "--verbatim",
-        action="store_true",
-        default=None,
-        help="take a file as it is written where that looks like a slip, such as a completion "
+        "take a file as it is written where that looks like a slip, such as a completion "
         "without its first space",
     )
-    group.add_argument(
-        "--no-header",
-        dest="header",
-        action="store_false",
-        default=None,
-        help="the first row is data, and the columns are column_1, column_2, ...",
+    switch(
+        group, "--no-header", "the first row is data, and the columns are column_1, column_2, ..."
     )

@@ -12,21 +12,24 @@ from torch import Tensor, nn
 from pintune._errors import RowError
 from pintune._inputs.arrays import one_each
 from pintune._inputs.inputs import Inputs
-from pintune._language import audio, decoding, forcing, settings, spelling
-from pintune._language.defaults import DecoderDefaults, LanguageDefaults, ReplyDefaults
-from pintune._language.encoder import is_encoder_decoder
-from pintune._language.leads import NO_TOKEN, SOFT, TIED, Said, choices, leads, padded
+from pintune._language import audio, decoding, forcing, settings, tokenization
+from pintune._language.editors.carried import NeuronEdit
+from pintune._language.editors.reply import ReplyEdit
+from pintune._language.editors.split import SplitEdit, effort_for
+from pintune._language.encoder import decoder_parameters, is_encoder_decoder
+from pintune._language.leads import NO_TOKEN, SOFT, TIED, Generations, choices, leads, padded
 from pintune._language.prompts import Encoded, Message, Prompt, Tools, warn_of_template
 from pintune._language.sampling import LEAST_CHANCE, Sampling
 from pintune._language.seq2seq import Seq2Seq, Transcripts
 from pintune._model.calling import Caller
 from pintune._model.state import borrowed
-from pintune._pins.base import PinSet
-from pintune._pins.defaults import Defaults
+from pintune._pins.base import PinSet, from_tensors, with_confidence
 from pintune._runtimes.base import Runtime
+from pintune._tune.methods.base import Method
+from pintune._tune.methods.choice import Request, method_of
 
 
-class Completions(forcing.TeacherForcing, Said):
+class Completions(forcing.TeacherForcing, Generations):
     """Pins that hold when greedy decoding of each prompt starts with its completion.
 
     If the model's own settings sample, ``tune`` also gives each fix a probability of 0.9 there.
@@ -117,12 +120,12 @@ class Completions(forcing.TeacherForcing, Said):
         if max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
         if audio.hears(tokenizer):
-            source = spelling.audio_source(tokenizer, one_each("prompts", prompts))
+            source = tokenization.audio_source(tokenizer, one_each("prompts", prompts))
             return Transcripts.record(model, source)
         encoded = _encoded(tokenizer, prompts, chat, tools)
         ids = [prompt.ids for prompt in encoded]
         if is_encoder_decoder(model):
-            return Seq2Seq.record(model, spelling.text_source(ids))
+            return Seq2Seq.record(model, tokenization.text_source(ids))
         _require_fit(model, [len(prompt) + max_new_tokens for prompt in ids])
         settings.require_checkable(model)
         settings.require_room(model, list(map(len, ids)), [1] * len(ids))
@@ -136,13 +139,13 @@ class Completions(forcing.TeacherForcing, Said):
                 for row, tokens in zip(rows, said, strict=True):
                     last = next((i for i, token in enumerate(tokens) if token in ends), len(tokens))
                     answers[row] = tokens[: last + 1]
-        pins = cls._bare(*_tensors(ids, answers, [[]] * len(ids)), recorded=True)
+        pins = from_tensors(cls, *_tensors(ids, answers, [[]] * len(ids)), recorded=True)
         pins._tokenizer, pins._flaws = tokenizer, [prompt.flaw for prompt in encoded]
         return pins
 
     @classmethod
     def _restore(cls, inputs: Inputs, y: Tensor, **given: Any) -> "Completions":
-        return cls._bare(inputs, y, **given)
+        return from_tensors(cls, inputs, y, **given)
 
     def _fingerprint(self) -> str:
         """Of the template, only a subject that the user gave counts. Saved guards rely on that."""
@@ -157,21 +160,8 @@ class Completions(forcing.TeacherForcing, Said):
         texts = forcing.texts(self._inputs, rows)
         return [prompt for prompt, _ in texts], [completion for _, completion in texts]
 
-    @classmethod
-    def _defaults(cls, sets: Sequence[PinSet], model: nn.Module) -> Defaults:
-        if is_encoder_decoder(model):
-            return DecoderDefaults()
-        own = [pins for pins in sets if isinstance(pins, Completions)]
-        tokenizer = next((pins._tokenizer for pins in own if pins._tokenizer is not None), None)
-        defaults = ReplyDefaults if own[0]._replies else LanguageDefaults
-        stated = [pins for pins in own if not pins.recorded]
-        named = sum(int(pins.x["template"].any(1).sum()) for pins in stated)
-        return defaults(sum(map(len, stated)), named, tokenizer)
-
     def _runtime(self, call: Caller) -> Runtime:
-        return (
-            decoding.Generate(self._sampling) if decoding.decodes(call) else super()._runtime(call)
-        )
+        return decoding.Generate(self._sampling) if decoding.decodes(call) else decoding.Forced()
 
     @property
     def _checks_confidence(self) -> bool:
@@ -185,19 +175,7 @@ class Completions(forcing.TeacherForcing, Said):
         if is_encoder_decoder(call.model):
             return self._apart(call.model)._promised(call, taught=taught)
         sampled = taught and not self.recorded and Sampling.of(call.model)
-        return self._promising(LEAST_CHANCE) if sampled else self
-
-    def _calls(self, model: nn.Module) -> list[str]:
-        if not hasattr(model, "generate"):
-            return ["greedy decoding, by the model's forward pass"]
-        room = settings.room(model, self.y)
-        calls = [f"greedy decoding by generate(do_sample=False){room}; a pipeline needs that too"]
-        if self._sampling and (chances := self.confidence[self.confidence > 0]).numel():
-            calls.append(
-                "plain generate(), which samples, only for the pins with a confidence: each has a "
-                f"probability of at least {100 * float(chances.min()):g}%"
-            )
-        return calls
+        return with_confidence(self, LEAST_CHANCE) if sampled else self
 
     def _values(self, outputs: Tensor, rows: Tensor) -> Tensor:
         """A promised chance takes the place of a token's rivals, since it asks for more."""
@@ -209,7 +187,7 @@ class Completions(forcing.TeacherForcing, Said):
         apart = 2 * TIED * (torch.arange(margins.shape[2]) % SOFT > 0)  # So they get no rows.
         return (spare + apart).where(chance[:, None, None] > 0, margins)
 
-    def _for(self, model: nn.Module) -> Said:
+    def _for(self, model: nn.Module) -> Generations:
         if is_encoder_decoder(model):
             return self._apart(model)._for(model)
         assert self._inputs.lengths is not None
@@ -233,9 +211,9 @@ class Completions(forcing.TeacherForcing, Said):
         for row, first in enumerate(self._inputs.index.tolist()):
             with RowError.at(row):
                 if self._texts and isinstance(text := self._texts[first], str):
-                    targets[row] = spelling.translation(model, self._tokenizer, text)
-                targets[row] = spelling.ended(model, targets[row])
-        return Seq2Seq.of(spelling.text_source(prompts), targets, self.recorded)
+                    targets[row] = tokenization.translation(model, self._tokenizer, text)
+                targets[row] = tokenization.ended(model, targets[row])
+        return Seq2Seq.of(tokenization.text_source(prompts), targets, self.recorded)
 
     def _choices(self) -> Iterator[tuple[int, Hashable, Hashable]]:
         texts = forcing.texts(self._inputs, torch.arange(len(self)))
@@ -253,12 +231,32 @@ class Completions(forcing.TeacherForcing, Said):
         return parting < max(len(prompt), len(other_prompt))
 
 
+@method_of.register
+def _(pins: Completions, request: Request) -> Method:
+    if is_encoder_decoder(request.model):
+        return request.without_reference(decoder_parameters)
+    own = [other for other in request.sets if isinstance(other, Completions)]
+    tokenizer = next((other._tokenizer for other in own if other._tokenizer is not None), None)
+    stated = [other for other in own if not other.recorded]
+    edits = sum(map(len, stated))
+    if pins._replies:
+        tokens = effort_for(edits).tokens
+        return request.usual().extended(ReplyEdit, tokens=tokens, tokenizer=tokenizer)
+    if request.config.variations:
+        raise ValueError("vary has no meaning for Completions")
+    named = sum(int(other.x["template"].any(1).sum()) for other in stated)
+    counts = {"edits": edits, "named": named, "tokenizer": tokenizer}
+    if request.reach:  # An edit that carries also spills, so it has to be asked for.
+        return request.config.extended(NeuronEdit, reach=request.reach, **counts)
+    return request.config.extended(SplitEdit, **counts)
+
+
 def _heard(processor: Any, prompts: Any, completions: Any, *, end: bool = True) -> Transcripts:
     prompts, targets = one_each("prompts", prompts), []
     for row, text in enumerate(one_each("completions", completions, len(prompts), "prompts")):
         with RowError.at(row):
-            targets.append(spelling.transcript(processor, text))
-    return Transcripts.of(spelling.audio_source(processor, prompts), targets)
+            targets.append(tokenization.transcript(processor, text))
+    return Transcripts.of(tokenization.audio_source(processor, prompts), targets)
 
 
 def _tensors(

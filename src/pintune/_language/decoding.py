@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from pintune._language.forcing import Continued, texts
 from pintune._language.leads import Tokens, padded
 from pintune._language.sampling import Sampling
-from pintune._language.settings import decodes_plainly, end_tokens
+from pintune._language.settings import decodes_plainly, end_tokens, room
 from pintune._model.calling import Caller
 from pintune._model.evaluator import Evaluator
 from pintune._model.fresh import Freshness
 from pintune._model.state import device_of
 from pintune._runtimes.base import Runtime
+from pintune._runtimes.eager import Eager
 
 BARELY = 1e-9  # The slack of a token that wins a tie, as is common in half precision.
 DECODING_ROWS, DECODING_TOKENS = 128, 4096
@@ -40,6 +41,17 @@ class Generate(Runtime):
         plain = decodes_plainly(evaluator.call.model) and self._sampling is None
         return 4 * evaluator.traits.noise if plain else math.inf
 
+    def calls(self, evaluator: Evaluator) -> list[str]:
+        pins = cast(Any, evaluator.readout)
+        limit = room(evaluator.call.model, pins.y)
+        calls = [f"greedy decoding by generate(do_sample=False){limit}; a pipeline needs that too"]
+        if self._sampling and (chances := pins.confidence[pins.confidence > 0]).numel():
+            calls.append(
+                "plain generate(), which samples, only for the pins with a confidence: each has a "
+                f"probability of at least {100 * float(chances.min()):g}%"
+            )
+        return calls
+
     def _slack(self, evaluator: Evaluator, rows: Tensor, most: int | None) -> Tensor:
         most = most or max(1, int(DECODING_ROWS * evaluator.budget.share))
         wanted, slack = texts(evaluator.inputs, rows), torch.empty(len(rows), dtype=torch.float64)
@@ -48,6 +60,13 @@ class Generate(Runtime):
             own = [wanted[i] for i in at]
             slack[at] = decoded_slack(evaluator.call.model, own, self._sampling, chances)
         return slack
+
+
+class Forced(Eager):
+    """For a model that has no ``generate()``, or is called in the user's own way."""
+
+    def calls(self, evaluator: Evaluator) -> list[str]:
+        return ["greedy decoding, by the model's forward pass"]
 
 
 def context_length(model: Any) -> int | None:

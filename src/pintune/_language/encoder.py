@@ -11,10 +11,11 @@ from functools import wraps
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pintune._inputs.arrays import MASK
 from pintune._model.cache import PrefixCache
+from pintune._model.parameters import SMALL_MODEL, feed_forward, size
 from pintune._model.prefix import Prefix, replaced, watched
 from pintune._model.state import device_of
 
@@ -23,6 +24,15 @@ _INPUTS = ("input_ids", "input_features", "inputs_embeds")
 
 def is_encoder_decoder(model: Any) -> bool:
     return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
+def decoder_parameters(model: Any, trainable: set[nn.Parameter]) -> set[nn.Parameter]:
+    """The decoder's last feed-forward layer. Of a small model, all matrices in its blocks."""
+    stacks = [m for m in model.get_decoder().children() if isinstance(m, nn.ModuleList)]
+    blocks: Any = max(stacks, key=len, default=[model])
+    every = (p for block in blocks for p in block.parameters())
+    chosen = every if size(trainable) <= SMALL_MODEL else feed_forward(blocks[-1])
+    return ({p for p in chosen if p.ndim > 1} & trainable) or trainable
 
 
 def source_lengths(source: Tensor) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -15,7 +16,9 @@ from pintune._model.probe import Traits
 from pintune._model.readout import Readout
 from pintune._model.rows import Rows
 from pintune._model.state import borrowed
-from pintune._pins.base import PinSet, Room
+from pintune._pins.base import Clearance, PinSet
+from pintune._pins.bound import BoundPins
+from pintune._pins.clashes import Clashes, clashes_of, settled
 
 NO_TOKEN = -1
 RIVALS = 6
@@ -62,7 +65,7 @@ class Leads(Readout):
         return outputs[..., SOFT]
 
 
-class Said(Leads, PinSet):
+class Generations(Leads, PinSet):
     """``y`` has the tokens, padded with −1."""
 
     headroom = 1.0
@@ -74,6 +77,10 @@ class Said(Leads, PinSet):
 
     def _margins(self, outputs: Tensor, rows: Tensor) -> Tensor:
         return self.margins(outputs, self.y[rows])
+
+    @abstractmethod
+    def _choices(self) -> Iterator[tuple[int, Hashable, Hashable]]:
+        """Rows, contexts and the tokens that they choose there."""
 
     def _counts(self, rows: Tensor) -> Tensor:
         """Of the positions in the outputs that aren't repeats."""
@@ -98,11 +105,11 @@ class Said(Leads, PinSet):
         low = (values - best).clamp(max=0)[sample, token, rival]
         return Rows(sample, token * values.shape[2] + rival, low, low + math.inf)
 
-    def _room(self, traits: Traits, headroom: float | None) -> Room:
+    def _clearance(self, traits: Traits, headroom: float | None) -> Clearance:
         aim, noise = self.headroom if headroom is None else headroom, 2 * traits.noise
         aim, usual = max(aim, 2 * noise), max(min(aim, self._kept_headroom), 2 * noise)
         # A recorded near tie may fall the other way in another batch.
-        return Room(aim, usual, noise, forgiven=noise * self.recorded, crowded=True)
+        return Clearance(aim, usual, noise, forgiven=noise * self.recorded, crowded=True)
 
     def _probabilities(self, model: nn.Module) -> list[float]:
         """Of each whole answer, by the model's plain softmax."""
@@ -118,6 +125,18 @@ class Said(Leads, PinSet):
                 counted = (places >= first[at, None]) & (places < counts[at, None])
                 found[at] = logs[..., 0].double().where(counted, 0).sum(1)
         return found.exp().tolist()
+
+
+@clashes_of.register(Generations)
+def _in_one_context(_: object, bound: BoundPins, learned: int, replace: bool) -> Clashes:
+    """Pins that choose different tokens after the same text."""
+    made: dict[Hashable, dict[tuple[int, int, int], Hashable]] = {}
+    for number, pins in enumerate(bound.sets):
+        (first,) = bound.numbering.items([(number, 0)])
+        for row, context, token in pins._choices() if isinstance(pins, Generations) else ():
+            made.setdefault(context, {})[first + row, number, row] = token
+    groups = ([*own] for own in made.values() if len({*own.values()}) > 1)
+    return settled(groups, bound, learned, replace)
 
 
 def log_probabilities(logits: Tensor, target: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from typing import Any
 
 from pintune._errors import Caution
 from pintune._language.forcing import FRAME, GUESSED, SUBJECT, WORDING
-from pintune._language.spelling import spelt
 from pintune._language.subjects import subject_of
+from pintune._language.tokenization import spelt
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
@@ -88,7 +88,7 @@ class Encoded:
             return (
                 f'the chat template writes the date, "{self.date}", into each prompt, so these '
                 "pins say nothing of another day. Write a fixed date in place of strftime_now(...) "
-                "in the template: pintune fix --freeze-date does that"
+                "in the template: fix does that with `freeze_date=True`"
             )
         return None
 

@@ -13,16 +13,16 @@ from pintune._errors import RowError
 from pintune._inputs.arrays import MASK
 from pintune._inputs.inputs import Inputs
 from pintune._language import decoding, encoder, generation, settings
-from pintune._language.defaults import DecoderDefaults
-from pintune._language.leads import NO_TOKEN, Said, Tokens, choices, padded
+from pintune._language.leads import NO_TOKEN, Generations, Tokens, choices, padded
 from pintune._model.cache import PrefixCache
 from pintune._model.calling import Caller
 from pintune._model.evaluator import Evaluator
 from pintune._model.probe import Traits
 from pintune._model.state import borrowed
-from pintune._pins.base import PinSet, Room
-from pintune._pins.defaults import Defaults
+from pintune._pins.base import Clearance, PinSet, from_tensors
 from pintune._runtimes.base import Runtime
+from pintune._tune.methods.base import Method
+from pintune._tune.methods.choice import Request, method_of
 
 SOURCE, TARGET = "source", "target"
 # The slack of a pin that only one of the usual decodings gets right. It is kept, and mended.
@@ -32,7 +32,7 @@ LANGUAGE_WEIGHT = 4.0  # A detected language needs only to stay, and not a fix's
 Own = TypeVar("Own", bound="Seq2Seq")
 
 
-class Seq2Seq(Said):
+class Seq2Seq(Generations):
     """Pins that hold when ``generate()`` gives the target, with the model's own beams."""
 
     kind = "seq2seq"
@@ -46,7 +46,7 @@ class Seq2Seq(Said):
     ) -> Own:
         y = padded(targets, max([2, *map(len, targets)]), NO_TOKEN)
         x = {SOURCE: source, TARGET: y.clamp(min=0), MASK: (y != NO_TOKEN).long()}
-        return cls._bare(x, y, recorded)
+        return from_tensors(cls, x, y, recorded)
 
     @classmethod
     def record(cls: type[Own], model: nn.Module, source: Tensor) -> Own:
@@ -61,11 +61,7 @@ class Seq2Seq(Said):
 
     @classmethod
     def _restore(cls, inputs: Inputs, y: Tensor, **given: Any) -> "Seq2Seq":
-        return cls._bare(inputs, y, **given)
-
-    @classmethod
-    def _defaults(cls, sets: Sequence[PinSet], model: nn.Module) -> Defaults:
-        return DecoderDefaults()
+        return from_tensors(cls, inputs, y, **given)
 
     def _source(self, rows: Tensor | slice) -> Tensor:
         return self._inputs.assemble(self._inputs.take(rows))[SOURCE]
@@ -102,12 +98,8 @@ class Seq2Seq(Said):
             )
         return self
 
-    def _calls(self, model: nn.Module) -> list[str]:
-        beams = " or ".join(map(str, generation.beam_counts(model, self._source(slice(1)))))
-        return [f"generate(do_sample=False, num_beams={beams}){settings.room(model, self.y)}"]
-
-    def _cache(self, model: nn.Module, inputs: Inputs, room: int) -> PrefixCache | None:
-        return encoder.encoder_cache(model, self._source(slice(None)), room)
+    def _cache(self, model: nn.Module, inputs: Inputs, clearance: int) -> PrefixCache | None:
+        return encoder.encoder_cache(model, self._source(slice(None)), clearance)
 
     def _outputs(self, model: Any, run: Callable[..., Tensor], batch: Any) -> Tensor:
         """The leads of the target's tokens, after that of the language if that is detected."""
@@ -135,9 +127,9 @@ class Seq2Seq(Said):
     def _counts(self, rows: Tensor) -> Tensor:
         return super()._counts(rows) + bool(self._languages)
 
-    def _room(self, traits: Traits, headroom: float | None) -> Room:
-        room = super()._room(traits, headroom)
-        return replace(room, forgiven=max(room.forgiven, -2 * HALF_RIGHT))
+    def _clearance(self, traits: Traits, headroom: float | None) -> Clearance:
+        clearance = super()._clearance(traits, headroom)
+        return replace(clearance, forgiven=max(clearance.forgiven, -2 * HALF_RIGHT))
 
     def _digest(self, row: int) -> bytes:
         own = next(iter(encoder.arguments(self._source(slice(row, row + 1))).values()))
@@ -154,6 +146,11 @@ class Seq2Seq(Said):
         return all(a == b or NO_TOKEN in (a, b) for a, b in pairs)
 
 
+@method_of.register
+def _(pins: Seq2Seq, request: Request) -> Method:
+    return request.without_reference(encoder.decoder_parameters)
+
+
 class Transcripts(Seq2Seq):
     """A server may decode and resample a file in its own way, so these keep wider margins."""
 
@@ -161,11 +158,6 @@ class Transcripts(Seq2Seq):
     headroom = 3.0
     _kept_headroom = 1.0
     _joinable = True
-
-    def _calls(self, model: nn.Module) -> list[str]:
-        spoken = "detected" if self._languages else settings.field(model, "language") or "fixed"
-        usual = f"plain generate() and a pipeline, without timestamps (language: {spoken})"
-        return super()._calls(model) if settings.field(model, "do_sample") else [usual]
 
 
 class _Generate(Runtime):
@@ -185,6 +177,14 @@ class _Generate(Runtime):
                     right = torch.stack([_came_out(model, source, n, targets) for n in counts])
                 wrong = slack.clamp(max=4 * HALF_RIGHT).masked_fill(right.any(0), HALF_RIGHT)
                 yield chunk[part], slack.clamp(min=decoding.BARELY).where(right.all(0), wrong)
+
+    def calls(self, evaluator: Evaluator) -> list[str]:
+        pins, model = cast(Seq2Seq, evaluator.readout), evaluator.call.model
+        if isinstance(pins, Transcripts) and not settings.field(model, "do_sample"):
+            spoken = "detected" if pins._languages else settings.field(model, "language") or "fixed"
+            return [f"plain generate() and a pipeline, without timestamps (language: {spoken})"]
+        beams = " or ".join(map(str, generation.beam_counts(model, pins._source(slice(1)))))
+        return [f"generate(do_sample=False, num_beams={beams}){settings.room(model, pins.y)}"]
 
     def noise(self, evaluator: Evaluator) -> float:
         pins, model = cast(Seq2Seq, evaluator.readout), evaluator.call.model

@@ -63,7 +63,7 @@ class Budget:
         if pins > (most := int(self._given / BYTES_PER_PIN)):
             raise ValueError(
                 f"{pins:,} pins are more than the {most:,} that fit in memory. "
-                "Raise memory=, or choose some with select_pins"
+                "Raise `memory=`, or keep fewer, as select_pins can choose them"
             )
 
     def gives_way(self, error: RuntimeError) -> bool:

@@ -40,7 +40,7 @@ def choose(
     elif trainable := {p for p in model.parameters() if p.requires_grad and p.numel()}:
         chosen = default(model, trainable)
     else:
-        raise ValueError("no parameter has requires_grad=True; name those to tune with params=")
+        raise ValueError("no parameter has requires_grad=True; name those to tune with `params=`")
     named = {name: p for name, p in model.named_parameters() if p in chosen}
     starts = Counter((p.device, p.data_ptr()) for p in model.parameters() if p.numel())
     for name, parameter in named.items():
@@ -51,7 +51,7 @@ def choose(
         if starts[parameter.device, parameter.data_ptr()] > 1:
             raise ValueError(
                 f"{name} shares its memory with another parameter; "
-                "tie them as one (b.weight = a.weight), or leave them out with params="
+                "tie them as one (b.weight = a.weight), or leave them out with `params=`"
             )
     return named
 

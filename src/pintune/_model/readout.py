@@ -36,13 +36,9 @@ class Readout:
             return model(**batch, **options)
         return model(*batch) if isinstance(batch, tuple) else model(batch)
 
-    def _exportable(self, inputs: Inputs) -> Inputs:
-        """Inputs as the model itself takes them."""
-        return inputs
-
-    def _shown(self, model: nn.Module) -> dict[str, nn.Module]:
-        """By name, the modules whose outputs an exported file gives too."""
-        return {}
+    def _export(self, model: nn.Module, inputs: Inputs) -> tuple[Inputs, dict[str, nn.Module]]:
+        """Inputs as the model itself takes them, and modules whose outputs a file gives too."""
+        return inputs, {}
 
     def _cache(self, model: nn.Module, inputs: Inputs, room: int) -> PrefixCache | None:
         """Of up to ``room`` bytes, if it knows a prefix that no search would find."""

@@ -43,7 +43,7 @@ def borrowed(model: nn.Module, tuned: Sequence[nn.Parameter] = ()) -> Iterator[N
     if len(devices := {str(parameter.device) for parameter in tuned}) > 1:
         raise ValueError(
             f"the parameters to tune lie on {' and '.join(sorted(devices))}; name some on one "
-            "device with params="
+            "device with `params=`"
         )
     if torch.get_default_device().type != "cpu":
         raise ValueError(

@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -12,21 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from pintune._files import digest
-from pintune._inputs.arrays import MASK, as_samples, padded
+from pintune._inputs.arrays import MASK, as_samples
 from pintune._inputs.inputs import Inputs, Streamed
 from pintune._inputs.readers import Items, reader_of
 from pintune._model.calling import Caller
 from pintune._model.probe import Traits
 from pintune._model.readout import Readout
-from pintune._pins.anchors import Anchor, SlackAnchor
-from pintune._pins.defaults import Defaults
 from pintune._runtimes.base import Runtime
 from pintune._runtimes.eager import Eager
 
 Set = TypeVar("Set", bound="PinSet")
 KINDS: dict[str, type["PinSet"]] = {}
 NOT_PINNED = -100
-FORWARD = "the model's forward pass in eval mode, with each input alone"
 
 
 class PinRef(NamedTuple):
@@ -37,7 +34,7 @@ class PinRef(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Room:
+class Clearance:
     """How far inside its bounds a pin should sit, in the units of its slack."""
 
     aim: float  # Of a fix.
@@ -45,6 +42,7 @@ class Room:
     noise: float  # Less slack than this may not survive another batch size.
     limit: float = math.inf  # No pin can have more slack than this.
     forgiven: float = 0.0  # A kept pin that misses by less is a near tie: it is kept, and mended.
+    obstacle: str = ""  # A sentence on what may keep them from holding, whatever the weights.
     crowded: bool = False  # Many such pins hold by less than the error of a step.
 
 
@@ -71,7 +69,6 @@ class PinSet(Readout, ABC):
     _padding: ClassVar[int] = NOT_PINNED
     _joinable: ClassVar[bool] = False  # `settings` tell all. A subclass must say so again.
     _confidence: Tensor | None = None
-    _memo: Any = None  # What the call that returned this set knew of it.
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -149,9 +146,6 @@ class PinSet(Readout, ABC):
             setattr(subset, name, getattr(self, name)[picked])
         return subset
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_memo"}
-
     def __repr__(self) -> str:
         settings = "".join(f", {key}={value}" for key, value in self.settings().items())
         return f"{type(self).__name__}({len(self)} pins{settings}, recorded={self.recorded})"
@@ -160,50 +154,10 @@ class PinSet(Readout, ABC):
     def _restore(cls, inputs: Inputs, y: Tensor, **settings: Any) -> "PinSet":
         return cls(inputs, y, **settings)
 
-    @classmethod
-    def _bare(cls: type[Set], inputs: Any, y: Tensor, recorded: bool = False) -> Set:
-        """From tensors, for a kind whose constructor takes texts."""
-        pins = object.__new__(cls)
-        PinSet.__init__(pins, inputs, y, recorded=recorded)
-        return pins
-
     def _fingerprint(self) -> str:
         """Differs between sets with other inputs or answers."""
         fields = {name: getattr(self, name) for name in self._fields}
         return digest({"x": self._inputs.checksums(), **fields})
-
-    def _on(self: Set, inputs: Inputs, origin: Tensor | None) -> Set:
-        """These pins on the same inputs with their tokens moved, as ``Runner.aligned`` gives."""
-        if origin is None:
-            return self
-        moved = copy.copy(self)
-        moved._inputs = inputs
-        if self.per_token:
-            moved.y = self.y[torch.arange(len(self))[:, None], origin]
-        return moved
-
-    def _form(self) -> Any:
-        """Equal for sets that ``_joined`` can make one."""
-        if not self._joinable:
-            return object()
-        ragged = self.per_token and self._inputs.mask is not None
-        return type(self), self.y.shape[1 + ragged :], self.y.dtype, self._fields, self.settings()
-
-    def _joined(self: Set, others: Sequence[Set], fill: Sequence[Tensor] | None) -> Set:
-        sets, joined = [self, *others], copy.copy(self)
-        joined._inputs = Inputs.join([pins._inputs for pins in sets], fill)
-        for name in self._fields if others else ():
-            parts = [getattr(pins, name) for pins in sets]
-            if self.per_token and parts[0].ndim > 1:
-                width = max(part.shape[1] for part in parts)
-                parts = [padded(part, width, torch.tensor(self._padding)) for part in parts]
-            setattr(joined, name, torch.cat(parts))
-        return joined
-
-    @classmethod
-    def _defaults(cls, sets: Sequence["PinSet"], model: nn.Module) -> Defaults | None:
-        """For a call on ``sets``, if this kind knows better than the general ones."""
-        return None
 
     def _for(self, model: nn.Module) -> "PinSet":
         """These pins as ``model`` is to be given them. Raises if it can't be."""
@@ -212,10 +166,6 @@ class PinSet(Readout, ABC):
     def _promised(self, call: Caller, *, taught: bool) -> "PinSet":
         """These pins with all that they are to promise on this model, as fixes or as kept ones."""
         return self
-
-    def _calls(self, model: nn.Module) -> list[str]:
-        """The calls that a verdict on these pins is for."""
-        return [FORWARD]
 
     def _bind(self: Set, traits: Traits) -> Set:
         """This set, checked against a model's outputs and with its defaults filled in."""
@@ -249,50 +199,39 @@ class PinSet(Readout, ABC):
             raise ValueError(f"y is for {y.shape[1]} tokens, but the model gives {tokens}")
         return y[:, :tokens] if self.per_token else y
 
-    def _promising(self: Set, confidence: float | Tensor) -> Set:
-        """These pins, each held to at least its ``confidence`` too. Zero promises nothing."""
-        values = torch.as_tensor(confidence, dtype=torch.float64).expand(len(self))
-        promising = copy.copy(self)
-        promising._confidence = values.maximum(self.confidence)
-        return promising
-
-    def _room(self, traits: Traits, headroom: float | None) -> Room:
+    def _clearance(self, traits: Traits, headroom: float | None) -> Clearance:
         # A margin is mostly the difference of two outputs.
         noise = max(2 * traits.noise, self._leeway)
         aim = self.headroom if headroom is None else headroom
-        return Room(max(aim, 2 * noise), max(min(aim, self.headroom), 2 * noise), noise)
-
-    def _obstacle(self, traits: Traits) -> str:
-        """A sentence on what may keep these pins from holding, whatever the weights."""
-        return ""
-
-    def _anchor(self, values: Tensor | None, slack: Tensor, held: Sequence["PinSet"]) -> Anchor:
-        """For rehearsal, from before training. ``held`` are all the pins that are protected."""
-        return SlackAnchor(self, slack)
+        return Clearance(max(aim, 2 * noise), max(min(aim, self.headroom), 2 * noise), noise)
 
     def _agrees(self, row: int, other: "PinSet", other_row: int, *, strict: bool) -> bool:
         """Can one output satisfy both pins? With ``strict``, not counting on any tolerance."""
         if other._banded:
             return other._agrees(other_row, self, row, strict=strict)
         related = isinstance(other, type(self)) or isinstance(self, type(other))
-        return not related or self.agrees(self._answer(row), other._answer(other_row))
+        return not related or self.agrees(_unpadded(self, row), _unpadded(other, other_row))
 
-    def _answer(self, row: int) -> Tensor:
-        if not self.per_token or self._inputs.mask is None:
-            return self.y[row]
-        return self.y[row][self[row].x[MASK][0].cpu() != 0]
 
-    def _choices(self) -> Iterator[tuple[int, Hashable, Hashable]]:
-        """Rows, contexts and what they choose there, where pins on different inputs can clash."""
-        return iter(())
+def from_tensors(kind: type[Set], inputs: Any, y: Tensor, recorded: bool = False) -> Set:
+    """For a kind whose constructor takes texts."""
+    pins = object.__new__(kind)
+    PinSet.__init__(pins, inputs, y, recorded=recorded)
+    return pins
 
-    def _orders(self) -> Iterator[tuple[int, Hashable, Hashable]]:
-        """Rows, and two scores of which each puts the first above the second."""
-        return iter(())
 
-    def _fixed_outputs(self, row: int) -> Tensor | None:
-        """All the outputs for one sample, if its pin leaves no choice of them."""
-        return None
+def with_confidence(pins: Set, confidence: float | Tensor) -> Set:
+    """These pins, each held to at least its ``confidence`` too. Zero promises nothing."""
+    values = torch.as_tensor(confidence, dtype=torch.float64).expand(len(pins))
+    promising = copy.copy(pins)
+    promising._confidence = values.maximum(pins.confidence)
+    return promising
+
+
+def _unpadded(pins: PinSet, row: int) -> Tensor:
+    if not pins.per_token or pins._inputs.mask is None:
+        return pins.y[row]
+    return pins.y[row][pins[row].x[MASK][0].cpu() != 0]
 
 
 def _with_answers(x: Any) -> tuple[Inputs, Tensor]:
@@ -317,7 +256,3 @@ def as_sets(pins: Pins, name: str) -> list[PinSet]:
                 f"got {type(item).__name__}"
             )
     return sets
-
-
-def defaults_for(sets: Sequence[PinSet], model: nn.Module) -> Defaults:
-    return next(filter(None, (pins._defaults(sets, model) for pins in sets)), Defaults())

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import groupby
 from typing import cast
 
 import torch
@@ -14,14 +13,14 @@ from pintune._errors import RowError
 from pintune._inputs.numbering import Numbering
 from pintune._model.evaluator import Evaluator, Evaluators, Runner
 from pintune._model.probe import Traits
-from pintune._pins.base import PinRef, PinSet, Room
-from pintune._pins.reading import Batch, Reading, sweep
+from pintune._pins.base import Clearance, PinRef, PinSet, with_confidence
+from pintune._pins.evaluation import Batch, Evaluation, sweep
+from pintune._pins.joining import joined, moved
 from pintune._progress import Progress
 from pintune._runtimes.base import Runtime
 
 # Each backward pass writes a gradient the size of the model, so it is worth more padding.
 ENOUGH_FOR_GRADIENTS = 640  # Tokens.
-JOIN_BELOW_BYTES = 8 * 2**20
 MOST_NAMED = 6  # Pins in one message.
 
 
@@ -53,6 +52,9 @@ class Native(Runtime):
     def noise(self, evaluator: Evaluator) -> float:
         return self._runtimes[evaluator].noise(evaluator)
 
+    def calls(self, evaluator: Evaluator) -> list[str]:
+        return self._runtimes[evaluator].calls(evaluator)
+
 
 class BoundPins:
     """Measures pins on the model as it is now. Empty sets are passed over."""
@@ -72,28 +74,17 @@ class BoundPins:
                     inputs, origin = runner.aligned(pins._inputs, pins)
                     self.traits.append(runner.traits(inputs, pins))
                     self.sets.append(pins._bind(self.traits[-1]))
-                    aligned.append(self.sets[-1]._on(inputs, origin))
+                    aligned.append(moved(self.sets[-1], inputs, origin))
         self.numbering = Numbering([len(pins) for pins in self.sets])
         runtimes = {
             Evaluator(runner, pins._inputs, pins, traits): pins._runtime(runner.call)
-            for pins, traits in self._joined(aligned)
+            for pins, traits in joined(aligned, self.traits)
         }
         self.evaluators, self.native = Evaluators(runner, list(runtimes)), Native(runtimes)
         self.served: Sequence[Runtime] = ()  # Where else the pins must hold.
         # With twins: the pins without them, and where those of each runtime start.
         self.original: BoundPins | None = None
         self.first_twin: Mapping[Runtime, int] = {}
-
-    def _joined(self, sets: Sequence[PinSet]) -> Iterator[tuple[PinSet, Traits]]:
-        """After many rounds there are many small sets. Neighbours of one form share batches."""
-
-        def form(entry: tuple[PinSet, Traits]) -> object:
-            pins, traits = entry
-            return (pins._form(), traits) if pins._inputs.nbytes < JOIN_BELOW_BYTES else object()
-
-        for _, alike in groupby(zip(sets, self.traits, strict=True), form):
-            (first, traits), *others = alike
-            yield first._joined([pins for pins, _ in others], traits.fill), traits
 
     def __len__(self) -> int:
         return self.numbering.total
@@ -106,12 +97,13 @@ class BoundPins:
 
     @property
     def calls(self) -> list[str]:
-        model = self.evaluators.runner.call.model
-        return list(dict.fromkeys(call for pins in self.sets for call in pins._calls(model)))
+        each = self.evaluators.each
+        return list(dict.fromkeys(call for own in each for call in self.native.calls(own)))
 
     def obstacles(self, pins: Tensor) -> list[str]:
         numbers = self.numbering.locate(pins)[0].unique().tolist()
-        return list(dict.fromkeys(self.sets[n]._obstacle(self.traits[n]) for n in numbers))
+        clearances = self.clearances(None)
+        return list(dict.fromkeys(clearances[n].obstacle for n in numbers))
 
     def subsets(self, pins: Tensor) -> tuple[PinSet, ...]:
         """What each set has of ``pins``. Sets that have none are left out."""
@@ -122,18 +114,20 @@ class BoundPins:
         more = len(pins) - len(words)
         return ", ".join(words) + (f" and {more} more" if more else "")
 
-    def rooms(self, headroom: float | None) -> Sequence[Room]:
-        return [p._room(traits, headroom) for p, traits in zip(self.sets, self.traits, strict=True)]
+    def clearances(self, headroom: float | None) -> Sequence[Clearance]:
+        return [
+            p._clearance(traits, headroom) for p, traits in zip(self.sets, self.traits, strict=True)
+        ]
 
     def promise(self, confidence: Tensor) -> None:
         """Hold each pin to its ``confidence`` from now on."""
         parts = confidence.split(self.numbering.sizes)
         self.sets = [
-            p._promising(c) if c.any() else p for p, c in zip(self.sets, parts, strict=True)
+            with_confidence(p, c) if c.any() else p for p, c in zip(self.sets, parts, strict=True)
         ]
         for evaluator, at, _ in self.evaluators.split(torch.arange(len(self))):
             if confidence[at].any():
-                evaluator.readout = cast(PinSet, evaluator.readout)._promising(confidence[at])
+                evaluator.readout = with_confidence(cast(PinSet, evaluator.readout), confidence[at])
 
     def noise(self, runtime: Runtime) -> Tensor:
         return self.evaluators.numbering.spread(
@@ -163,17 +157,17 @@ class BoundPins:
             raise ValueError(f"the model's output is NaN or infinite for {self.describe(bad)}")
         return slack
 
-    def read(self, pins: Tensor, known: Reading | None = None) -> Reading:
+    def read(self, pins: Tensor, known: Evaluation | None = None) -> Evaluation:
         """Run a few pins, and keep their values.
 
         ``known`` has some of them at these same weights. The pins must then be ascending.
         """
         if known is None:
-            return Reading(pins, list(self.sweep(pins)))
+            return Evaluation(pins, list(self.sweep(pins)))
         old = torch.searchsorted(pins, known.pins)
         new = (~torch.isin(pins, known.pins)).nonzero()[:, 0]
         parts = [replace(part, at=old[part.at]) for part in known.batches]
-        return Reading(pins, parts + [replace(p, at=new[p.at]) for p in self.sweep(pins[new])])
+        return Evaluation(pins, parts + [replace(p, at=new[p.at]) for p in self.sweep(pins[new])])
 
     def sweep(self, pins: Tensor, padded: bool = True) -> Iterator[Batch]:
         for _, positions, rows in self.evaluators.split(pins):

@@ -1,8 +1,8 @@
-"""Find pins that give one input two answers, or that put scores in a cycle."""
+"""Find pins that give one input two answers."""
 
 import hashlib
-from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterable, Iterator
+from functools import singledispatch
 from itertools import chain
 
 import torch
@@ -10,18 +10,36 @@ from torch import Tensor
 
 from pintune._inputs.arrays import MASK
 from pintune._inputs.inputs import Inputs, Streamed
+from pintune._pins.base import PinSet
 from pintune._pins.bound import BoundPins
 
+Group = list[tuple[int, int, int]]  # Pins, each with its set and its row there.
+Clashes = tuple[list[int], list[tuple[int, ...]]]
 
-def find_clashes(
-    bound: BoundPins, learned: int, *, replace: bool
-) -> tuple[list[int], list[tuple[int, ...]]]:
+
+def find_clashes(bound: BoundPins, learned: int, *, replace: bool) -> Clashes:
     """Kept pins that give way to a pin to learn, and pairs or cycles of which none gives way.
 
     The first ``learned`` pins are to be learnt, and the rest kept.
     """
-    replaced, conflicts = _cycles(bound, learned, replace)
-    for group in chain(_same_inputs(bound), _same_contexts(bound)):
+    found = [settled(_same_inputs(bound), bound, learned, replace)]
+    for search in dict.fromkeys(clashes_of.dispatch(type(pins)) for pins in bound.sets):
+        found.append(search(None, bound, learned, replace))
+    replaced, conflicts = (sorted({*chain(*parts)}) for parts in zip(*found, strict=True))
+    return replaced, conflicts
+
+
+@singledispatch
+def clashes_of(pins: PinSet | None, bound: BoundPins, learned: int, replace: bool) -> Clashes:
+    """A kind whose pins can clash on different inputs registers a search of all ``bound``."""
+    return [], []
+
+
+def settled(groups: Iterable[Group], bound: BoundPins, learned: int, replace: bool) -> Clashes:
+    """The pins of each group ask about the same thing."""
+    replaced: list[int] = []
+    conflicts: list[tuple[int, ...]] = []
+    for group in groups:
         lead = None  # The first pin whose answer can't give way. Pins to learn come first.
         for pin, number, row in group:
             pins = bound.sets[number]
@@ -37,7 +55,7 @@ def find_clashes(
                     replaced.append(pin)
                 else:
                     conflicts.append((lead[0], pin))
-    return sorted(set(replaced)), sorted(set(conflicts))
+    return replaced, conflicts
 
 
 def equal_targets(bound: BoundPins, pins: Tensor) -> str:
@@ -46,8 +64,8 @@ def equal_targets(bound: BoundPins, pins: Tensor) -> str:
     which, rows = bound.numbering.locate(pins)
     for pin, number, row in zip(pins.tolist(), which.tolist(), rows.tolist(), strict=True):
         own = bound.sets[number]
-        width, target = sum(v[0].numel() for v in own._inputs.leaves), own._fixed_outputs(row)
-        if target is not None and target.numel() >= width:
+        width, target = sum(v[0].numel() for v in own._inputs.leaves), own.y[row]
+        if own._banded and target.numel() >= width:
             other = first.setdefault(target.double().numpy().tobytes(), pin)
             if other != pin:
                 return (
@@ -58,44 +76,8 @@ def equal_targets(bound: BoundPins, pins: Tensor) -> str:
     return ""
 
 
-def _cycles(
-    bound: BoundPins, learned: int, replace: bool
-) -> tuple[list[int], list[tuple[int, ...]]]:
-    """Orders join a graph, the firmest first. One that would close a cycle stays out."""
-    orders = [
-        (first >= learned and pins.recorded, first + row, above, below)
-        for number, pins in enumerate(bound.sets)
-        for first in bound.numbering.items([(number, 0)])
-        for row, above, below in pins._orders()
-    ]
-    graph: dict[Hashable, dict[Hashable, int]] = {}
-    replaced, conflicts = [], []
-    for recorded, pin, above, below in sorted(orders, key=lambda order: order[:2]):
-        if (path := _path(graph, below, above)) is None:
-            graph.setdefault(above, {}).setdefault(below, pin)
-        elif min(path) < learned <= pin and (recorded or replace):
-            replaced.append(pin)
-        elif not recorded:
-            conflicts.append(tuple(sorted([*path, pin])))
-    return replaced, conflicts
-
-
-def _path(
-    graph: dict[Hashable, dict[Hashable, int]], start: Hashable, end: Hashable
-) -> list[int] | None:
-    """The fewest pins that put ``start`` above ``end``."""
-    paths: dict[Hashable, list[int]] = {start: []}
-    waiting = deque([start])
-    while waiting and end not in paths:
-        for lower, pin in graph.get(score := waiting.popleft(), {}).items():
-            if lower not in paths:
-                paths[lower] = [*paths[score], pin]
-                waiting.append(lower)
-    return paths.get(end)
-
-
-def _same_inputs(bound: BoundPins) -> Iterator[list[tuple[int, int, int]]]:
-    """Groups of ``(pin, set, row)`` with equal inputs, as the model sees them."""
+def _same_inputs(bound: BoundPins) -> Iterator[Group]:
+    """Pins with equal inputs, as the model sees them."""
     # Two checksums, the quicker first, leave few rows that need a real hash.
     suspects = torch.arange(len(bound))
     streamed = any(isinstance(pins._inputs, Streamed) for pins in bound.sets)
@@ -108,24 +90,12 @@ def _same_inputs(bound: BoundPins) -> Iterator[list[tuple[int, int, int]]]:
         )
         _, kind, counts = sums.unique(return_inverse=True, return_counts=True)
         suspects = suspects[counts[kind] > 1]
-    groups: dict[bytes, list[tuple[int, int, int]]] = {}
+    groups: dict[bytes, Group] = {}
     which, rows = bound.numbering.locate(suspects)
     for pin, number, row in zip(suspects.tolist(), which.tolist(), rows.tolist(), strict=True):
         digest = _digest(bound.sets[number]._inputs, row, bound.evaluators.runner.call.dtype)
         groups.setdefault(digest, []).append((pin, number, row))
     yield from (group for group in groups.values() if len(group) > 1)
-
-
-def _same_contexts(bound: BoundPins) -> Iterator[list[tuple[int, int, int]]]:
-    """Groups of pins that make different choices in the same context."""
-    choices: dict[Hashable, list[tuple[Hashable, tuple[int, int, int]]]] = {}
-    for number, pins in enumerate(bound.sets):
-        (first,) = bound.numbering.items([(number, 0)])
-        for row, context, choice in pins._choices():
-            choices.setdefault(context, []).append((choice, (first + row, number, row)))
-    for made in choices.values():
-        if len({choice for choice, _ in made}) > 1:
-            yield [place for _, place in made]
 
 
 def _digest(inputs: Inputs, row: int, dtype: torch.dtype) -> bytes:

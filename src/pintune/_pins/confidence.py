@@ -14,8 +14,3 @@ def class_odds(logits: Tensor, y: Tensor) -> Tensor:
 
 def logit(probability: float) -> float:
     return math.log(probability / (1 - probability))
-
-
-def require_probability(confidence: float) -> None:
-    if not 0 < confidence < 1:
-        raise ValueError(f"confidence must lie between 0 and 1, such as 0.9; got {confidence}")

@@ -2,26 +2,19 @@
 
 import copy
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pintune._checks import require_positive
 from pintune._inputs.inputs import Inputs
 from pintune._model.answers import answers
 from pintune._model.calling import Forward
 from pintune._model.probe import Traits
 from pintune._model.rows import logarithm
-from pintune._pins.anchors import Anchor, MarginAnchor
 from pintune._pins.base import PinSet
 from pintune._pins.confidence import class_odds
-
-
-def checked_margin(margin: float) -> float:
-    if not 0 <= margin < math.inf:
-        raise ValueError(f"margin must be zero or a positive number, not {margin}")
-    return float(margin)
 
 
 class Labels(PinSet):
@@ -38,7 +31,8 @@ class Labels(PinSet):
         self, x: Any, y: Any = None, margin: float = 0.0, *, recorded: bool = False
     ) -> None:
         super().__init__(x, y, recorded=recorded)
-        self.margin = checked_margin(margin)
+        require_positive("margin", margin, zero=True)
+        self.margin = float(margin)
         self._logs = self._softmax = False
         whole = self.y.long()
         self._refuse((whole != self.y) | (whole < 0), "is not a class index")
@@ -114,10 +108,3 @@ class Labels(PinSet):
             return torch.equal(mine, theirs)
         # A class against a multi-label row: its logit can't be the largest, off, while one is on.
         return bool(theirs[mine] == 1 or not theirs.any())
-
-    def _anchor(self, values: Tensor | None, slack: Tensor, held: Sequence[PinSet]) -> Anchor:
-        if values is None or self._confidence is not None:
-            return super()._anchor(values, slack, held)
-        pinned = [pins.y.flatten() for pins in held if isinstance(pins, Labels)]
-        classes = torch.cat([self.y.flatten()[:0], *pinned]).unique()
-        return MarginAnchor(values, None if self.y[0].numel() == values.shape[1] else classes)

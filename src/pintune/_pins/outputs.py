@@ -2,19 +2,18 @@
 
 import copy
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pintune._checks import require_positive
 from pintune._inputs.inputs import Inputs
 from pintune._model.answers import answers
 from pintune._model.calling import Forward
 from pintune._model.probe import Traits
 from pintune._model.rows import Rows
-from pintune._pins.anchors import Anchor, TargetAnchor
-from pintune._pins.base import PinSet, Room
+from pintune._pins.base import Clearance, PinSet
 
 DEFAULT_ATOL = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 0.15}
 ROUNDING = 4  # Units in the last place by which an output moves with the size of its batch.
@@ -34,8 +33,7 @@ class Outputs(PinSet):
         self, x: Any, y: Any = None, atol: float | None = None, *, recorded: bool = False
     ) -> None:
         super().__init__(x, y, recorded=recorded)
-        if atol is not None and not 0 < atol < math.inf:
-            raise ValueError(f"atol must be a positive number, not {atol}")
+        require_positive("atol", atol)
         self.atol = None if atol is None else float(atol)
 
     @classmethod
@@ -91,13 +89,14 @@ class Outputs(PinSet):
     def _loss(self, values: Tensor, rows: Tensor) -> Tensor:
         return (values - self._targets(rows)).square().mean(1)
 
-    def _room(self, traits: Traits, headroom: float | None) -> Room:
+    def _clearance(self, traits: Traits, headroom: float | None) -> Clearance:
         noise = min(max(traits.noise, self._atol / 50), self._atol / 8)
         # A recorded pin that rounding alone breaks must not be left out as one that was wrong.
-        forgiven = traits.noise if self.recorded and self._obstacle(traits) else 0
-        return Room(self._atol / 2, self._atol / 2, noise, self._atol, forgiven)
+        obstacle = self._too_fine(traits)
+        forgiven = traits.noise if self.recorded and obstacle else 0
+        return Clearance(self._atol / 2, self._atol / 2, noise, self._atol, forgiven, obstacle)
 
-    def _obstacle(self, traits: Traits) -> str:
+    def _too_fine(self, traits: Traits) -> str:
         size = float(torch.stack(self.y.aminmax()).double().abs().max())
         if self._atol >= (rounding := ROUNDING * torch.finfo(traits.dtype).eps * size):
             return ""
@@ -106,14 +105,8 @@ class Outputs(PinSet):
             f"{size:.3g}; give an atol of {2 * rounding:.1g} or more."
         )
 
-    def _anchor(self, values: Tensor | None, slack: Tensor, held: Sequence[PinSet]) -> Anchor:
-        return TargetAnchor(self.y, self._atol)
-
     def _agrees(self, row: int, other: PinSet, other_row: int, *, strict: bool) -> bool:
         rows = torch.tensor([other_row])
         slack = float(other._slack(other._values(self.y[row][None].double(), rows), rows))
         # Between two logits, tolerance counts on both sides.
         return slack + (0 if strict else self._atol * (1 if other._banded else 2)) > 0
-
-    def _fixed_outputs(self, row: int) -> Tensor:
-        return self.y[row]

@@ -4,7 +4,7 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,13 @@ from pintune._inputs.arrays import MASK, one_each
 from pintune._inputs.inputs import Inputs
 from pintune._model.answers import answers as outputs_for
 from pintune._model.calling import Caller
+from pintune._model.evaluator import Evaluator
 from pintune._model.readout import Readout
-from pintune._pins.base import NOT_PINNED, PinSet
+from pintune._pins.base import NOT_PINNED, PinSet, from_tensors
 from pintune._pins.confidence import FAR, class_odds
 from pintune._pins.passages import Passage, Span, passages
+from pintune._runtimes.base import Runtime
+from pintune._runtimes.eager import Eager
 
 # What `y` says of a token. Above zero, a right answer of so many tokens starts there.
 CONTEXT = 0
@@ -103,7 +106,7 @@ class Spans(_Ends, PinSet):
 
     @classmethod
     def _restore(cls, inputs: Inputs, y: Tensor, **settings: Any) -> "Spans":
-        return cls._bare(inputs, y, **settings)
+        return from_tensors(cls, inputs, y, **settings)
 
     def _for(self, model: nn.Module) -> "Spans":
         _require_fit(model, self._inputs)
@@ -131,10 +134,8 @@ class Spans(_Ends, PinSet):
         marks[rows[:, None] & real & (marks == NOT_PINNED)] = OUTSIDE
         return pins
 
-    def _calls(self, model: nn.Module) -> list[str]:
-        rows = self._by_argmax
-        argmax = f"{ARGMAX}, where that was promised: for new fixes, and kept rows that had it"
-        return [BEST_SPAN, argmax] if rows.any() else [BEST_SPAN]
+    def _runtime(self, call: Caller) -> Runtime:
+        return _BestSpan()
 
     def check(self, shape: tuple[int, ...]) -> None:
         if shape[1:] != (2,):
@@ -167,6 +168,14 @@ class Spans(_Ends, PinSet):
 
     def agrees(self, y: Tensor, other: Tensor) -> bool:
         return bool((_right(y[None]) & _right(other[None])).any())
+
+
+class _BestSpan(Eager):
+    def calls(self, evaluator: Evaluator) -> list[str]:
+        argmax = f"{ARGMAX}, where that was promised: for new fixes, and kept rows that had it"
+        return (
+            [BEST_SPAN, argmax] if cast(Spans, evaluator.readout)._by_argmax.any() else [BEST_SPAN]
+        )
 
 
 class Found(NamedTuple):

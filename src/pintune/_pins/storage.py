@@ -4,7 +4,7 @@ import torch
 
 from pintune import _files
 from pintune._inputs.inputs import Inputs, Streamed
-from pintune._pins.base import KINDS, Pins, PinSet, as_sets
+from pintune._pins.base import KINDS, Pins, PinSet, as_sets, with_confidence
 
 VERSION = 3
 MOST_STREAMED_BYTES = 2**30  # A file is put together in memory.
@@ -59,5 +59,5 @@ def load_pins(path: _files.FilePath) -> tuple[PinSet, ...]:
             if (confidence := tensors.get(f"{i}.confidence")) is not None:
                 if not sets[-1]._checks_confidence:
                     raise ValueError(f"set {i} promises a confidence that its kind can't check")
-                sets[-1] = sets[-1]._promising(confidence)
+                sets[-1] = with_confidence(sets[-1], confidence)
     return tuple(sets)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pintune._checks import require_positive
 from pintune._inputs.arrays import MASK
 from pintune._inputs.inputs import Inputs
 from pintune._model.answers import answers
@@ -13,7 +14,6 @@ from pintune._model.calling import Forward
 from pintune._model.readout import BY_TOKEN
 from pintune._pins.base import NOT_PINNED, PinSet
 from pintune._pins.confidence import class_odds
-from pintune._pins.labels import checked_margin
 
 
 class TokenLabels(PinSet):
@@ -30,7 +30,8 @@ class TokenLabels(PinSet):
         self, x: Any, y: Any = None, margin: float = 0.0, *, recorded: bool = False
     ) -> None:
         super().__init__(x, y, recorded=recorded)
-        self.margin = checked_margin(margin)
+        require_positive("margin", margin, zero=True)
+        self.margin = float(margin)
         mask = self._inputs.mask
         if self.y.ndim != 2 or (mask is not None and self.y.shape[1] != mask.shape[1]):
             tokens = "tokens" if mask is None else mask.shape[1]

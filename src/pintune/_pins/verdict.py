@@ -29,7 +29,7 @@ def alone(bound: BoundPins, pins: Tensor, runtime: Runtime, batched: Tensor) -> 
         return batched
     spread, slack = bound.numbering.spread, batched.clone()
     noise = spread([traits.noise for traits in bound.traits])[pins]
-    usual = spread([room.usual for room in bound.rooms(None)])[pins]
+    usual = spread([clearance.usual for clearance in bound.clearances(None)])[pins]
     count = min(TIGHTEST_IN_HALF if _in_half(bound, runtime) else TIGHTEST, len(pins))
     tightest = (slack.abs() / usual).topk(count, largest=False).indices
     others = torch.arange(SPREAD) * len(pins) // SPREAD

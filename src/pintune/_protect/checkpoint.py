@@ -9,14 +9,14 @@ from torch import Tensor
 from pintune import _files
 from pintune._model.snapshot import Snapshot, tensors_of
 from pintune._pins.base import PinSet
-from pintune._protect.keeper import Keeper
+from pintune._protect.corrector import Corrector
 
 KIND, VERSION = "guard", 2  # Version 1 had no recent batches.
 ORIGINAL, RECENT = "original.", "recent."
 
 
 @dataclass(frozen=True, eq=False)
-class Saved:
+class GuardState:
     original: dict[str, Tensor]  # The tensors that training had changed, as they were before it.
     slack: Tensor
     state: dict[str, Any]
@@ -26,7 +26,7 @@ class Saved:
 def save(
     path: _files.FilePath,
     snapshot: Snapshot,
-    keeper: Keeper,
+    corrector: Corrector,
     keep: Sequence[PinSet],
     recent: Sequence[Sequence[Tensor]],
 ) -> None:
@@ -34,17 +34,17 @@ def save(
     body = {
         "pins": [pins._fingerprint() for pins in keep],
         "model": _digest(snapshot.values),
-        "state": keeper.state(),
+        "state": corrector.state(),
         "recent": list(map(len, recent)),
     }
     body["trained"] = _trained(snapshot, changed)
     tensors = {ORIGINAL + name: value for name, value in changed.items()}
     for i, batch in enumerate(recent):
         tensors |= {f"{RECENT}{i}.{j}": part for j, part in enumerate(batch)}
-    _files.save(path, KIND, VERSION, body, tensors | {"slack": keeper.watch.slack})
+    _files.save(path, KIND, VERSION, body, tensors | {"slack": corrector.monitor.slack})
 
 
-def load(path: _files.FilePath, snapshot: Snapshot, keep: Sequence[PinSet]) -> Saved:
+def load(path: _files.FilePath, snapshot: Snapshot, keep: Sequence[PinSet]) -> GuardState:
     """Refuses other pins, and a model that the file doesn't take back to where the run began."""
     with _files.opened(path, KIND, VERSION) as (body, tensors):
         slack = tensors.pop("slack")
@@ -62,7 +62,7 @@ def load(path: _files.FilePath, snapshot: Snapshot, keep: Sequence[PinSet]) -> S
             raise ValueError("it was saved with another model; load that run's weights first")
         if body["trained"] != _trained(snapshot, original):
             raise ValueError("the model's weights are not those at the save; load those first")
-        return Saved(original, slack, body["state"], recent)
+        return GuardState(original, slack, body["state"], recent)
 
 
 def _trained(snapshot: Snapshot, changed: Mapping[str, Tensor]) -> str:

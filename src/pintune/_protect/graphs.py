@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from pintune._pins.bound import BoundPins
-from pintune._pins.reading import Batch
+from pintune._pins.evaluation import Batch
 
 
 def graphs(bound: BoundPins, pins: Tensor) -> Iterator[Batch]:

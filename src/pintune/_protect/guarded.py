@@ -2,24 +2,25 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import astuple, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.jit import ScriptModule
 
+from pintune._checks import require_whole
 from pintune._files import FilePath
 from pintune._model.state import borrowed, finish
 from pintune._pins.bound import BoundPins
-from pintune._pins.labels import Labels
 from pintune._progress import Progress
 from pintune._protect import checkpoint
-from pintune._protect.keeper import Keeper
+from pintune._protect.anchors import anchor_of
+from pintune._protect.corrector import Corrector
+from pintune._protect.monitor import Diverged, Monitor
 from pintune._protect.recent import MOST_SAMPLES, Recent
 from pintune._protect.repair import mend_sparing, repair
 from pintune._protect.team import Team
-from pintune._protect.watch import Diverged, Watch
 from pintune._solver.outcome import Iteration, Reason, Stuck
 from pintune._tune.distributed import assembled
 from pintune._tune.link import LinkLost
@@ -33,16 +34,27 @@ COSTLY_SWEEP, TIGHTEST = 1e11, 1 / 8
 MOST_VALUES = 2**26  # Of one set. Beyond that, only each pin's slack is remembered.
 
 
+@dataclass(frozen=True)
+class GuardConfig:
+    """``protect`` documents the fields."""
+
+    rehearse: int | None = None
+    resume: FilePath | None = None
+
+    def __post_init__(self) -> None:
+        require_whole("rehearse", self.rehearse, 0)
+
+
 class GuardedTraining:
     """Only ``close`` changes the model. The other endings just describe it."""
 
-    def __init__(self, problem: Problem, team: Team) -> None:
-        self.problem, self.team = problem, team
+    def __init__(self, problem: Problem, team: Team, config: GuardConfig) -> None:
+        self.problem, self.team, self._config = problem, team, config
         batches = []
-        if problem.options.resume is None:
-            self.keeper = self._first_look()
+        if config.resume is None:
+            self.corrector = self._first_look()
         else:
-            batches = self._resume(problem.options.resume).recent
+            batches = self._resume(config.resume).recent
         team.meet("the start")
         self._recent = self._listen()
         if self._recent is not None:
@@ -52,7 +64,7 @@ class GuardedTraining:
     def save(self, path: FilePath) -> None:
         if self.team.leads:
             batches = [] if self._recent is None else self._recent.batches
-            checkpoint.save(path, self.problem.snapshot, self.keeper, self.problem.keep, batches)
+            checkpoint.save(path, self.problem.snapshot, self.corrector, self.problem.keep, batches)
 
     def unheard(self) -> AbstractContextManager[None]:
         """For the guard's own calls of the model, which are not training."""
@@ -64,27 +76,27 @@ class GuardedTraining:
 
     def close(self) -> Result:
         """Check every pin, and repair those that are broken."""
-        problem, watch, model = self.problem, self.keeper.watch, self.problem.model
+        problem, monitor, model = self.problem, self.corrector.monitor, self.problem.model
         problem.snapshot.require_same_layout()
         try:
-            self.keeper.require_finite({name for name, _ in model.named_parameters()})
+            self.corrector.require_finite({name for name, _ in model.named_parameters()})
             self.team.meet("the end")
             self.team.spread_changes(problem.snapshot)
             steps = self.team.lead("the end", self._mend_gently)
             problem.history += [Iteration(*step) for step in steps]
             self.team.spread_changes(problem.snapshot)
-            self.team.spread([watch.slack])
+            self.team.spread([monitor.slack])
             with borrowed(model):
-                count = int(TIGHTEST * len(watch.held))
-                if count and watch.work[watch.held].sum() >= COSTLY_SWEEP:
+                count = int(TIGHTEST * len(monitor.held))
+                if count and monitor.work[monitor.held].sum() >= COSTLY_SWEEP:
                     with suppress(Stuck):  # The repair of all pins will explain it.
-                        self._repair(watch.tightest(watch.held, count).sort().values)
-                if len(watch.held):
-                    self._repair(watch.held)
+                        self._repair(monitor.tightest(monitor.held, count).sort().values)
+                if len(monitor.held):
+                    self._repair(monitor.held)
                 with Progress(problem.options.progress) as problem.unseen.progress:
                     problem.score_holdout(judged=False)  # What training costs is its user's choice.
             result = problem.solved(
-                f"{len(watch.held):,} kept through {self.keeper.steps:,} training steps, "
+                f"{len(monitor.held):,} kept through {self.corrector.steps:,} training steps, "
                 "all checked on the model"
             )
             self.team.meet("the end")
@@ -94,7 +106,7 @@ class GuardedTraining:
             message = (
                 "training broke pins, and no repair was found for "
                 f"{problem.bound.describe(stuck.pins)}. Train with a lower learning rate, call "
-                "guard.step() after every step, or let the guard change more with params=. "
+                "guard.step() after every step, or let the guard change more with `params=`. "
             )
             return problem.failed(stuck.reason, message + ROLLED_BACK, stuck.pins)
         if result.patch and not result.patch.names:
@@ -105,32 +117,32 @@ class GuardedTraining:
         if isinstance(cause, LinkLost):
             return self.problem.failed(Reason.PROCESS_LOST, f"{cause} {ROLLED_BACK}")
         message = (
-            f"training diverged after {self.keeper.steps:,} steps: {cause}. Lower the learning "
+            f"training diverged after {self.corrector.steps:,} steps: {cause}. Lower the learning "
             f"rate, clip the gradients, or look for NaN in the data. {ROLLED_BACK}"
         )
         result = self.problem.failed(Reason.DIVERGED, message)
-        return replace(result, candidate=self.keeper.last_finite or result.candidate)
+        return replace(result, candidate=self.corrector.last_finite or result.candidate)
 
     def interrupted(self, error: BaseException) -> Result:
-        message = f"{type(error).__name__} after {self.keeper.steps:,} steps. {ROLLED_BACK}"
+        message = f"{type(error).__name__} after {self.corrector.steps:,} steps. {ROLLED_BACK}"
         return self.problem.failed(Reason.EXCEPTION, message)
 
-    def _resume(self, path: FilePath) -> checkpoint.Saved:
+    def _resume(self, path: FilePath) -> checkpoint.GuardState:
         problem, snapshot = self.problem, self.problem.snapshot
         # Which pins count, and what rehearsal aims at, is a matter of the weights before training.
         saved = checkpoint.load(path, snapshot, problem.keep)
         present = {name: snapshot.values[name] for name in saved.original}
         try:
             snapshot.write(saved.original)
-            self.keeper = self._first_look()
+            self.corrector = self._first_look()
         finally:
             finish(partial(snapshot.write, present))
         snapshot.values |= saved.original
-        self.keeper.watch.slack = saved.slack
-        self.keeper.resume(saved.state)
+        self.corrector.monitor.slack = saved.slack
+        self.corrector.resume(saved.state)
         return saved
 
-    def _first_look(self) -> Keeper:
+    def _first_look(self) -> Corrector:
         problem = self.problem
         with (
             assembled(problem.options.distributed) as processes,
@@ -149,29 +161,29 @@ class GuardedTraining:
                 "make them hold first, with tune(model, learn=pins)"
             )
         held, parts = bound.subsets(problem.wanted), slack.split(bound.numbering.sizes)
-        anchors = [p._anchor(values.get(i), parts[i], held) for i, p in enumerate(bound.sets)]
-        return Keeper(problem, Watch(bound, slack), anchors, self.team)
+        anchors = [anchor_of(p, values.get(i), parts[i], held) for i, p in enumerate(bound.sets)]
+        return Corrector(problem, Monitor(bound, slack), anchors, self.team, self._config.rehearse)
 
     def _listen(self) -> Recent | None:
         """For a classifier that is cheap to run, and is called as its pins are."""
-        problem, watch = self.problem, self.keeper.watch
-        sets = watch.bound.subsets(watch.held)
-        like = next((pins for pins in sets if type(pins) is Labels), None)
+        problem, monitor = self.problem, self.corrector.monitor
+        sets = monitor.bound.subsets(monitor.held)
+        like = next((pins for pins in sets if Recent.suits(pins)), None)
         hooked = problem.options.forward is None and not isinstance(problem.model, ScriptModule)
         if like is None or not hooked or not self.team.leads:
             return None
-        work = watch.work[watch.held]
+        work = monitor.work[monitor.held]
         cheap = work.sum() + MOST_SAMPLES * work.mean() < COSTLY_SWEEP
         return Recent(problem.model, like) if cheap else None
 
     def _mend_gently(self) -> list[tuple[float, ...]]:
         """Mend the pins, if that can be done and training's last inputs keep their answers."""
-        problem, held, model = self.problem, self.keeper.watch.held, self.problem.model
+        problem, held, model = self.problem, self.corrector.monitor.held, self.problem.model
         if self._recent is None:
             return []
         with borrowed(model):
             self._look_again()
-            if (self.keeper.watch.slack[held] > 0).all():
+            if (self.corrector.monitor.slack[held] > 0).all():
                 return []
             # Training's inputs were never checked. If they won't do, the plain repair follows.
             with suppress(ValueError):
@@ -198,11 +210,11 @@ class GuardedTraining:
         return [list(problem.tuned)]
 
     def _look_again(self) -> None:
-        watch = self.keeper.watch
-        slack = torch.empty(len(watch.held), dtype=torch.float64)
-        for batch in watch.bound.sweep(watch.held, padded=False):
+        monitor = self.corrector.monitor
+        slack = torch.empty(len(monitor.held), dtype=torch.float64)
+        for batch in monitor.bound.sweep(monitor.held, padded=False):
             slack[batch.at] = batch.slack
-        watch.note(watch.held, slack)
+        monitor.note(monitor.held, slack)
 
 
 def _sweep(bound: BoundPins) -> tuple[Tensor, dict[int, Tensor]]:

@@ -16,8 +16,8 @@ from pintune._jacobian.metric import Metric
 from pintune._jacobian.tape import Tape
 from pintune._model.budget import Budget
 from pintune._model.rows import Rows
-from pintune._pins.reading import Reading
-from pintune._protect.watch import Watch
+from pintune._pins.evaluation import Evaluation
+from pintune._protect.monitor import Monitor
 from pintune._solver.dual import DirectDual
 from pintune._solver.step import FIRST_DAMPING, Step
 from pintune._solver.working import RIVALS
@@ -32,7 +32,7 @@ DEFLECTION_DAMPING = 1e-8
 
 
 @dataclass
-class Account:
+class ProjectionState:
     """Where projection stands."""
 
     credit: float = 0.0
@@ -42,59 +42,59 @@ class Account:
 
 
 class Projection:
-    def __init__(self, watch: Watch, budget: Budget) -> None:
-        self._watch, self._budget = watch, budget
-        work = watch.work[watch.held]
+    def __init__(self, monitor: Monitor, budget: Budget) -> None:
+        self._monitor, self._budget = monitor, budget
+        work = monitor.work[monitor.held]
         self._allowance = max(ALLOWANCE, 2 * float(work.mean())) if len(work) else ALLOWANCE
         self._sees_all = float(work.sum()) <= ALLOWANCE / 8
         self._linearise: Lineariser | None = None
-        self.account = Account()
+        self.state = ProjectionState()
 
     def due(self) -> Tensor:
         """Count a training step, and give the pins to look at after it."""
-        watch, account = self._watch, self.account
-        account.credit += self._allowance
-        account.binding = []
-        pins = watch.held
+        monitor, state = self._monitor, self.state
+        state.credit += self._allowance
+        state.binding = []
+        pins = monitor.held
         if not self._sees_all:
-            near = watch.slack[pins] < NEAR * watch.goals.usual[pins]
-            others = watch.tightest(pins[near & ~watch.banded[pins]], MOST_WATCHED)
-            pins = torch.cat([pins[watch.banded[pins]], others]).sort().values
-        work = float(watch.work[pins].sum())
-        if account.credit < work + account.needed:
+            near = monitor.slack[pins] < NEAR * monitor.goals.usual[pins]
+            others = monitor.tightest(pins[near & ~monitor.banded[pins]], MOST_WATCHED)
+            pins = torch.cat([pins[monitor.banded[pins]], others]).sort().values
+        work = float(monitor.work[pins].sum())
+        if state.credit < work + state.needed:
             return pins[:0]
-        account.credit, account.needed = account.credit - work, 0.0
+        state.credit, state.needed = state.credit - work, 0.0
         return pins
 
     def project(self, pins: Tensor, parameters: Sequence[nn.Parameter]) -> None:
         """Look at ``pins`` on the borrowed model, and mend them."""
-        watch, account, goals = self._watch, self.account, self._watch.goals
-        reading = watch.bound.read(pins)
-        watch.note(pins, reading.slack)
+        monitor, state, goals = self._monitor, self.state, self._monitor.goals
+        evaluation = monitor.bound.read(pins)
+        monitor.note(pins, evaluation.slack)
         taken = torch.zeros(len(pins), dtype=torch.bool)
         for attempt in range(STEPS):
-            if (reading.slack >= goals.floor[pins]).all():
+            if (evaluation.slack >= goals.floor[pins]).all():
                 break
-            taken |= reading.slack < goals.aim[pins] + goals.usual[pins] * ~watch.banded[pins]
-            rows = self._rows(reading, taken)
-            work = self._work(pins[taken], len(rows)) + 2 * float(watch.work[pins].sum())
-            if not attempt and (work > account.credit or len(rows) > self._budget.rows):
-                account.needed = work
+            taken |= evaluation.slack < goals.aim[pins] + goals.usual[pins] * ~monitor.banded[pins]
+            rows = self._rows(evaluation, taken)
+            work = self._work(pins[taken], len(rows)) + 2 * float(monitor.work[pins].sum())
+            if not attempt and (work > state.credit or len(rows) > self._budget.rows):
+                state.needed = work
                 return
-            if attempt and (work > account.credit + self._allowance * STEPS):
+            if attempt and (work > state.credit + self._allowance * STEPS):
                 break
-            account.credit = max(0.0, account.credit - work)
+            state.credit = max(0.0, state.credit - work)
             aim = goals.aim[pins[rows.sample]]
-            step = Step(watch.bound.read, self._lineariser(parameters), reading, rows, aim)
-            trial, damping = step.take(account.damping, goals.floor[pins])
-            account.damping = FIRST_DAMPING if trial is None else damping
+            step = Step(monitor.bound.read, self._lineariser(parameters), evaluation, rows, aim)
+            trial, damping = step.take(state.damping, goals.floor[pins])
+            state.damping = FIRST_DAMPING if trial is None else damping
             if trial is None:
                 break
-            reading = trial.reading
-            watch.note(pins, reading.slack)
-        binding = pins[(taken | (reading.slack < 1.05 * goals.aim[pins])) & watch.banded[pins]]
-        if self._work(binding, int(watch.widths[binding].sum())) <= self._allowance:
-            account.binding = binding.tolist()
+            evaluation = trial.evaluation
+            monitor.note(pins, evaluation.slack)
+        binding = pins[(taken | (evaluation.slack < 1.05 * goals.aim[pins])) & monitor.banded[pins]]
+        if self._work(binding, int(monitor.widths[binding].sum())) <= self._allowance:
+            state.binding = binding.tolist()
 
     def deflect(self, parameters: Sequence[nn.Parameter], grads: Sequence[Tensor]) -> None:
         """Take from ``grads`` what would move the binding pins: ``g ← Π g``.
@@ -102,9 +102,9 @@ class Projection:
         An optimizer such as Adam steps along ``−P g`` for some ``P`` of its own, and ``−Π P g``
         may lead uphill. ``−Π P Π g`` never does.
         """
-        reading = self._watch.bound.read(torch.tensor(self.account.binding))
-        rows = self._rows(reading, torch.ones(len(reading.pins), dtype=torch.bool))
-        jacobian = self._lineariser(parameters)(rows.on(reading.pins[rows.sample]))
+        evaluation = self._monitor.bound.read(torch.tensor(self.state.binding))
+        rows = self._rows(evaluation, torch.ones(len(evaluation.pins), dtype=torch.bool))
+        jacobian = self._lineariser(parameters)(rows.on(evaluation.pins[rows.sample]))
         gram, moves = jacobian.gram(), jacobian.apply(grads).cpu().double()
         unit = float(gram.diagonal().mean())
         if not (isinstance(gram, Tensor) and 0 < unit < math.inf and moves.isfinite().all()):
@@ -114,20 +114,20 @@ class Projection:
         for grad, part in zip(grads, jacobian.apply_transpose(weights), strict=True):
             grad.sub_(part.to(grad))
 
-    def _rows(self, reading: Reading, taken: Tensor) -> Rows:
-        goals, pins = self._watch.goals, reading.pins
-        below = (goals.aim[pins] + goals.usual[pins]).where(~self._watch.banded[pins], math.inf)
-        return reading.rows(below.where(taken, -math.inf), torch.full(pins.shape, RIVALS))
+    def _rows(self, evaluation: Evaluation, taken: Tensor) -> Rows:
+        goals, pins = self._monitor.goals, evaluation.pins
+        below = (goals.aim[pins] + goals.usual[pins]).where(~self._monitor.banded[pins], math.inf)
+        return evaluation.rows(below.where(taken, -math.inf), torch.full(pins.shape, RIVALS))
 
     def _work(self, pins: Tensor, rows: int) -> float:
         """Passes through the model, the Gram matrix, and a few factorisations of it."""
-        return PASSES * float(self._watch.work[pins].sum()) + 300 * rows**2 + rows**3
+        return PASSES * float(self._monitor.work[pins].sum()) + 300 * rows**2 + rows**3
 
     def _lineariser(self, parameters: Sequence[nn.Parameter]) -> Lineariser:
         known = self._linearise
         if known is None or list(map(id, known.tape.parameters)) != list(map(id, parameters)):
-            tape = Tape.of(parameters, close=bool(self._watch.banded.any()))
+            tape = Tape.of(parameters, close=bool(self._monitor.banded.any()))
             # Not whitened: that metric would mend the pins alone, and leave their neighbours.
-            known = Lineariser(self._watch.bound.evaluators, tape, Metric(), self._budget)
+            known = Lineariser(self._monitor.bound.evaluators, tape, Metric(), self._budget)
         self._linearise = known
         return known

@@ -13,8 +13,9 @@ from pintune._files import FilePath
 from pintune._model.budget import DEFAULT_BYTES
 from pintune._model.calling import Forward
 from pintune._pins.base import Pins, as_sets
-from pintune._protect.guarded import GuardedTraining
-from pintune._protect.listening import listen
+from pintune._protect.guarded import GuardConfig, GuardedTraining
+from pintune._protect.monitor import Diverged
+from pintune._protect.optimizer_hook import listen
 from pintune._protect.team import (
     Team,
     hook_again,
@@ -23,8 +24,8 @@ from pintune._protect.team import (
     unchanged,
     unwrapped,
 )
-from pintune._protect.watch import Diverged
 from pintune._tune.link import Link, LinkLost, excused
+from pintune._tune.methods.choice import default_method
 from pintune._tune.options import Options
 from pintune._tune.problem import Problem
 from pintune._tune.result import Result, TuningError
@@ -44,7 +45,7 @@ def protect(
     memory: int = DEFAULT_BYTES,
     distributed: bool = False,
 ) -> "Guard":
-    """Guard ``keep`` while your own loop trains ``model``::
+    """Guard ``keep`` while your own loop trains ``model``:
 
         with pt.protect(model, keep) as guard:
             for x, y in batches:
@@ -78,11 +79,11 @@ def protect(
     distributed = distributed or inner is not model
     with excused(distributed):
         require_all_ranks(model)
+        params = inner_patterns(model, params)
         options = Options(
-            inner_patterns(model, params), forward, holdout, progress=progress, memory=memory
+            params, forward, holdout, progress=progress, memory=memory, distributed=distributed
         )
-        options = replace(options, rehearse=rehearse, resume=resume, distributed=distributed)
-        guard = Guard(inner, options, check=check, keep=keep)
+        guard = Guard(inner, keep, options, GuardConfig(rehearse, resume), check=check)
     guard._wrapper = model
     return guard
 
@@ -95,10 +96,16 @@ class Guard:
     """
 
     def __init__(
-        self, model: nn.Module, options: Options, *, check: bool = True, keep: Pins = None
+        self,
+        model: nn.Module,
+        keep: Pins,
+        options: Options,
+        config: GuardConfig,
+        *,
+        check: bool = True,
     ) -> None:
         self.result: Result | None = None
-        self._model, self._options, self._check = model, options, check
+        self._model, self._options, self._config, self._check = model, options, config, check
         self._wrapper = model  # What the user trains.
         self._keep = as_sets(keep, "keep")
         self._training: GuardedTraining | None = None
@@ -128,7 +135,7 @@ class Guard:
         training = self._running("step")
         try:
             with training.unheard():
-                training.keeper.after_step()
+                training.corrector.after_step()
         except (Diverged, LinkLost) as cause:
             self._stopped(training, cause)
 
@@ -162,7 +169,9 @@ class Guard:
         team = Team(link)
         shown = options.progress if team.leads else False
         options = replace(options, distributed=link or False, progress=shown)
-        return GuardedTraining(Problem(self._model, None, self._keep, options, trains=True), team)
+        choose = default_method(self._model, None, self._keep).parameters
+        problem = Problem(self._model, None, self._keep, options, choose, trains=True)
+        return GuardedTraining(problem, team, self._config)
 
     def _part(self) -> None:
         if self._own_link is not None:
@@ -179,7 +188,7 @@ class Guard:
         if (training := self._training) is not None:
             try:
                 with training.unheard():
-                    training.keeper.before_step(optimizer)
+                    training.corrector.before_step(optimizer)
             except (Diverged, LinkLost) as cause:
                 self._stopped(training, cause)
 

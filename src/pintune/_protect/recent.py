@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from pintune._inputs.inputs import Inputs
+from pintune._pins.base import PinSet
 from pintune._pins.labels import Labels
 from pintune._tune.verification import verify
 
@@ -28,7 +29,7 @@ UNSURE = 0.1  # The share of them, nearest to a boundary, whose answers are free
 class Recent:
     """A hook on the model. It copies the batches that have the form of the pins ``like``."""
 
-    def __init__(self, model: nn.Module, like: Labels) -> None:
+    def __init__(self, model: nn.Module, like: PinSet) -> None:
         self._model, self._form = model, like._inputs
         self._multi_label = like.y[0].numel() > 1
         row = max(1, self._form.nbytes // len(self._form))
@@ -37,6 +38,11 @@ class Recent:
         self._count, self._deaf = 0, False
         self._id = model.register_forward_pre_hook(self, with_kwargs=True).id
         self._hooked = WeakSet([model])
+
+    @staticmethod
+    def suits(pins: PinSet) -> bool:
+        """Whether the model's answers to other inputs can be recorded as more such pins."""
+        return type(pins) is Labels
 
     def remove(self) -> None:
         """From the model, and from the copies that were made of it meanwhile."""

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from pintune._pins.anchors import Anchor
+from pintune._protect.anchors import Anchor
 from pintune._protect.graphs import graphs
-from pintune._protect.watch import Watch
+from pintune._protect.monitor import Monitor
 
 WORK = 8e8  # For the forward passes of one step, within these numbers of pins:
 FEWEST_PINS, MOST_PINS = 2, 128
@@ -34,7 +34,7 @@ class Pace:
 
 
 @dataclass(frozen=True, eq=False)
-class Pull:
+class RehearsalGradient:
     """The gradient, by parameter. It is ``None`` for one that the pins don't use."""
 
     grads: Sequence[Tensor | None]
@@ -49,33 +49,35 @@ class Pull:
 
 
 class Rehearsal:
-    def __init__(self, watch: Watch, anchors: Sequence[Anchor], per_step: int | None) -> None:
-        self._watch, self._anchors, self._per_step = watch, anchors, per_step
-        work = float(watch.work[watch.held].mean()) if len(watch.held) else 0.0
+    def __init__(self, monitor: Monitor, anchors: Sequence[Anchor], per_step: int | None) -> None:
+        self._monitor, self._anchors, self._per_step = monitor, anchors, per_step
+        work = float(monitor.work[monitor.held].mean()) if len(monitor.held) else 0.0
         self._usual = min(max(WORK / max(work, 1), FEWEST_PINS), MOST_PINS)
-        self._shuffle = -1, watch.held
+        self._shuffle = -1, monitor.held
         self.pace = Pace()
 
     def draw(self) -> tuple[Tensor, int]:
         """The pins for this step, if any, and how many of the first came by turn."""
-        watch, pace = self._watch, self.pace
+        monitor, pace = self._monitor, self.pace
         pace.steps += 1
         alarmed = ALARMED_PINS * min(1, 2 * pace.alarm)
         pace.due += max(self._usual, alarmed) if self._per_step is None else self._per_step
-        count = min(int(pace.due), len(watch.held))
-        if not count or count < min(SMALLEST_BATCH, len(watch.held)):
-            return watch.held[:0], 0
+        count = min(int(pace.due), len(monitor.held))
+        if not count or count < min(SMALLEST_BATCH, len(monitor.held)):
+            return monitor.held[:0], 0
         pace.due = 0.0
-        if count == len(watch.held):
-            return watch.held, count
-        short = watch.held[watch.slack[watch.held] < watch.goals.floor[watch.held]]
-        urgent = watch.tightest(short, count // 4)
+        if count == len(monitor.held):
+            return monitor.held, count
+        short = monitor.held[monitor.slack[monitor.held] < monitor.goals.floor[monitor.held]]
+        urgent = monitor.tightest(short, count // 4)
         turn = self._next(count - len(urgent)).unique()
         return torch.cat([turn, urgent[~torch.isin(urgent, turn)]]), len(turn)
 
-    def pull(self, pins: Tensor, by_turn: int, parameters: Sequence[nn.Parameter]) -> Pull | None:
+    def pull(
+        self, pins: Tensor, by_turn: int, parameters: Sequence[nn.Parameter]
+    ) -> RehearsalGradient | None:
         """Run ``pins`` on the borrowed model. ``None`` if there is nothing to gain."""
-        bound, held = self._watch.bound, len(self._watch.held)
+        bound, held = self._monitor.bound, len(self._monitor.held)
         passes = self.pace.steps * min((self._per_step or self._usual) / held, 1)
         total: list[Tensor | None] = [None] * len(parameters)
         slack, squares, strain = torch.empty(len(pins), dtype=torch.float64), 0.0, 0.0
@@ -94,16 +96,18 @@ class Rehearsal:
             if loss.requires_grad:
                 grads = torch.autograd.grad(loss, parameters, allow_unused=True)
                 total = [_plus(*pair) for pair in zip(total, grads, strict=True)]
-        self._watch.note(pins, slack)
+        self._monitor.note(pins, slack)
         self.pace.alarm += (float((slack[:by_turn] <= 0).double().mean()) - self.pace.alarm) / 8
         length = norm(grad for grad in total if grad is not None)
         if not 0 < length < torch.inf:
             return None
         most = max(anchor.most_pull(passes) for anchor in self._anchors)
-        return Pull(total, squares / length**2, length, min(most, (strain / len(pins)) ** 0.5))
+        return RehearsalGradient(
+            total, squares / length**2, length, min(most, (strain / len(pins)) ** 0.5)
+        )
 
     def _next(self, count: int) -> Tensor:
-        held, parts = self._watch.held, []
+        held, parts = self._monitor.held, []
         while count:
             epoch, start = divmod(self.pace.drawn, len(held))
             if self._shuffle[0] != epoch:

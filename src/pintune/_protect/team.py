@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pintune._model.precision import is_half
 from pintune._model.snapshot import Snapshot, tensors_of
-from pintune._protect.watch import Diverged
+from pintune._protect.monitor import Diverged
 from pintune._solver.outcome import Reason, Status
 from pintune._tune.link import Link, LinkLost
 from pintune._tune.result import Result, TuningError

@@ -2,7 +2,7 @@
 
 import glob
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from pintune._checks import require_positive, require_whole
 from pintune._model import parameters
 from pintune._model.calling import Caller
 from pintune._model.descent import descend, shuffled
@@ -20,12 +21,14 @@ from pintune._pins.base import Pins
 from pintune._pins.bound import BoundPins, named
 from pintune._progress import Progress
 from pintune._protect.graphs import graphs
+from pintune._protect.guarded import GuardConfig
 from pintune._protect.protection import Guard
 from pintune._protect.repair import repair
 from pintune._protect.team import Team, unchanged
 from pintune._solver.outcome import Reason, Stuck
 from pintune._tune.distributed import assembled
 from pintune._tune.link import Link, LinkLost
+from pintune._tune.methods.choice import default_method
 from pintune._tune.options import Options
 from pintune._tune.problem import Problem
 from pintune._tune.result import Result, TuningError
@@ -43,30 +46,47 @@ SMALL = _Schedule(2e-3, 64, 20, 200)
 ADAPTER, LARGE = _Schedule(3e-4, 16, 3, 30), _Schedule(2e-5, 16, 3, 30)
 
 
-def train(model: nn.Module, learn: Pins, keep: Pins, options: Options) -> Result:
+@dataclass(frozen=True)
+class TrainingConfig:
+    """What is left out suits the model."""
+
+    epochs: int | None = None
+    learning_rate: float | None = None
+    params: Sequence[str] = ()  # Patterns. By default, all that is trainable.
+    headroom: float | None = None  # Of the last corrections.
+
+    def __post_init__(self) -> None:
+        require_whole("epochs", self.epochs)
+        require_positive("learning_rate", self.learning_rate)
+
+
+def train(
+    model: nn.Module, learn: Pins, keep: Pins, options: Options, config: TrainingConfig
+) -> Result:
     """Ends as ``tune`` does. ``options.params`` serve for the last corrections."""
     try:
         with closing(Link()) if options.distributed else nullcontext() as link:
             team = Team(link)
             shown = options.progress if team.leads else False
             options = replace(options, distributed=link or False, progress=shown)
-            problem = Problem(model, learn, keep, options, trains=True)
+            choose = default_method(model, learn, keep).parameters
+            problem = Problem(model, learn, keep, options, choose, trains=True)
             with problem.undone_on_error():
-                return _train(problem, team)
+                return _train(problem, team, config)
     except LinkLost as lost:
         raise unchanged(lost) from None
 
 
-def _train(problem: Problem, team: Team) -> Result:
+def _train(problem: Problem, team: Team, config: TrainingConfig) -> Result:
     model, options = problem.model, problem.options
     with assembled(options.distributed) as processes:
         with borrowed(model), Progress(options.progress) as bar:
             problem.bind(bar, processes)
             bar.stage("reading the pins", len(problem.bound))
             problem.look(problem.bound.slack(torch.arange(len(problem.bound))))
-        _descend(problem, team)
+        _descend(problem, team, config)
         try:
-            repair(problem, problem.wanted, [list(problem.tuned)])
+            repair(problem, problem.wanted, [list(problem.tuned)], config.headroom)
         except Stuck as stuck:
             result = problem.failed(stuck.reason, str(stuck), stuck.pins)
             result = replace(result, diagnosis=str(stuck))
@@ -76,16 +96,16 @@ def _train(problem: Problem, team: Team) -> Result:
         return problem.solved()
 
 
-def _descend(problem: Problem, team: Team) -> None:
+def _descend(problem: Problem, team: Team, config: TrainingConfig) -> None:
     """In eval mode, and in float32 at least."""
     model, options, count = problem.model, problem.options, problem.learned
     trainable = [glob.escape(name) for name, p in model.named_parameters() if p.requires_grad]
-    tuned = list(parameters.choose(model, options.trained or trainable).values())
+    tuned = list(parameters.choose(model, config.params or trainable).values())
     size, trained = (sum(p.numel() for p in part) for part in (model.parameters(), tuned))
     usual = SMALL if size <= parameters.SMALL_MODEL else ADAPTER if trained < size / 20 else LARGE
-    rate = options.learning_rate or usual.rate
-    steps = (options.epochs or usual.epochs) * math.ceil(count / usual.batch)
-    steps = steps if options.epochs else max(steps, usual.fewest_steps)
+    rate = config.learning_rate or usual.rate
+    steps = (config.epochs or usual.epochs) * math.ceil(count / usual.batch)
+    steps = steps if config.epochs else max(steps, usual.fewest_steps)
     batches = shuffled(torch.arange(count), usual.batch, torch.Generator().manual_seed(0))
     keep, show = problem.bound.subsets(problem.wanted[count:]), options.progress
     with borrowed(model, tuned), widened(model):
@@ -93,7 +113,7 @@ def _descend(problem: Problem, team: Team) -> None:
         bound = BoundPins(runner, named("learn", problem.learn), Progress())
         backward = partial(_backward, bound, batches, tuned, team)
         guarding = Options(progress=show, memory=options.memory, distributed=options.distributed)
-        guard = Guard(model, guarding, check=False, keep=keep)
+        guard = Guard(model, keep, guarding, GuardConfig(), check=False)
         with guard, Progress(show) as bar:
             bar.stage("training", steps)
             for _ in descend(tuned, backward, steps, rate, decay=0.01):

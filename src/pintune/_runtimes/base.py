@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from pintune._model.evaluator import Evaluator
 
+FORWARD = "the model's forward pass in eval mode, with each input alone"
+
 
 class Runtime(ABC):
     """A way to run a model. The solver works on a faster one, and a runtime has the last word."""
@@ -25,6 +27,10 @@ class Runtime(ABC):
         self, evaluator: Evaluator, rows: Tensor, most: int | None
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Positions in ``rows`` and the slack of those pins, run up to ``most`` at a time."""
+
+    def calls(self, evaluator: Evaluator) -> list[str]:
+        """In words, the calls that a verdict on these pins is for."""
+        return [FORWARD]
 
     def twin(self, evaluator: Evaluator) -> Evaluator | None:
         """Its rows on this runtime's frozen layers and the real tuned ones, if that can be had."""

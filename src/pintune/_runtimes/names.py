@@ -4,6 +4,7 @@ import importlib.util
 import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -37,9 +38,9 @@ NAMED = {
         "onnx",
         "onnx/model_quantized.onnx",
     ),
-    "int8": Named("quantised:Narrowed", "torchao's int8", _OTHER_QUANTISERS, "torchao"),
-    "int4": Named("quantised:Narrowed", "torchao's int4", _OTHER_QUANTISERS, "torchao"),
-    "bf16": Named("quantised:Narrowed", "bfloat16", "another device's bfloat16 kernels"),
+    "int8": Named("quantised:Quantised", "torchao's int8", _OTHER_QUANTISERS, "torchao"),
+    "int4": Named("quantised:Quantised", "torchao's int4", _OTHER_QUANTISERS, "torchao"),
+    "bf16": Named("quantised:Quantised", "bfloat16", "another device's bfloat16 kernels"),
 }
 
 
@@ -61,3 +62,9 @@ def runtime_named(name: str) -> "Served":
 
 def not_promised(names: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(NAMED[name].caveat for name in names if name in NAMED))
+
+
+def reader_of(path: object) -> str | None:
+    """The runtime whose files end as ``path`` does."""
+    ending = Path(str(path)).suffix.lower()
+    return next((name for name, own in NAMED.items() if ending and own.file.endswith(ending)), None)

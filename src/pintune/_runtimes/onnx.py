@@ -94,6 +94,9 @@ class Onnx(Served):
         self._tapped = None
         return self._written(evaluator, tapped=False)
 
+    def on_file(self, name: str, path: Path) -> Served:
+        return OnnxFile(name, path)
+
     def twin(self, evaluator: Evaluator) -> Evaluator | None:
         """The graph shows what its prefix gives, and that fills the twin's cache."""
         rows, cache = torch.arange(len(evaluator.inputs)), evaluator.cache
@@ -143,11 +146,10 @@ class _Positional(nn.Module):
         super().__init__()
         self.model, self.taps, self.training = evaluator.call.model, taps, False
         self._call, self._readout = evaluator.call, evaluator.readout
-        self._shown = self._readout._shown(self.model)
-        self.names = [*self._readout._names, *self._shown]
         # Two samples of different lengths if there are such, so that neither size is fixed.
         rows = torch.stack([evaluator.lengths.argmin(), evaluator.lengths.argmax()])
-        self.inputs = self._readout._exportable(evaluator.inputs.subset(rows))
+        self.inputs, self._shown = self._readout._export(self.model, evaluator.inputs.subset(rows))
+        self.names = [*self._readout._names, *self._shown]
 
     def forward(self, *leaves: Tensor) -> list[Tensor]:
         run = partial(self._call.plainly, self._readout, self.inputs.assemble(leaves))

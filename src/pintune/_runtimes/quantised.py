@@ -13,7 +13,7 @@ from pintune._runtimes.served import Served
 GROUP = 32  # Weights that share a scale, in int4.
 
 
-class Narrowed(Served):
+class Quantised(Served):
     cast = True
     _hybrid: Runner | None = None
 
@@ -26,7 +26,16 @@ class Narrowed(Served):
 
     def convert(self, evaluator: Evaluator) -> nn.Module:
         with self.explaining("can't convert the model"):
-            return narrowed(evaluator.call.model, self.name)
+            return self.copy_of(evaluator.call.model)
+
+    def copy_of(self, model: nn.Module) -> nn.Module:
+        """As ``from_pretrained`` would load it with that ``dtype`` or ``TorchAoConfig``."""
+        model = copy.deepcopy(model).requires_grad_(False)
+        if self.half:
+            _cast(model, torch.bfloat16)
+        else:
+            _quantise(model, self.name)
+        return model
 
     def twin(self, evaluator: Evaluator) -> Evaluator | None:
         if self.half:
@@ -50,16 +59,6 @@ class Narrowed(Served):
                     return layer
                 hybrid.set_submodule(name, layer)
         return hybrid
-
-
-def narrowed(model: nn.Module, name: str) -> nn.Module:
-    """A copy, as ``from_pretrained`` would load it with that ``dtype`` or ``TorchAoConfig``."""
-    model = copy.deepcopy(model).requires_grad_(False)
-    if name == "bf16":
-        _cast(model, torch.bfloat16)
-    else:
-        _quantise(model, name)
-    return model
 
 
 def _cast(model: nn.Module, dtype: torch.dtype) -> None:

@@ -24,7 +24,7 @@ class Served(Runtime):
     """``model`` is made when it is first needed, and again after each ``prepare``."""
 
     cast: ClassVar[bool] = False  # Floating inputs must get the dtype of `model`.
-    file: Path | None = None  # Its place in a folder, if it isn't made anew from the checkpoint.
+    file: Path | None = None  # Where `model.save` puts it in a folder, if it has to be stored.
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -33,6 +33,16 @@ class Served(Runtime):
     @abstractmethod
     def convert(self, evaluator: Evaluator) -> Any:
         """From ``evaluator.call.model``, which it must leave as it is."""
+
+    def on_file(self, name: str, path: Path) -> "Served":
+        """This runtime on a file as it is, if it has a ``file``."""
+        raise NotImplementedError
+
+    def copy_of(self, model: nn.Module) -> nn.Module:
+        """For ``as_served``."""
+        raise ValueError(
+            f"{self.name} is a file; get it from result.served[{self.name!r}].save(path)"
+        )
 
     def caller(self, call: Caller) -> Caller:
         """How ``model`` is called, given how the tuned one is."""

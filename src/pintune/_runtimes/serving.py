@@ -7,9 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from pintune._runtimes.names import NAMED, require_installed, runtime_named
-from pintune._runtimes.onnx import OnnxFile
-from pintune._runtimes.quantised import Narrowed, narrowed
+from pintune._runtimes.names import NAMED, reader_of, runtime_named
 from pintune._runtimes.served import Converted, Served
 
 Item = str | os.PathLike | Callable[[nn.Module], Any]
@@ -17,14 +15,13 @@ Serve = Item | Sequence[Item] | None
 
 
 def runtimes(serve: Serve, *, files: bool = False) -> list[Served]:
-    """With ``files``, an item may also be the path of an ONNX file."""
+    """With ``files``, an item may also be the path of an exported file."""
     found: dict[str, Served] = {}
     for number, item in enumerate(serve if isinstance(serve, list | tuple) else [serve]):
-        if isinstance(item, str | os.PathLike) and str(item).lower().endswith(".onnx"):
+        if isinstance(item, str | os.PathLike) and (reader := reader_of(item)):
             if not files:
-                raise ValueError(f"serve: {item} can't follow a change of weights; name 'onnx'")
-            require_installed("onnx")
-            found[str(item)] = OnnxFile(str(item), Path(item))
+                raise ValueError(f"serve: {item} can't follow a change of weights; name a runtime")
+            found[str(item)] = runtime_named(reader).on_file(str(item), Path(item))
         elif isinstance(item, str):
             found[item] = runtime_named(item)
         elif callable(item) and not isinstance(item, nn.Module):
@@ -39,6 +36,4 @@ def runtimes(serve: Serve, *, files: bool = False) -> list[Served]:
 
 def as_served(model: nn.Module, name: str) -> nn.Module:
     """A copy of ``model`` in ``"int8"``, ``"int4"`` or ``"bf16"``, just as ``serve=`` checks it."""
-    if not isinstance(runtime_named(name), Narrowed):
-        raise ValueError(f"{name} is a file; get it from result.served[{name!r}].save(path)")
-    return narrowed(model, name).eval()
+    return runtime_named(name).copy_of(model).eval()

@@ -32,14 +32,19 @@ class Goals:
     @classmethod
     def of(cls, bound: BoundPins, slack: Tensor, headroom: float | None) -> "Goals":
         """A pin that holds keeps what slack it has, up to a point. A fix gets the full headroom."""
-        rooms, spread = bound.rooms(headroom), bound.numbering.spread
-        full, usual = spread([room.aim for room in rooms]), spread([room.usual for room in rooms])
-        least, limit = spread([r.noise for r in rooms]), spread([r.limit for r in rooms])
+        clearances, spread = bound.clearances(headroom), bound.numbering.spread
+        full, usual = (
+            spread([clearance.aim for clearance in clearances]),
+            spread([clearance.usual for clearance in clearances]),
+        )
+        least, limit = spread([r.noise for r in clearances]), spread([r.limit for r in clearances])
         banded = spread([pins._banded for pins in bound.sets]).bool()
         holds = slack > 0
         aim = torch.where(holds, slack.clamp(2 * least, usual), full)
         floor = torch.maximum(least, aim * torch.where(holds, 0.1, 0.5))
-        return cls(aim, floor, least, limit, usual, banded, holds, any(r.crowded for r in rooms))
+        return cls(
+            aim, floor, least, limit, usual, banded, holds, any(r.crowded for r in clearances)
+        )
 
     def overshoot(self, pins: Tensor) -> None:
         """Steps keep falling short for ``pins``, so aim further than the little that they had."""

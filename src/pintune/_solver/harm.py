@@ -25,7 +25,7 @@ from pintune._jacobian.metric import Metric
 from pintune._model.evaluator import Evaluator, Evaluators
 from pintune._model.readout import Readout
 from pintune._model.rows import Rows
-from pintune._pins.reading import Reading, read
+from pintune._pins.evaluation import Evaluation, read
 from pintune._solver.solve import Solver
 from pintune._solver.step import Step, Trial
 
@@ -112,9 +112,9 @@ class LeastHarm:
         withheld = pins[pins < own][: count if count >= FEWEST_WITHHELD else 0]
         descent.run(pins[~torch.isin(pins % own, withheld)], steps, steps)
         if len(withheld):
-            reading = descent.read(withheld)
-            self.withheld = _column(reading, ANSWER) <= 0
-            fallen = withheld[(reading.slack - descent.goal[withheld]).argsort()]
+            evaluation = descent.read(withheld)
+            self.withheld = _column(evaluation, ANSWER) <= 0
+            fallen = withheld[(evaluation.slack - descent.goal[withheld]).argsort()]
             descent.pressed = torch.cat([descent.pressed, fallen[: FEWEST_DRAWN // 2]])
         descent.run(pins, LAST_STEPS, MOST_STEPS - steps)
 
@@ -162,30 +162,30 @@ class _Descent:
             varied = self.shuffled(self.variations)[: max(len(new), FEWEST_DRAWN // 4)]
             samples = torch.cat([new, varied, old]).unique()
             hard, kept = samples < len(solver.bound), torch.isin(samples, old)
-            reading = self.read(samples)
-            calm = calm + 1 if (reading.slack[hard] > 0).all() else 0
+            evaluation = self.read(samples)
+            calm = calm + 1 if (evaluation.slack[hard] > 0).all() else 0
             trial = solver.linearise.budget.fitting(
-                partial(self._step, reading, hard & ~kept, kept)
+                partial(self._step, evaluation, hard & ~kept, kept)
             )
             if trial is None:
                 return
-            solver.log(trial.reading.slack[hard], trial.weights)
+            solver.log(trial.evaluation.slack[hard], trial.weights)
             force = trial.weights.where(kept, 0).topk(size // 2)
             self.pressed = samples[force.indices[force.values > 0]]
 
-    def _step(self, reading: Reading, fix: Tensor, kept: Tensor) -> Trial | None:
-        weight, zeros = self._weight[reading.pins], torch.zeros_like(reading.slack)
+    def _step(self, evaluation: Evaluation, fix: Tensor, kept: Tensor) -> Trial | None:
+        weight, zeros = self._weight[evaluation.pins], torch.zeros_like(evaluation.slack)
         rows = Rows(
             torch.arange(len(zeros)), torch.where(kept, SLACK, ODDS), zeros, zeros + math.inf
         )
         low = torch.minimum(
-            self.goal[reading.pins] * weight, reading.values(rows) + STRIDE * weight
+            self.goal[evaluation.pins] * weight, evaluation.values(rows) + STRIDE * weight
         )
-        step = Step(self.read, self._linearise, reading, replace(rows, low=low), zeros)
+        step = Step(self.read, self._linearise, evaluation, replace(rows, low=low), zeros)
         damping = DAMPING * float(step.relative_diagonal[fix].mean())
         return step.take(damping, zeros - math.inf, LEAST_GAIN)[0] if damping > 0 else None
 
 
-def _column(reading: Reading, column: int) -> Tensor:
-    at = torch.arange(len(reading.pins))
-    return reading.values(Rows(at, torch.full_like(at, column), at, at))
+def _column(evaluation: Evaluation, column: int) -> Tensor:
+    at = torch.arange(len(evaluation.pins))
+    return evaluation.values(Rows(at, torch.full_like(at, column), at, at))

@@ -49,10 +49,10 @@ class Shrink:
 
 def _pull(solver: Solver, share: float) -> bool:
     working = solver.working
-    reading = working.read()
+    evaluation = working.read()
     drift = [-share * parameter.detach() for parameter in solver.parameters]
-    if len(working.rows(reading)):
-        step = solver.linearise.budget.fitting(partial(solver.linearised, reading))
+    if len(working.rows(evaluation)):
+        step = solver.linearise.budget.fitting(partial(solver.linearised, evaluation))
         if not step.finite:
             return False
         trial = step.corrected(step.least_damping, solver.goals.floor[working.pins], drift)

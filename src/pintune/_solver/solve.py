@@ -13,7 +13,7 @@ from pintune._jacobian.linearise import Lineariser
 from pintune._jacobian.metric import Metric
 from pintune._model.rows import Rows
 from pintune._model.state import read, write
-from pintune._pins.reading import Reading
+from pintune._pins.evaluation import Evaluation
 from pintune._solver.outcome import Iteration, Reason, Stuck
 from pintune._solver.rescue import rescue
 from pintune._solver.step import FIRST_DAMPING, Step, Trial
@@ -66,12 +66,12 @@ class Solver:
 
     def solve(self) -> None:
         """Return when every wanted pin has its floor of slack, or raise ``Stuck``."""
-        reading, budget = None, self.linearise.budget
+        evaluation, budget = None, self.linearise.budget
         while True:
             try:
-                reading = self.settle(reading)
+                evaluation = self.settle(evaluation)
             except Stuck as stuck:
-                reading = None
+                evaluation = None
                 stuck.__traceback__ = None  # It holds the last Jacobian.
                 if self._another_way():
                     continue
@@ -86,7 +86,7 @@ class Solver:
             if not working.search() and not working.short(working.pins).any():
                 return
 
-    def settle(self, known: Reading | None = None) -> Reading | None:
+    def settle(self, known: Evaluation | None = None) -> Evaluation | None:
         """Gauss-Newton steps on the working pins, until they hold or the others are due a look.
 
         Gives the last reading, which the next call may take as ``known`` if no weight has changed.
@@ -94,12 +94,12 @@ class Solver:
         working = self.working
         if not len(working.pins):
             return None
-        reading = working.read(known)
-        if not reading.slack.isfinite().all():
+        evaluation = working.read(known)
+        if not evaluation.slack.isfinite().all():
             # The model blew up on a pin that wasn't watched. Start again, now watching it.
-            working.watch_closely(working.pins[~reading.slack.isfinite()])
+            working.watch_closely(working.pins[~evaluation.slack.isfinite()])
             write(self.parameters, self._sound)
-            reading = working.read()
+            evaluation = working.read()
         shortfalls: deque[float] = deque(maxlen=PATIENCE)
         while (short := working.short(working.pins)).any():
             self.bound.progress.stage(
@@ -107,34 +107,36 @@ class Solver:
                 len(short),
                 int((~short).sum()),
             )
-            step, trial = self.linearise.budget.fitting(partial(self._advance, reading))
+            step, trial = self.linearise.budget.fitting(partial(self._advance, evaluation))
             if trial is None:
                 raise self._stuck(step)
-            reading = trial.reading
+            evaluation = trial.evaluation
             self.record(step, trial)
-            shortfalls.append(float((self.goals.aim[working.pins] - reading.slack).relu().norm()))
+            shortfalls.append(
+                float((self.goals.aim[working.pins] - evaluation.slack).relu().norm())
+            )
             if self._exhausted() or _stalled(shortfalls):
                 raise self._stuck(step)
             del step, trial  # Their memory is needed for the next.
             if not self._looked and working.worth_a_look():
                 break
-        return reading
+        return evaluation
 
-    def _advance(self, reading: Reading) -> tuple[Step, Trial | None]:
-        step = self.linearised(reading)
-        trial, self.damping = step.take(self.damping, self.goals.floor[reading.pins])
+    def _advance(self, evaluation: Evaluation) -> tuple[Step, Trial | None]:
+        step = self.linearised(evaluation)
+        trial, self.damping = step.take(self.damping, self.goals.floor[evaluation.pins])
         return step, trial
 
-    def linearised(self, reading: Reading) -> Step:
-        rows = self.working.rows(reading)
-        aim = self.goals.aim[reading.pins[rows.sample]]
+    def linearised(self, evaluation: Evaluation) -> Step:
+        rows = self.working.rows(evaluation)
+        aim = self.goals.aim[evaluation.pins[rows.sample]]
         many = self.working.dense and len(rows) > MOST_EXACT
-        rough = many and not self.goals.banded[reading.pins].any()
-        return Step(self.bound.read, self.linearise, reading, rows, aim, rough)
+        rough = many and not self.goals.banded[evaluation.pins].any()
+        return Step(self.bound.read, self.linearise, evaluation, rows, aim, rough)
 
     def record(self, step: Step, trial: Trial) -> None:
-        self.working.update(trial.reading, step.rows)
-        self.log(trial.reading.slack, trial.weights)
+        self.working.update(trial.evaluation, step.rows)
+        self.log(trial.evaluation.slack, trial.weights)
 
     def log(self, slack: Tensor, weights: Tensor) -> None:
         self.history.append(
@@ -197,8 +199,10 @@ class Solver:
         draw = torch.Generator().manual_seed(0)
         for lively in (False, True):
             write(self.parameters, [_fresh(weights, draw, lively) for weights in self._sound])
-            reading = self.bound.read(self.working.pins)
-            if not Step(self.bound.read, self.linearise, reading, stuck.rows, aim).blame(merit)[1]:
+            evaluation = self.bound.read(self.working.pins)
+            if not Step(self.bound.read, self.linearise, evaluation, stuck.rows, aim).blame(merit)[
+                1
+            ]:
                 return False
         return True
 
@@ -212,7 +216,7 @@ class Solver:
                 Reason.ZERO_GRADIENT,
                 pins[immovable].unique(),
                 "no tuned parameter moves their outputs: the gradient is zero (dead or saturated "
-                f"units, detach, or no_grad in the model). Try other layers with params=, or, if "
+                f"units, detach, or no_grad in the model). Try other layers with `params=`, or, if "
                 f"the model ends in a sigmoid, return its logits with forward=.{hint}",
             )
         fault, contradictory = step.blame(step.merit)
@@ -221,10 +225,12 @@ class Solver:
         if len(step.rows) > 0.9 * self.working.most_rows:
             reason = (
                 f"more rows bind than the {self.working.most_rows:,} that fit in memory. "
-                "Raise memory=, pin fewer outputs, or widen atol."
+                "Raise `memory=`, pin fewer outputs, or widen atol."
             )
             return Stuck(Reason.ROW_LIMIT, culprits, reason)
-        advice = "Tune more parameters with params=, widen atol or lower margin, or drop some pins."
+        advice = (
+            "Tune more parameters with `params=`, widen atol or lower margin, or drop some pins."
+        )
         stall = f"steps stopped helping. {advice}{hint}"
         if contradictory:
             reason = f"they pull {size:,} parameters in opposite directions ({len(pins):,} rows)."

@@ -11,7 +11,7 @@ from pintune._jacobian.linearise import Lineariser
 from pintune._jacobian.operator import GramOperator
 from pintune._model.rows import Rows
 from pintune._model.state import read, write
-from pintune._pins.reading import Reading
+from pintune._pins.evaluation import Evaluation
 from pintune._solver.dual import DirectDual, Dual, Solution
 from pintune._solver.iterative import IterativeDual
 
@@ -29,7 +29,7 @@ class Trial:
     """Weights that were tried, and what the real model made of them."""
 
     point: list[Tensor]
-    reading: Reading
+    evaluation: Evaluation
     weights: Tensor  # λ, by row
     merit: float  # The sum of squared shortfalls of the rows; infinite for a wild step.
     promised: float  # The merit by the linear model.
@@ -44,9 +44,9 @@ class Step:
 
     def __init__(
         self,
-        measure: Callable[[Tensor], Reading],
+        measure: Callable[[Tensor], Evaluation],
         linearise: Lineariser,
-        reading: Reading,
+        evaluation: Evaluation,
         rows: Rows,
         aim: Tensor,
         rough: bool = False,
@@ -54,8 +54,8 @@ class Step:
         self._measure, self._linearise = measure, linearise
         self._parameters = linearise.tape.parameters
         self._start = read(self._parameters)
-        self.reading, self.rows, self._aim = reading, rows, aim
-        self.jacobian = linearise(rows.on(reading.pins[rows.sample]))
+        self.evaluation, self.rows, self._aim = evaluation, rows, aim
+        self.jacobian = linearise(rows.on(evaluation.pins[rows.sample]))
         gram = self.jacobian.gram()
         diagonal = gram.diagonal().abs().cpu()  # Where terms cancel, rounding may go below zero.
         self.finite = bool(diagonal.sum().isfinite())
@@ -65,7 +65,7 @@ class Step:
         # A fix with a feature that no pin has is very cheap to move, and its row dwarfs theirs.
         small = float(diagonal.where(~self.dead, math.nan).nanquantile(0.1)) / self._unit
         self.least_damping = LEAST_DAMPING[diagonal.dtype] * min(1, max(1e-6, 10 * small))
-        self._values = reading.values(rows)
+        self._values = evaluation.values(rows)
         self._low, self._high = rows.low + aim, torch.maximum(rows.high - aim, rows.low + aim)
         self.merit = self._merit(self._values)
         near = rows.slack(self._values) < 1.05 * aim
@@ -115,7 +115,7 @@ class Step:
         first = best = trial = self._try(plain, offset, drift)
         longest = LONGEST_CORRECTION * _length(*plain) if drift is None else math.inf
         for _ in range(CORRECTIONS):
-            done = best.merit < math.inf and bool((best.reading.slack >= floor).all())
+            done = best.merit < math.inf and bool((best.evaluation.slack >= floor).all())
             lost = best.merit - first.promised
             if done or lost < min(first.promised / 2, (self.merit - first.promised) / 5):
                 break
@@ -161,15 +161,17 @@ class Step:
             (start + step).to(start.dtype) for start, step in zip(self._start, steps, strict=True)
         ]
         write(self._parameters, point)
-        reading = self._measure(self.reading.pins)
-        values = reading.values(self.rows)
+        evaluation = self._measure(self.evaluation.pins)
+        values = evaluation.values(self.rows)
         error = values - predicted
         # A row with one bound can overshoot it by any amount at no cost in merit, so a step that
         # lands nowhere near its prediction is refused on that ground.
         tolerated = 2 * max((predicted - self._values).abs().max(), offset.abs().max())
-        sound = reading.slack.isfinite().all() and error.abs().max() <= tolerated + self._aim.max()
+        sound = (
+            evaluation.slack.isfinite().all() and error.abs().max() <= tolerated + self._aim.max()
+        )
         merit = self._merit(values) if sound else math.inf
-        return Trial(point, reading, weights, merit, self._merit(predicted), error)
+        return Trial(point, evaluation, weights, merit, self._merit(predicted), error)
 
     def _shortfall(self, values: Tensor) -> Tensor:
         return (values - values.clamp(self._low, self._high)).abs()

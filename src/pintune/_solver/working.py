@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pintune._model.rows import Rows
 from pintune._pins.bound import BoundPins
-from pintune._pins.reading import Reading
+from pintune._pins.evaluation import Evaluation
 from pintune._solver.goals import Goals
 from pintune._solver.outcome import Reason, Stuck
 
@@ -56,13 +56,19 @@ class WorkingSet:
         if needed > self.most_rows:
             reason = (
                 f"they need {needed:,} rows at once, more than the {self.most_rows:,} that fit in "
-                "memory. Raise memory=, or learn them in several rounds."
+                "memory. Raise `memory=`, or learn them in several rounds."
             )
             raise Stuck(Reason.ROW_LIMIT, broken, reason)
         if len(short):
             self.admit(short, self.most_rows)
             move = (self.goals.aim[short] - self.slack[short]).max()
             self.admit(self.wanted[self.goals.limit[self.wanted] < move / 10], self.most_rows)
+
+    def restart(self) -> None:
+        """After something other than a step has changed the weights."""
+        self.slack[self.pins] = self.bound.slack(self.pins)
+        self.pins, self._inside = self.wanted[:0], torch.zeros_like(self._inside)
+        self.start()
 
     def short(self, pins: Tensor) -> Tensor:
         return self.slack[pins] < self.goals.floor[pins]
@@ -80,27 +86,27 @@ class WorkingSet:
         """Linearise every row of ``pins`` from now on."""
         self._misses[pins] = MOST_MISSES
 
-    def read(self, known: Reading | None = None) -> Reading:
-        reading = self.bound.read(self.pins, known)
-        self.slack[self.pins] = reading.slack
-        return reading
+    def read(self, known: Evaluation | None = None) -> Evaluation:
+        evaluation = self.bound.read(self.pins, known)
+        self.slack[self.pins] = evaluation.slack
+        return evaluation
 
-    def rows(self, reading: Reading) -> Rows:
+    def rows(self, evaluation: Evaluation) -> Rows:
         effort = 2 ** self._misses[self.pins].clamp(max=MOST_MISSES)
         reach = self.goals.usual[self.pins] * (DENSE_REACH if self.dense else REACH) * effort
         reach = reach.where(~self.goals.banded[self.pins], math.inf)
-        rows = reading.rows(self.goals.aim[self.pins] + reach, RIVALS * effort)
+        rows = evaluation.rows(self.goals.aim[self.pins] + reach, RIVALS * effort)
         if len(rows) > self.most_rows:
-            spare = rows.slack(reading.values(rows)) - self.goals.aim[self.pins[rows.sample]]
+            spare = rows.slack(evaluation.values(rows)) - self.goals.aim[self.pins[rows.sample]]
             rows = rows[spare.argsort()[: self.most_rows]]
         return rows
 
-    def update(self, reading: Reading, rows: Rows) -> None:
+    def update(self, evaluation: Evaluation, rows: Rows) -> None:
         """Take in the reading after a step on ``rows``."""
-        self.slack[self.pins] = reading.slack
-        seen = torch.full_like(reading.slack, math.inf)
-        seen.scatter_reduce_(0, rows.sample, rows.slack(reading.values(rows)), "amin")
-        missed = self.short(self.pins) & (reading.slack < seen - 1e-9)
+        self.slack[self.pins] = evaluation.slack
+        seen = torch.full_like(evaluation.slack, math.inf)
+        seen.scatter_reduce_(0, rows.sample, rows.slack(evaluation.values(rows)), "amin")
+        missed = self.short(self.pins) & (evaluation.slack < seen - 1e-9)
         self._misses[self.pins] += missed
         self.goals.overshoot(self.pins[missed])
         self._steps += 1

@@ -18,7 +18,7 @@ from pintune._model.evaluator import Runner
 from pintune._model.precision import widened
 from pintune._pins.base import PinSet
 from pintune._pins.bound import BoundPins
-from pintune._pins.reading import Reading
+from pintune._pins.evaluation import Evaluation
 from pintune._progress import Progress
 from pintune._runtimes.base import Runtime
 from pintune._solver.outcome import Iteration, Reason, Stuck
@@ -161,7 +161,7 @@ class ShardedPins(BoundPins):
         self.evaluators.note_odds(pins, odds)
         return slack
 
-    def read(self, pins: Tensor, known: Reading | None = None) -> Reading:
+    def read(self, pins: Tensor, known: Evaluation | None = None) -> Evaluation:
         if self._tuned is not None:
             self._link.spread_json({"do": "wait"})  # Keeps the others from timing out.
         return super().read(pins, known)

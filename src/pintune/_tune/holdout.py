@@ -7,6 +7,8 @@ import numbers
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from pintune._checks import require_between
+
 if TYPE_CHECKING:
     from pintune._pins.base import PinRef
 
@@ -34,15 +36,41 @@ def beyond_chance(worse: int, better: int) -> bool:
 
 
 @dataclass(frozen=True)
+class Limits:
+    """The user's budget on harm."""
+
+    max_flips: int | str | None = None
+    max_drop: float | None = None
+    max_perplexity_rise: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_flips is not None:
+            allowed_flips(self.max_flips, 0)
+        require_between("max_drop", self.max_drop, 0, 100)
+        require_between("max_perplexity_rise", self.max_perplexity_rise, 0)
+
+    @property
+    def on_holdout(self) -> bool:
+        return self.max_flips is not None or self.max_drop is not None
+
+
+@dataclass(frozen=True)
 class Holdout:
-    """Samples that the solver never saw. This is a measurement, and promises nothing."""
+    """Samples that the solver never saw. This is a measurement, and promises nothing.
+
+    Attributes:
+        before: The share that held before, which for labels is the accuracy. Likewise ``after``.
+        negative: Those that were right before and are wrong now. ``negative_flips`` counts them.
+        positive: Those that went the other way. ``positive_flips`` counts them.
+        unsure: Those that fell below the confidence that was asked for, or below 0.9.
+    """
 
     size: int
-    before: float  # The share that held: accuracy, for labels.
+    before: float
     after: float
-    negative: list[PinRef] = field(repr=False)  # Right before, wrong after.
+    negative: list[PinRef] = field(repr=False)
     positive: list[PinRef] = field(repr=False)
-    unsure: list[PinRef] = field(repr=False, default_factory=list)  # Right and sure, but no longer.
+    unsure: list[PinRef] = field(repr=False, default_factory=list)
 
     @property
     def negative_flips(self) -> int:
@@ -78,8 +106,9 @@ class Holdout:
             f"wrong, {self.positive_flips:,} from wrong to right"
         )
 
-    def excess(self, max_flips: float | str | None, max_drop: float | None) -> str | None:
+    def excess(self, limits: Limits) -> str | None:
         """In words, how this is over the budget."""
+        max_flips, max_drop = limits.max_flips, limits.max_drop
         flips, lost = self.negative_flips, self.negative_flips - self.positive_flips
         if max_flips is not None and flips > (most := allowed_flips(max_flips, self.size)):
             return (
@@ -93,11 +122,11 @@ class Holdout:
             )
         return None
 
-    def objection(self, max_flips: float | str | None, max_drop: float | None) -> str | None:
+    def objection(self, limits: Limits) -> str | None:
         """Like ``excess``. With no budget, a drop that chance can't explain is too much."""
-        if max_flips is None and max_drop is None and self.dropped:
+        if not limits.on_holdout and self.dropped:
             return f"the held-out set got worse by more than chance explains: {self}"
-        return self.excess(max_flips, max_drop)
+        return self.excess(limits)
 
 
 @dataclass(frozen=True)
@@ -127,7 +156,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Survival:
+class VariationScore:
     """Of ``size`` variations of the fixes that the solver never saw, ``right`` get their answer."""
 
     size: int
@@ -156,6 +185,10 @@ class Perplexity:
     def __str__(self) -> str:
         return f"{self.before:.2f} -> {self.after:.2f} ({self.rise:+.1f}%)"
 
+    def remaining(self) -> float:
+        """By how many percent it may rise further, within the usual budget."""
+        return (100 + USUAL_MAX_RISE) * self.before / self.after - 100
+
     def excess(self, max_rise: float | None) -> str | None:
         """In words, how this is over the budget, or over the usual one."""
         if self.rise <= (max_rise := USUAL_MAX_RISE if max_rise is None else max_rise):
@@ -173,4 +206,4 @@ def allowed_flips(max_flips: float | str, size: int) -> int:
             pass
     elif isinstance(max_flips, numbers.Integral) and max_flips is not True and max_flips >= 0:
         return int(max_flips)
-    raise ValueError(f"max_flips is a whole number, or a share such as '1%'; got {max_flips!r}")
+    raise ValueError(f"`max_flips=` is a whole number, or a share such as 1%; got {max_flips!r}")

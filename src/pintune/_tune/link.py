@@ -23,7 +23,10 @@ class Link:
     Closing it breaks the others' waits, so a process that fails needn't be able to tell them.
     """
 
+    made = 0
+
     def __init__(self) -> None:
+        Link.made += 1
         if not dist.is_initialized():
             if "RANK" not in os.environ:
                 raise ValueError(
@@ -78,6 +81,11 @@ class Link:
         _attempt(collective)
 
 
+def leads() -> bool:
+    """Whether this is the first process. It may be asked before they meet."""
+    return (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))) == LEADER
+
+
 def withdraw() -> None:
     """For a process that fails before it has a link: the others are waiting to make theirs."""
     with suppress(ValueError, RuntimeError, LinkLost):
@@ -86,11 +94,15 @@ def withdraw() -> None:
 
 @contextmanager
 def excused(distributed: bool | Link) -> Iterator[None]:
-    """Around the checks that come before a call's link. Whoever lent a link will close it."""
+    """Around the checks that come before a call's link. Whoever lent a link will close it.
+
+    Once the block has made a link, the others are no longer waiting for this process.
+    """
+    made = Link.made
     try:
         yield
     except Exception:
-        if distributed and not isinstance(distributed, Link):
+        if distributed and not isinstance(distributed, Link) and Link.made == made:
             withdraw()
         raise
 

@@ -1,8 +1,9 @@
-"""What one call knows of its pins, left on ``result.pins`` to spare the next its first sweep.
+"""What one call knows of its pins, kept with ``result.pins`` to spare the next its first sweep.
 
 A wrong memo can't break the promise: every pin is still run on the weights that a call ends with.
 """
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,11 +28,17 @@ class Memo:
     cached_rows: Tensor
 
 
+_memos: dict[int, Memo] = {}  # By the `id` of a set, since a user's subclass may not be hashable.
+
+
 def remember(result: Result, bound: BoundPins, wanted: Tensor, slack: Tensor) -> None:
     assert result.patch is not None
     for pins, numbers in zip(result.pins, wanted.split(list(map(len, result.pins))), strict=True):
         ((evaluator, _, rows),) = bound.evaluators.split(numbers)  # No set spans two.
-        pins._memo = Memo(result.patch, slack[numbers], evaluator.odds[rows], evaluator.cache, rows)
+        weakref.finalize(pins, _memos.pop, id(pins), None)
+        _memos[id(pins)] = Memo(
+            result.patch, slack[numbers], evaluator.odds[rows], evaluator.cache, rows
+        )
 
 
 def recall(model: nn.Module, bound: BoundPins, keep: Sequence[PinSet]) -> Tensor:
@@ -39,7 +46,11 @@ def recall(model: nn.Module, bound: BoundPins, keep: Sequence[PinSet]) -> Tensor
     slack = torch.full((len(bound),), torch.nan, dtype=torch.float64)
     sizes = [len(pins) for pins in keep]
     spans = torch.arange(len(bound) - sum(sizes), len(bound)).split(sizes)
-    memos = [(pins._memo, span) for pins, span in zip(keep, spans, strict=True) if pins._memo]
+    memos = [
+        (_memos[id(pins)], span)
+        for pins, span in zip(keep, spans, strict=True)
+        if id(pins) in _memos
+    ]
     fits = {patch: patch._has_made(model) for patch in {memo.patch for memo, _ in memos}}
     memos = [(memo, span) for memo, span in memos if fits[memo.patch]]
     for memo, span in memos:

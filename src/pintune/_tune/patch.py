@@ -54,11 +54,13 @@ class Patch:
         self._flip(model, self._after, self._before, "it is not applied")
 
     def save(self, path: _files.FilePath) -> None:
+        """Write it to one safetensors file."""
         body = {"before": self._before, "after": self._after, "rest": self._rest}
         _files.save(path, "patch", VERSION, body, self._flips)
 
     @classmethod
     def load(cls, path: _files.FilePath) -> "Patch":
+        """Read what ``save`` wrote."""
         with _files.opened(path, "patch", VERSION) as (body, tensors):
             return cls(tensors, body["before"], body["after"], body["rest"])
 

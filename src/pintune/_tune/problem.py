@@ -1,7 +1,7 @@
 """A model, the pins that must hold on it, and the way back if they can't be made to."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from pintune._model.calling import Caller
 from pintune._model.evaluator import Runner
 from pintune._model.snapshot import Snapshot
 from pintune._model.state import borrowed, finish
-from pintune._pins.base import PinRef, Pins, PinSet, as_sets, defaults_for
+from pintune._pins.base import PinRef, Pins, PinSet, as_sets
 from pintune._pins.bound import blaming, named
 from pintune._pins.clashes import find_clashes
 from pintune._pins.confidence import logit
@@ -23,20 +23,14 @@ from pintune._progress import Progress
 from pintune._solver.outcome import Iteration, Reason, Status
 from pintune._tune.cautions import cautions
 from pintune._tune.distributed import OneProcess, Processes
-from pintune._tune.holdout import SURE, Estimate, Holdout, Perplexity, Survival
+from pintune._tune.holdout import SURE, Estimate, Holdout, Perplexity, VariationScore
 from pintune._tune.options import Options
 from pintune._tune.patch import Patch
 from pintune._tune.result import Confidence, ConflictError, Result, TuningError
 
 BARELY = 1e-9
+Choice = Callable[[nn.Module, set[nn.Parameter]], set[nn.Parameter]]  # Among the trainable ones.
 Scores = tuple[Tensor, Tensor]  # Slack, and log-odds.
-
-
-def tuned_for(
-    model: nn.Module, patterns: str | Iterable[str] | None, sets: Sequence[PinSet]
-) -> dict[str, nn.Parameter]:
-    """The parameters that ``patterns`` name, or else the default for a call on ``sets``."""
-    return parameters.choose(model, patterns, defaults_for(sets, model).parameters)
 
 
 class Problem:
@@ -48,29 +42,35 @@ class Problem:
     """
 
     def __init__(
-        self, model: nn.Module, learn: Pins, keep: Pins, options: Options, *, trains: bool = False
+        self,
+        model: nn.Module,
+        learn: Pins,
+        keep: Pins,
+        options: Options,
+        choose: Choice,
+        *,
+        trains: bool = False,
     ) -> None:
+        """``choose`` picks the parameters that change, if ``options`` names none."""
         self.began = time.perf_counter()
         self.model, self.options, self.budget = model, options, Budget(options.memory)
         self.learn, self.keep = as_sets(learn, "learn"), as_sets(keep, "keep")
         self.learned = sum(map(len, self.learn))
         self.budget.require_room(self.learned + sum(map(len, self.keep)))
-        budgeted = options.max_flips is not None or options.max_drop is not None
-        if budgeted and not sum(map(len, as_sets(options.holdout, "holdout"))):
+        if options.limits.on_holdout and not sum(map(len, as_sets(options.holdout, "holdout"))):
             raise ValueError("max_flips and max_drop are budgets on a held-out set; pass holdout=")
         for pins in self.learn if options.confidence else ():
             if not pins._probabilistic:
                 raise ValueError(f"confidence has no meaning for {type(pins).__name__}")
         with borrowed(model):  # It refuses what isn't a model with weights.
             parameters.require_finite(model)
-        self.tuned = tuned_for(model, options.params, self.learn + self.keep)
-        self.defaults = defaults_for(self.learn + self.keep, model)
+        self.tuned = parameters.choose(model, options.params, choose)
         self.snapshot = Snapshot(model, None if trains else self.tuned)
         self.history: list[Iteration] = []
         self.wanted = self._replaced = torch.arange(0)  # Those that must hold, and that gave way.
         self._skipped: list[PinRef] = []
         self._holdout: Holdout | None = None
-        self.survival: Survival | None = None
+        self.variations: VariationScore | None = None
         self.perplexity: Perplexity | None = None
         self.remark: str | None = None
         self.cautions: list[str] = []
@@ -87,7 +87,7 @@ class Problem:
         runner = Runner(Caller(self.model, options.forward), self.budget)
         sets = named("learn", self.learn) | named("keep", self.keep)
         for number, (name, pins) in enumerate(sets.items()):
-            if options.promising and len(pins):
+            if not options.repairing and len(pins):
                 with blaming(name):
                     sets[name] = pins._promised(runner.call, taught=number < len(self.learn))
         self.bound = processes.bind(runner, sets, progress)
@@ -126,7 +126,9 @@ class Problem:
         bound.progress.stage("checking the pins", len(inexact))
         slack[inexact] = bound.slack(inexact, bound.native)
         slack[doubtful] = alone(bound, pins[doubtful], bound.native, slack[doubtful])
-        forgiven = bound.numbering.spread([room.forgiven for room in bound.rooms(None)])
+        forgiven = bound.numbering.spread(
+            [clearance.forgiven for clearance in bound.clearances(None)]
+        )
         slack = slack.masked_fill((slack <= 0) & (slack > -forgiven), BARELY)
         staying = ~torch.isin(pins, self._replaced)
         self._skipped = bound.refs(pins[staying & kept & (slack <= 0)], len(self.learn))
@@ -154,10 +156,10 @@ class Problem:
         after = self._unseen_slack(), self.unseen.evaluators.odds
         self._holdout = self._compared((self.unseen_before, self._odds["holdout"]), after)
         places = {"": self._holdout} | {f" in {k}": v for k, v in self._served_holdout.items()}
-        budget = self.options.max_flips, self.options.max_drop
+        limits = self.options.limits
         for place, holdout in places.items() if judged else ():
-            if excess := holdout.objection(*budget):
-                advice = "" if holdout.excess(*budget) else " To accept a fall, pass max_drop=."
+            if excess := holdout.objection(limits):
+                advice = "" if holdout.excess(limits) else " To accept a fall, pass max_drop=."
                 message = (
                     f"every pin could hold, but{place} {excess}. The model is unchanged.{advice}"
                 )
@@ -208,7 +210,7 @@ class Problem:
             patch=Patch._between(self.snapshot.changed(), self.model),
             confidence=self._confidence(),
             estimate=self.estimate,
-            variations=self.survival,
+            variations=self.variations,
             served={runtime.name: runtime.model for runtime in self.options.runtimes},
             cautions=self.cautions,
             calls=self.bound.calls,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pintune._runtimes.names import not_promised
 from pintune._solver.outcome import Iteration, Reason, Status
-from pintune._tune.holdout import Estimate, Holdout, Perplexity, Survival
+from pintune._tune.holdout import Estimate, Holdout, Perplexity, VariationScore
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,37 +27,60 @@ class Confidence:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """In ``skipped`` and ``replaced``, sets count within ``keep``. In ``conflicts`` they count
-    through ``learn`` and then ``keep``.
-    """
+    """From ``tune`` and ``protect``. A pin is named by its ``(set, row)``."""
 
     status: Status
+    """``solved``, ``conflict``, ``stalled``, ``over_budget`` or ``interrupted``."""
     message: str
-    pins: tuple[PinSet, ...]  # All that hold now. After a failure, the kept pins that held.
-    patch: Patch | None = None  # None after a failure.
+    """The outcome in words."""
+    pins: tuple[PinSet, ...]
+    """All that hold now: the next round's ``keep``. After a failure, the kept pins that held."""
+    patch: Patch | None = None
+    """The change, unless the call failed."""
     history: tuple[Iteration, ...] = ()
+    """For each step: its ``violation``, ``broken``, ``rows``, ``binding`` and ``seconds``."""
     holdout: Holdout | None = None
-    candidate: Mapping[str, Tensor] | None = None  # The state dict that a failure rolled back.
+    """The scores on the held-out pins."""
+    candidate: Mapping[str, Tensor] | None = None
+    """The state dict that a failure rolled back. Its untuned tensors are the model's own."""
     learned: int = 0
+    """How many pins were learnt."""
     kept: int = 0
-    skipped: list[PinRef] = field(default_factory=list)  # They didn't hold before.
-    replaced: list[PinRef] = field(default_factory=list)  # A pin to learn overrode them.
-    conflicts: list[PinRef] = field(default_factory=list)  # Most at fault for a failure.
+    """How many were kept."""
+    skipped: list[PinRef] = field(default_factory=list)
+    """The pins of ``keep`` that didn't hold before."""
+    replaced: list[PinRef] = field(default_factory=list)
+    """The pins of ``keep`` that a fix overruled."""
+    conflicts: list[PinRef] = field(default_factory=list)
+    """The pins most at fault for a failure. Sets count through ``learn``, and then ``keep``."""
     seconds: float = 0.0
-    reason: Reason | None = None  # Why it failed.
-    confidence: Mapping[str, Confidence] = field(default_factory=dict)  # By the argument's name.
+    """The time of the call."""
+    reason: Reason | None = None
+    """Why it failed."""
+    confidence: Mapping[str, Confidence] = field(default_factory=dict)
+    """For ``learn``, ``keep`` and ``holdout``: the probabilities ``before`` and ``after``."""
     estimate: Estimate | None = None
-    variations: Survival | None = None
-    served: Mapping[str, Any] = field(default_factory=dict)  # By runtime, what was checked there.
+    """Of the pins withheld at first: their ``size``, ``flips``, and an ``interval``."""
+    variations: VariationScore | None = None
+    """Of the unseen variations: their ``size``, how many are ``right``, and an ``interval``."""
+    served: Mapping[str, Any] = field(default_factory=dict)
+    """By runtime, the model that was checked there."""
     served_holdout: Mapping[str, Holdout] = field(default_factory=dict)
-    cautions: Sequence[str] = ()  # Usual ways of serving under which the pins may not hold.
-    calls: Sequence[str] = ()  # Those that the pins were checked for.
-    diagnosis: str = ""  # After the solver gave up: the message, less the pins at fault.
-    perplexity: Perplexity | None = None  # Of a causal language model.
-    remark: str | None = None  # What the way to the solution may mean for inputs without a pin.
+    """By runtime, the scores on the held-out pins."""
+    cautions: Sequence[str] = ()
+    """Usual ways of serving under which the pins may not hold. Each is a warning too."""
+    calls: Sequence[str] = ()
+    """The calls that the pins were checked for, in words."""
+    diagnosis: str = ""
+    """What the solver found before it gave up."""
+    perplexity: Perplexity | None = None
+    """Of a causal language model on ordinary text: ``before``, ``after`` and their ``rise``."""
+    remark: str | None = None
+    """What the way to the solution may mean for inputs without a pin."""
 
     @property
     def ok(self) -> bool:
+        """Whether every pin holds."""
         return self.status is Status.SOLVED
 
     def __repr__(self) -> str:
@@ -80,6 +103,7 @@ class Result:
         return ({"": self.holdout} if self.holdout else {}) | served
 
     def summary(self) -> str:
+        """The outcome in a few lines."""
         lines = [f"WARNING: {self.warning}"] if self.warning else []
         lines.append(
             f"{self.status} in {self.seconds:.2f} s, {len(self.history)} steps: {self.message}"
@@ -115,13 +139,19 @@ class Result:
 class TuningError(RuntimeError):
     """No weights were found that satisfy every pin. The model is as it was.
 
-    ``result`` is the failed ``Result``: its ``reason``, ``conflicts`` and ``candidate`` say more.
-    From the phases of ``pintune.control``, it is their ``History``.
+    Attributes:
+        result: From ``tune`` and ``protect``, the failed ``Result``. From ``fix`` and the other
+            functions on folders, a ``Refusal``. From ``pintune.control``, a ``History``.
     """
 
-    def __init__(self, message: str, result: Result | None = None) -> None:
+    def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)
         self.result = result
+
+    @property
+    def status(self) -> str:
+        """Such as ``conflict``, ``stalled`` or ``over_budget``."""
+        return getattr(self.result, "status", Status.STALLED)
 
 
 class ConflictError(TuningError, ValueError):

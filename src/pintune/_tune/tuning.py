@@ -11,7 +11,10 @@ from pintune._model.budget import DEFAULT_BYTES
 from pintune._model.calling import Forward
 from pintune._pins.base import Pins, as_sets
 from pintune._runtimes.serving import Serve, runtimes
+from pintune._tune.holdout import Limits
 from pintune._tune.link import excused
+from pintune._tune.methods.base import Method
+from pintune._tune.methods.choice import default_method
 from pintune._tune.options import Options
 from pintune._tune.result import Result
 from pintune._tune.solving import solve
@@ -53,7 +56,7 @@ def tune(
         keep: Likewise, but those that don't hold now are left out and reported.
         params: Glob patterns over ``named_parameters()``. By default, all trainable parameters
             of a small model, and the feed-forward weights of the last block of a large one. For
-            ``Completions``, feed-forward weights of some early blocks.
+            ``Completions``, feed-forward weights of a few blocks.
         metric: ``"whitened"`` spares the directions that the kept inputs use. ``"euclidean"``
             measures a change by its plain length.
         holdout: Pins that the solver never sees, scored before and after.
@@ -91,25 +94,26 @@ def tune(
     with excused(distributed):
         options = Options(
             params=params,
-            metric=metric,
-            holdout=holdout,
-            reference=reference,
-            replace=replace,
             forward=forward,
+            holdout=holdout,
+            limits=Limits(max_flips, max_drop, max_perplexity_rise),
+            confidence=confidence,
+            replace=replace,
             progress=progress,
-            headroom=headroom,
-            shrink=shrink,
             memory=memory,
             distributed=distributed,
-            confidence=confidence,
-            reach=reach,
-            variations=None if vary is None else from_function(vary, as_sets(learn, "learn")),
-            max_flips=max_flips,
-            max_drop=max_drop,
-            max_perplexity_rise=max_perplexity_rise,
             runtimes=runtimes(serve),
         )
-    result = solve(model, learn, keep, options, check=check)
+        variations = None if vary is None else from_function(vary, as_sets(learn, "learn"))
+        config = Method(
+            metric=metric,
+            reference=reference,
+            headroom=headroom,
+            variations=variations,
+            shrink=shrink,
+        )
+        method = default_method(model, learn, keep, config, reach, confidence)
+    result = solve(model, learn, keep, options, method, check=check)
     if result.patch:
         try:
             if (result.holdout or result.perplexity) and result.warning:

@@ -1,14 +1,17 @@
 """Harmless variations of the fixes: some for the solver to aim at, and others to judge it by."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pintune._inputs.inputs import Inputs
 from pintune._pins.base import PinRef, PinSet
+from pintune._pins.bound import BoundPins, named
 
 SEEN, UNSEEN = 4, 2  # Of each fix, from a function that is random.
 MOST_VARIED = 256  # Fixes.
@@ -52,7 +55,7 @@ def from_function(vary: Callable[[Any], Any], learn: Sequence[PinSet]) -> Variat
     return variations
 
 
-def novel(groups: Sequence[Sequence[PinSet]], pins: Sequence[PinSet]) -> list[list[PinSet]]:
+def _novel(groups: Sequence[Sequence[PinSet]], pins: Sequence[PinSet]) -> list[list[PinSet]]:
     """``groups`` less each input that is pinned or came before. So a clash always yields."""
     known = [own._inputs.checksums() for own in pins]
     taken = set(torch.cat(known).tolist())
@@ -64,3 +67,16 @@ def novel(groups: Sequence[Sequence[PinSet]], pins: Sequence[PinSet]) -> list[li
             result[-1].append(own[sorted(first[key] for key in first.keys() - taken)])
             taken |= first.keys()
     return result
+
+
+def bind_variations(
+    variations: Variations | None, bound: BoundPins, fixes: Tensor
+) -> tuple[BoundPins, BoundPins]:
+    """Those for the solver, and those that it never sees."""
+    seen, unseen = [], []
+    if variations and len(fixes):
+        fixes = fixes[:: math.ceil(len(fixes) / MOST_VARIED)]
+        seen, unseen = _novel(variations(bound.refs(fixes)), bound.sets)
+    runner, progress = bound.evaluators.runner, bound.progress
+    first, second = (BoundPins(runner, named("vary", sets), progress) for sets in (seen, unseen))
+    return first, second

@@ -24,14 +24,21 @@ from pintune._tune.options import Options
 
 @dataclass(frozen=True, eq=False)
 class Verification:
-    """True exactly when every pin holds."""
+    """From ``verify`` on a module. It is true, and ``ok``, exactly when every pin holds.
+
+    Attributes:
+        pins: How many were checked.
+        broken: The ``(set, row)`` of each that doesn't hold. ``broken_in`` has them by runtime.
+        slack: For each set, how far each pin is from breaking. It is positive where one holds.
+        calls: The calls that the verdict is for, in words.
+    """
 
     pins: int
     broken: list[PinRef]
-    slack: tuple[Tensor, ...] = field(repr=False)  # Per set; positive where a pin holds.
-    broken_in: Mapping[str, list[PinRef]] = field(repr=False, default_factory=dict)  # By runtime.
+    slack: tuple[Tensor, ...] = field(repr=False)
+    broken_in: Mapping[str, list[PinRef]] = field(repr=False, default_factory=dict)
     cautions: Sequence[str] = field(repr=False, default=())
-    calls: Sequence[str] = ()  # Those that it is for.
+    calls: Sequence[str] = ()
 
     @property
     def ok(self) -> bool:

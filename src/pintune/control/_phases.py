@@ -228,5 +228,5 @@ class _Phases(Run):
             f"{phase} left row {row} with an error of {self.errors[row]:.2g}, above "
             f"atol={self.atol:g}. The model is unchanged. Raise {budget}, change step_size, or "
             "pass strict=False to keep what was reached",
-            self.history(converged=False),  # type: ignore[arg-type]
+            self.history(converged=False),
         )

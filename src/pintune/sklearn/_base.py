@@ -2,7 +2,6 @@
 
 import copy
 import math
-import numbers
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from pintune._checks import require_positive, require_whole
 from pintune._model.descent import descend
 from pintune._pins.base import PinSet
 from pintune._protect.protection import protect
@@ -63,12 +63,10 @@ class PinnedEstimator(BaseEstimator, ABC):
     def _loss(self, network: Network, x: Tensor, y: Tensor) -> Tensor: ...
 
     def _check_settings(self) -> None:
-        counts = {"batch_size": self.batch_size, "steps": self.steps, "max_pins": self.max_pins}
-        counts = {k: v for k, v in counts.items() if v is not None or k == "batch_size"}
-        sizes = [("hidden_layer_sizes", size) for size in np.ravel(self.hidden_layer_sizes)]
-        for name, count in [*counts.items(), *sizes]:
-            if not isinstance(count, numbers.Integral) or count < 1:
-                raise ValueError(f"{name} takes whole numbers from 1, not {getattr(self, name)!r}")
+        for name in ("batch_size", "steps", "max_pins"):
+            require_whole(name, getattr(self, name))
+        for size in np.ravel(self.hidden_layer_sizes):
+            require_whole("hidden_layer_sizes", size)
         require_positive("learning_rate", self.learning_rate)
 
     def _seed(self, *, first: bool) -> int:
@@ -162,11 +160,6 @@ class PinnedEstimator(BaseEstimator, ABC):
 
 def as_tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(np.array(array, order="C"))
-
-
-def require_positive(name: str, value: Any) -> None:
-    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be a positive number, not {value!r}")
 
 
 @torch.no_grad()

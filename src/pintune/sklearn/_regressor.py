@@ -8,8 +8,9 @@ from sklearn.base import RegressorMixin
 from sklearn.utils.validation import validate_data
 from torch import Tensor
 
+from pintune._checks import require_positive
 from pintune._pins.outputs import Outputs
-from pintune.sklearn._base import PinnedEstimator, as_tensor, require_positive
+from pintune.sklearn._base import PinnedEstimator, as_tensor
 from pintune.sklearn._network import Network
 
 DEFAULT_ATOL = 0.25  # Standard deviations of the first targets.
@@ -67,8 +68,7 @@ class PinnedRegressor(RegressorMixin, PinnedEstimator):
 
     def _round(self, X: Any, y: Any, *, first: bool) -> "PinnedRegressor":
         self._check_settings()
-        if self.atol is not None:
-            require_positive("atol", self.atol)
+        require_positive("atol", self.atol)
         X, y = validate_data(
             self, X, y, reset=first, dtype=np.float64, y_numeric=True, multi_output=True
         )

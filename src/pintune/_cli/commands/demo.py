@@ -5,15 +5,17 @@ fine-tuning, by fine-tuning with replay, and with its old answers pinned.
 """
 
 import argparse
-import json
 from dataclasses import asdict
+
+from pintune._cli import flags
+from pintune._cli.console import say_json
 
 COLUMNS = "{:<12} {:>7} {:>7} {:>9} {:>9} {:>9} {:>9} {:>8}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="draws the split and the first weights")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    flags.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -21,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
 
     demo = run_demo(args.seed)
     if args.json:
-        print(json.dumps(asdict(demo)))
+        say_json(asdict(demo))
         return 0
     print(
         f"A controlled ODE has learnt {demo.pins:,} handwritten digits: these are the pins.\n"

@@ -8,7 +8,7 @@ from pathlib import Path
 from pintune._cli import flags
 from pintune._cli.console import note, say, say_json
 
-MAX_SEEDS = 100
+MAX_SEEDS, MAX_SAMPLES, MAX_STEPS = 100, 512, 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,12 +16,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, metavar="DIR", help="write the table, the runs and the plots here"
     )
     parser.add_argument("--seeds", type=int, default=5, metavar="N", help="default: 5")
+    parser.add_argument(
+        "--field",
+        choices=["two-layer", "matrix"],
+        default="two-layer",
+        help="f = W tanh(Ux + b), the default, or the paper's f = tanh(Ux + b)",
+    )
+    parser.add_argument(
+        "--split",
+        type=_split,
+        action="append",
+        metavar="OLD/ALL",
+        help="how many of all samples are old; repeat it for more (default: 16/64 and 52/64)",
+    )
+    parser.add_argument(
+        "--steps", type=int, default=10, metavar="N", help="Euler steps of the flow (default: 10)"
+    )
     flags.add_json(parser, runs=[])
 
 
 def run(args: argparse.Namespace) -> int:
-    if not 1 <= args.seeds <= MAX_SEEDS:
-        raise ValueError(f"--seeds must be from 1 to {MAX_SEEDS}, not {args.seeds}")
+    for flag, value, most in [
+        ("--seeds", args.seeds, MAX_SEEDS),
+        ("--steps", args.steps, MAX_STEPS),
+    ]:
+        if not 1 <= value <= most:
+            raise ValueError(f"{flag} must be from 1 to {most}, not {value}")
     if args.out is not None:
         # Both can fail, and should do so before the experiment and not after it.
         from pintune._cli.paper.plots import save_plots
@@ -31,9 +51,17 @@ def run(args: argparse.Namespace) -> int:
     from pintune._cli.paper import experiment
     from pintune._cli.paper.table import records, table
 
-    trials = experiment.run_experiment(experiment.SPLITS, args.seeds)
+    trials = experiment.run_experiment(
+        [*dict.fromkeys(args.split or experiment.SPLITS)], args.seeds, args.field, args.steps
+    )
     runs = records(trials)
-    report = {"ok": True, "status": "finished", "runs": runs}
+    report = {
+        "ok": True,
+        "status": "finished",
+        "field": args.field,
+        "steps": args.steps,
+        "runs": runs,
+    }
     if args.json:
         say_json(report)
     else:
@@ -45,6 +73,15 @@ def run(args: argparse.Namespace) -> int:
             save_plots(trial, args.out)
         note(f"wrote the table, the runs and the plots of seed 0 to {args.out}")
     return 0
+
+
+def _split(text: str) -> tuple[int, int]:
+    held, _, total = text.partition("/")
+    if not (held.isdecimal() and total.isdecimal() and 0 < int(held) < int(total) <= MAX_SAMPLES):
+        raise argparse.ArgumentTypeError(
+            f"write it like 16/64, with some old and some new of at most {MAX_SAMPLES}; got {text}"
+        )
+    return int(held), int(total)
 
 
 def _prepare(folder: Path) -> None:

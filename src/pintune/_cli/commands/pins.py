@@ -6,6 +6,9 @@ Give its answers, in a column "prediction", to verify --predictions.
 import argparse
 
 from pintune._cli import flags
+from pintune._cli.console import data_stream, note, say_json
+from pintune._formats.cells import counted
+from pintune._formats.export import PIN_ID, write_csv
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,13 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pintune._cli.console import data_stream, note, say_json
-    from pintune._cli.formats.cells import counted
-    from pintune._cli.formats.export import PIN_ID, write_csv
-    from pintune._cli.store.history import read_history
+    from pintune._workflow.log import pins
 
-    samples = {pin.sample.id: pin.sample for pin in read_history(args.folder, args.history).pins}
-    records = [{PIN_ID: key, **sample.cells} for key, sample in samples.items()]
+    records = pins(args.folder, history=args.history)
     if args.jsonl:
         for record in records:
             say_json(record)

@@ -3,7 +3,7 @@
 import argparse
 
 from pintune._cli import flags
-from pintune._cli.console import conclude, holding
+from pintune._cli.console import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,9 +15,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pintune._cli.operations.revising import undo
+    from pintune._workflow.revise import undo
 
-    ledger = undo(args)
-    pins, rounds = len(ledger.pins), len(ledger.rounds)
-    summary = f"Undid round {rounds + 1}. {holding(pins)}. Wrote {args.out}"
-    return conclude(args, "undone", summary, pins=pins, rounds=rounds)
+    return show(undo(**flags.keywords(args)), args)

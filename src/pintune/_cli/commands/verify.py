@@ -3,9 +3,7 @@
 import argparse
 
 from pintune._cli import flags
-from pintune._cli.console import holding, note, say, say_json
-from pintune._cli.figures import places, promises
-from pintune._cli.formats.cells import counted
+from pintune._cli.console import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,22 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pintune._cli.operations.verifying import record, verify
+    from pintune._workflow.verify import verify
 
-    found = verify(args)
-    pins, broken = found.model.ledger.pins, found.broken
-    note(*found.cautions)
-    if args.json:
-        state = {"ok": not broken, "status": "broken" if broken else "verified", "pins": len(pins)}
-        where = {"runtimes": found.runtimes, "calls": found.calls}
-        say_json({**state, "broken": list(map(record, broken)), **where})
-    elif broken:
-        for own in broken:
-            say(own.words(found.model.task))
-        say(f"{len(broken):,} of {counted(len(pins), 'pin')} broken.")
-        say(found.advice)
-    else:
-        say(f"{holding(len(pins))}{promises(pins)}.")
-        for line in places(found.runtimes, found.calls):
-            say(line)
-    return 1 if broken else 0
+    return show(verify(**flags.keywords(args)), args)

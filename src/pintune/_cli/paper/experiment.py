@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pintune import control
+from pintune._errors import explained
 from pintune._pins.outputs import Outputs
 from pintune._progress import Progress
 from pintune._tune.tuning import tune
@@ -53,23 +54,25 @@ class Trial:
         return f"{self.held}/{len(self.x)}"
 
 
-def run_experiment(splits: Sequence[tuple[int, int]], seeds: int) -> list[Trial]:
+def run_experiment(
+    splits: Sequence[tuple[int, int]], seeds: int, field: str = "two-layer", steps: int = 10
+) -> list[Trial]:
     trials = []
     with _one_thread(), Progress(None) as progress:
         progress.stage("trials", len(splits) * seeds)
         for held, total in splits:
             for seed in range(seeds):
-                trials.append(run_trial(held, total, seed))
+                trials.append(run_trial(held, total, seed, field, steps))
                 progress.advance(1)
     return trials
 
 
-def run_trial(held: int, total: int, seed: int) -> Trial:
+def run_trial(held: int, total: int, seed: int, field: str = "two-layer", steps: int = 10) -> Trial:
     points, labels = control.disc(total + TEST_POINTS, seed)
     x, y = points[:total], labels[:total]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        fresh = ControlledODE(2, 1, state_dim=8, steps=10).double()
+        fresh = ControlledODE(2, 1, state_dim=8, steps=steps, field=field).double()
     start = _memorized(fresh, x[:held], y[:held])
 
     options: dict[str, Any] = {"atol": ATOL, "strict": False, "progress": False}
@@ -97,7 +100,8 @@ def _memorized(fresh: ControlledODE, x: Tensor, y: Tensor) -> ControlledODE:
     model, pins = copy.deepcopy(fresh), Outputs(x, y, atol=EXACT)
     # The paper's metric first. The whitened one copes better with near points of opposite label.
     if not tune(model, pins, metric="euclidean", check=False, progress=False).ok:
-        tune(model, pins, progress=False)
+        with explained(f"the control can't memorize the {len(x)} old samples; try more --steps"):
+            tune(model, pins, progress=False)
     return model
 
 

@@ -1,7 +1,7 @@
 """The figures of the experiment, as records and as text."""
 
 from collections.abc import Sequence
-from statistics import mean
+from statistics import mean, stdev
 from typing import Any
 
 import torch
@@ -58,21 +58,28 @@ def table(rows: Sequence[Record]) -> str:
     return "\n\n".join([*blocks, legend])
 
 
+def _spread(values: Sequence[float], form: str) -> str:
+    return f"{mean(values):{form}}" + (f" ± {stdev(values):{form}}" if values[1:] else "")
+
+
 def _block(split: str, rows: Sequence[Record]) -> str:
     held, total = map(int, split.split("/"))
     seeds = len({row["seed"] for row in rows})
     runs = {method: [row for row in rows if row["method"] == method] for method in METHODS}
     lines = [
         f"{held} old samples and {total - held} new, "
-        + ("one seed" if seeds == 1 else f"mean of {seeds} seeds"),
-        "  ".join([f"{'method':8}", *(title for title, _, _ in COLUMNS)]),
+        + ("one seed" if seeds == 1 else f"mean of {seeds} seeds ± their deviation"),
     ]
+    grid = [["method", *(title for title, _, _ in COLUMNS), ""]]
     for method, own in runs.items():
-        cells = [f"{mean(r[key] for r in own):>{len(title)}{form}}" for title, key, form in COLUMNS]
+        cells = [_spread([row[key] for row in own], form) for _, key, form in COLUMNS]
         short = sum(not row["converged"] for row in own)
         # Phase 2 is given a number of steps, and is not meant to converge.
-        remark = [f"({short} not converged)"] if short and method != "phase2" else []
-        lines.append("  ".join([f"{method:8}", *cells, *remark]))
+        grid.append(
+            [method, *cells, f"({short} not converged)" * bool(short and method != "phase2")]
+        )
+    widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in grid]
     ratios = [
         ours["old_error"] / theirs["old_error"]
         for ours, theirs in zip(runs["phase3"], runs["penalty"], strict=True)

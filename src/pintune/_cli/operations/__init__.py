@@ -1,1 +1,0 @@
-"""What each command does, apart from parsing its flags and printing its outcome."""

@@ -1,1 +1,0 @@
-"""Harmless variations of an input: some for the solver to aim at, and others to judge it by."""

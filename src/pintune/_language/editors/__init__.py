@@ -1,0 +1,1 @@
+"""Methods of changing what a language model says, one file each."""

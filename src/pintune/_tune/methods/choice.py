@@ -1,0 +1,68 @@
+"""Which method a call gets. A kind of pin names its own with ``@method_of.register``."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import singledispatch
+
+from torch import nn
+
+from pintune._checks import require_between
+from pintune._pins.base import Pins, PinSet, as_sets
+from pintune._tune.methods.base import Method
+from pintune._tune.methods.least_harm import LeastHarmMethod
+from pintune._tune.problem import Choice
+
+USUAL_REACH = 0.5
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call's pins and model, and what its user said about the method."""
+
+    model: nn.Module
+    sets: Sequence[PinSet]
+    config: Method = field(default_factory=Method)
+    reach: float | None = None
+    confidence: float | None = None
+
+    def usual(self) -> Method:
+        """The least harm where every answer has a probability, and else the least change."""
+        config, sets = self.config, [pins for pins in self.sets if len(pins)]
+        if other := next((pins for pins in sets if not pins._probabilistic), None):
+            if config.variations or self.reach:
+                raise ValueError(f"reach and vary have no meaning for {type(other).__name__}")
+            return config
+        unsaid = self.reach is None and config.headroom is None and not config.shrink
+        reach, aim = USUAL_REACH if unsaid else self.reach or 0, config.headroom or 0
+        wide, varied = (
+            any(aim > pins.headroom for pins in sets),
+            config.variations and self.reach != 0,
+        )
+        if not (reach or wide or varied or self.confidence):
+            return config
+        return config.extended(LeastHarmMethod, reach=reach, aim=aim, headroom=None)
+
+    def without_reference(self, choose: Choice) -> Method:
+        """The usual method on other parameters, for a kind whose inputs are not tensors."""
+        if self.config.reference is not None:
+            raise ValueError("reference: this kind of pin takes none; record pins on those inputs")
+        return replace(self.usual(), choose=choose)
+
+
+@singledispatch
+def method_of(pins: PinSet, request: Request) -> Method | None:
+    return None
+
+
+def default_method(
+    model: nn.Module,
+    learn: Pins,
+    keep: Pins = None,
+    config: Method | None = None,
+    reach: float | None = None,
+    confidence: float | None = None,
+) -> Method:
+    require_between("reach", reach, 0, 1)
+    sets = as_sets(learn, "learn") + as_sets(keep, "keep")
+    request = Request(model, sets, config or Method(), reach, confidence)
+    return next(filter(None, (method_of(pins, request) for pins in sets)), None) or request.usual()

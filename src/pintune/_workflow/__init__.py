@@ -1,0 +1,1 @@
+"""The workflow on folders and files: ``fix``, ``verify``, ``diff`` and the rest."""
