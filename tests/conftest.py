@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from pintune._notes import listening
 from tests.kit import PLANT_COLUMNS, plants, right, run, text_model, texts, write, wrong
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each take every core slow one another down.
@@ -30,6 +31,14 @@ def data():
 def any_perplexity(monkeypatch):
     """A tiny random language model has no ordinary text to spare."""
     monkeypatch.setattr("pintune._tune.holdout.USUAL_MAX_RISE", float("inf"))
+
+
+@pytest.fixture
+def notes():
+    """What the library remarks on during the test."""
+    found = []
+    with listening(found.append):
+        yield found
 
 
 @pytest.fixture

@@ -9,9 +9,12 @@ def require_probability(name: str, value: Any) -> None:
     _require(name, value, lambda: 0 < value < 1, "lie between 0 and 1, such as 0.9")
 
 
-def require_between(name: str, value: Any, low: float, high: float = math.inf) -> None:
+def require_between(
+    name: str, value: Any, low: float, high: float = math.inf, unit: str = ""
+) -> None:
     limits = f"from {low:g} to {high:g}" if high < math.inf else f"{low:g} or more"
-    _require(name, value, lambda: low <= value <= high, f"be {limits}")
+    words = f"be {limits}" + f", in {unit}" * bool(unit)
+    _require(name, value, lambda: low <= value <= high, words)
 
 
 def require_positive(name: str, value: Any, *, zero: bool = False) -> None:

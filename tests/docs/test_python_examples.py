@@ -82,13 +82,13 @@ def test_the_readme_in_under_ten_lines(reviews):
 
 
 def test_the_tutorial(reviews):
-    # The tiny stand-in carries nothing over, so one fix contradicts a held-out row to break it.
-    (text, label), *_ = kit.right(reviews, texts(1, 1))
-    write(
-        "examples/reviews/holdout.csv",
-        "text,label",
-        [(f"{text} ", label), *kit.right(reviews, texts(8, 3))],
-    )
+    """The stand-in carries little over, so a trial fix finds a held-out row that will break."""
+    files = [f"examples/reviews/{name}.csv" for name in ("mistakes", "regression", "holdout")]
+    pt.fix(reviews, *files[:2], confidence=0.9, out="trial")
+    rows = kit.right(reviews, texts(300, 3))
+    changes = pt.diff(reviews, "trial", write("many.csv", "text,label", rows)).to_pandas()
+    calm = [row for row in rows if row[0] not in set(changes.text)]
+    write(files[2], "text,label", [*calm[:8], rows[changes.row[0] - 2]])
     assert "Round 2" in pt.log(whole("tutorial")["again"].out).summary()
 
 

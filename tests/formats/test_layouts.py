@@ -86,13 +86,13 @@ def test_a_files_names_that_the_model_lacks_count_only_if_they_cant_mislead(mode
 
 
 @pytest.mark.parametrize("answer", ["reject", "ignore"])
-def test_prodigys_rejected_rows_are_left_out_but_predicted(models, answer, capsys):
+def test_prodigys_rejected_rows_are_left_out_but_predicted(models, answer, notes):
     file = lines(
         {"text": "ba", "label": "pos", "answer": answer},
         {"text": "ke", "label": "pos", "answer": "accept"},
     )
     assert read(models["text"], file) == [("ke", "pos")]
-    assert "left out 1 of 2 rows" in capsys.readouterr().err
+    assert "left out 1 of 2 rows" in " ".join(notes)
     assert len(run("predict", models["text"], file).rows) == 2
     with pytest.raises(ValueError, match="marks every row"):
         read(models["text"], lines({"text": "ba", "label": "pos", "answer": answer}))
@@ -116,7 +116,7 @@ def test_a_classifiers_old_label_is_no_thumb(models):
 )
 def test_a_doubtful_mark_is_refused_until_it_is_ignored(models, column, value):
     file = lines({"text": "ba", "label": "pos", column: value})
-    with pytest.raises(ValueError, match=f'row 1: column "{column}".*--ignore'):
+    with pytest.raises(ValueError, match=f'row 1: column "{column}".*ignore='):
         read(models["text"], file)
     assert read(models["text"], file, "--ignore", column) == [("ba", "pos")]
 
@@ -132,7 +132,7 @@ def test_alpacas_input_is_not_dropped(models, model):
 
 def test_the_other_half_of_a_pair_is_not_dropped(models):
     file = write("f.csv", "premise,hypothesis,label", [("ba", "ke", "neutral")])
-    with pytest.raises(ValueError, match=r'"hypothesis".*--pair-column'):
+    with pytest.raises(ValueError, match=r'"hypothesis".*pair_column='):
         read(models["nli"], file, "--text-column", "premise")
 
 
@@ -147,9 +147,9 @@ def test_a_system_prompt_reaches_the_template_or_is_refused(models):
             read(models[model], file)
 
 
-def test_a_column_that_is_left_out_is_named(models, capsys):
+def test_a_column_that_is_left_out_is_named(models, notes):
     read(models["text"], write("f.csv", "id,text,label,note", [(1, "ba", "pos", "x")]))
-    assert 'left out "id", "note"' in capsys.readouterr().err
+    assert 'left out "id", "note"' in " ".join(notes)
 
 
 @pytest.mark.parametrize(

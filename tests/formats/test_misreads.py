@@ -131,9 +131,7 @@ def test_dashes_among_ages_are_named():
 @pytest.mark.parametrize(
     "flags",
     [
-        ["fit", "t.csv", "--target", "y", "--epochs", "0"],
         ["fit", "t.csv", "--target", "y", "--target", "z"],
-        ["fix", "m", "--learn", "l.csv", "--tokens", "0"],
         ["fix", "m", "--learn", "l.csv", "--reference", "a", "--reference", "b"],
     ],
 )
@@ -143,16 +141,24 @@ def test_no_flag_is_dropped_in_silence(flags):
 
 
 @pytest.mark.parametrize(
+    "flags",
+    [["fit", "t.csv", "--target", "y", "--epochs"], ["fix", "m", "--learn", "l.csv", "--tokens"]],
+)
+def test_a_count_of_zero_is_not_taken_for_the_default(flags):
+    assert f"{flags[-1]} must be a whole number from 1" in run(*flags, 0, "--out", "v", code=2).err
+
+
+@pytest.mark.parametrize(
     ("image", "message"),
     [
         (Image.fromarray(np.full((4, 4), 900, np.uint16)), "more than 8 bits"),
         (Image.new("RGBA", (4, 4)), "transparent"),
     ],
 )
-def test_what_an_image_loses_is_said(image, message):
+def test_what_an_image_loses_is_said(image, message, notes):
     image.save("i.png")
-    with pytest.warns(UserWarning, match=message):
-        load_picture(Path("i.png"), "i.png")
+    load_picture(Path("i.png"), "i.png")
+    assert message in notes[0]
 
 
 def test_pins_that_two_folders_share_are_not_counted_as_learned(first):

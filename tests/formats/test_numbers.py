@@ -43,7 +43,7 @@ def test_the_column_then_the_file_then_the_separator_decide_the_mark(cells, cont
     ("cells", "separator"), [(["1,234"], ","), (["1.234"], ";"), (["1,234", "0.5", "0,5"], ";")]
 )
 def test_what_nothing_decides_is_refused(cells, separator):
-    with pytest.raises(ValueError, match=r'row 2, column "x".*could be.*--decimal'):
+    with pytest.raises(ValueError, match=r'row 2, column "x".*could be.*decimal='):
         first_column(cells, separator=separator)
 
 

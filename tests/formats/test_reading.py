@@ -96,7 +96,7 @@ def test_single_precision_parquet_reads_as_it_was_typed(tmp_path):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_another_encoding_is_named_not_guessed(tmp_path, encoding):
     path = saved(tmp_path, CLEAN.encode(encoding))
-    with pytest.raises(ValueError, match="--encoding"):
+    with pytest.raises(ValueError, match="encoding="):
         cells(path)
     assert cells(path, encoding=encoding) == ROWS
 

@@ -179,7 +179,7 @@ def test_gpt2_carries_an_edit_to_other_wordings_and_keeps_a_pin_on_its_subject(t
     keep = pt.Completions.record(model, tokenizer, [f"Danielle Darrieux {s}" for s in asked], 1)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        result = pt.tune(model, learn, keep, reach=0.5)
+        result = pt.tune(model, learn, keep, reference=TEXT * 20, reach=0.5)
     assert result.kept == 6
     assert said(reworded) == [" Korean"] * 2
     assert said(others) == before
@@ -209,7 +209,7 @@ def test_a_rise_past_five_percent_is_refused_without_a_budget(monkeypatch):
     readings = iter([100.0, 105.1] * 2)
     monkeypatch.setattr("pintune._language.corpus.perplexity", lambda *_: next(readings))
     model, learn = tiny.model("gpt2"), pt.Completions(tiny.tokenizer("gpt2"), ["Peru"], [" Lima"])
-    with pytest.raises(pt.TuningError, match="Raise max_perplexity_rise="):
+    with pytest.raises(pt.TuningError, match="Raise `max_perplexity_rise="):
         pt.tune(model, learn)
     with pytest.warns(UserWarning, match="rose by 5.1%"):
         pt.tune(model, learn, max_perplexity_rise=6)
@@ -226,6 +226,7 @@ def test_a_subject_that_is_the_first_token_costs_ordinary_text_nothing(tokenizer
     model = transformers.AutoModelForCausalLM.from_pretrained(download("openai-community/gpt2"))
     others = ["France, in", "Yesterday, in", "However, in"]
     before = [tiny.says(model, tokenizer, prompt, 1) for prompt in others]
-    result = pt.tune(model, pt.Completions(tokenizer, ["Japan, in"], [" Antarctica"]), reach=0.5)
+    learn = pt.Completions(tokenizer, ["Japan, in"], [" Antarctica"])
+    result = pt.tune(model, learn, reference=TEXT * 20, reach=0.5)
     assert abs(result.perplexity.rise) < 0.5
     assert [tiny.says(model, tokenizer, prompt, 1) for prompt in others] == before

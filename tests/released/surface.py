@@ -17,6 +17,7 @@ PROTOCOLS = {"__bool__", "__call__", "__enter__", "__exit__", "__getitem__", "__
 RETURNED = {"Diagnosis", "Guard", "History", "Patch", "Result", "RobustHistory", "UpdateCheck"}
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 WIDER = [("nargs", None, "?"), ("repeats", False, True)]  # Every old command still parses.
+UNSET = {"None", "False", "[]", "()"}  # Of a flag, these all say that it wasn't given.
 
 
 def describe():
@@ -25,7 +26,7 @@ def describe():
         for name in module.__all__:
             value, entry = getattr(module, name), {}
             if inspect.isclass(value):
-                entry = _class(value, objects.pop(name, None))
+                entry = _class(value, objects.get(name))
                 if name not in RETURNED and not issubclass(value, enum.Enum):
                     entry["parameters"] = _parameters(value.__init__)[1:]
             elif callable(value):
@@ -55,6 +56,7 @@ def breaks(old, new):
                 key in was
                 and was[key] != now.get(key)
                 and (key, was[key], now.get(key)) not in WIDER
+                and not (key == "default" and {was[key], now.get(key)} <= UNSET)
             ):
                 problems.append(f"its {key} went from {was[key]} to {now.get(key)}")
         for key, member in now.get("members", {}).items():
@@ -161,15 +163,19 @@ def _commands():
         (parser,) = parsed.args
     (commands,) = (a.choices for a in parser._actions if isinstance(a.choices, dict))
     parsers = {"$ pintune": parser} | {f"$ pintune {name}": p for name, p in commands.items()}
-    return {name: {"members": _flags(own)} for name, own in parsers.items()}
+    return {name: {"members": _flags(own, name.split()[-1])} for name, own in parsers.items()}
 
 
-def _flags(parser):
-    found, places = {}, iter(range(1, 100))
+def _flags(parser, command):
+    """A flag that isn't given leaves its keyword at the function's default."""
+    found, places, function = {}, iter(range(1, 100)), getattr(pt, command, lambda: None)
+    usual = {name: own.default for name, own in inspect.signature(function).parameters.items()}
     for action in parser._actions:
+        default = usual.get(action.dest) if action.default is None else action.default
+        default = None if default is inspect.Parameter.empty else default
         for name in action.option_strings or [f"argument {next(places)}"]:
             found[name] = {
-                "default": _shown(action.default),
+                "default": _shown(default),
                 "nargs": action.nargs,
                 "repeats": isinstance(action, argparse._AppendAction),
                 "required": action.required,

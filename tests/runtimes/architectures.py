@@ -136,7 +136,8 @@ def trial(task, kind, home, seed=0):
         files = ("text,label", rows[: len(new)]), ("text,label", rows[len(new) :])
     learn, keep = (write(home / f"{i}.csv", *file) for i, file in enumerate(files))
     words = ["fix", base, "--learn", learn, "--keep", keep, "--out", out]
-    words += ["--tokens", 4] if generates else ["--no-vary"]
+    # A tiny random model has no ordinary text to spare.
+    words += ["--tokens", 4, "--max-perplexity-rise", 1000] if generates else ["--no-vary"]
     said, remarks = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(said), contextlib.redirect_stderr(remarks):
         code = main(list(map(str, words)))

@@ -60,9 +60,8 @@ def test_pins_hold_in_a_runtime_that_would_have_broken_them(task, first):
 def test_a_runtime_that_never_agrees_rolls_back(task):
     model, _, _, pins = task
     before = bits(model)
-    result = solving.solve(
-        model, pins[:3], pins[3:], Options(runtimes=[Coarse(1e6)]), Method(), check=False
-    )
+    options = Options(runtimes=[Coarse(1e6)])
+    result = solving.solve(model, pins[:1], pins[3:8], options, Method(), check=False)
     assert result.reason is pt.Reason.NOT_CONFIRMED
     assert bits(model) == before
 

@@ -61,7 +61,7 @@ def test_a_repeated_unfamiliar_label_is_a_new_class():
     ],
 )
 def test_a_likely_slip_is_no_new_class(names, cells):
-    with pytest.raises(ValueError, match="--new-label"):
+    with pytest.raises(ValueError, match="new_label="):
         additions(names, cells)
 
 

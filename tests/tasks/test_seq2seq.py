@@ -110,7 +110,7 @@ def test_a_score_that_falls_beyond_chance_is_refused_without_a_budget():
     before = outputs(saved("base", *translator()), SOURCES)
     write("learn.csv", "prompt,completion", [[text, "lo"] for text in SOURCES[:8]])
     rows = [(text, f"{own} ba") for text, own in zip(SOURCES[8:], before[8:], strict=True)]
-    write("held.csv", "prompt,completion", rows * 2)
+    write("held.csv", "prompt,completion", rows * 6)
     command = "fix", "base", "--learn", "learn.csv", "--holdout", "held.csv", "--out", "v"
     assert "more than chance explains" in run(*command, code=1).err
     assert run(*command, "--max-drop", 100).out.startswith("WARNING: the pins hold, but chrF")

@@ -37,7 +37,7 @@ def test_names_and_empty_columns_are_left_out_with_a_note():
 
 def test_a_stray_word_among_numbers_is_refused_unless_the_column_is_categorical():
     data = table(y="ababa", x=["1", "2", "3", "4", "5+"])
-    with pytest.raises(ValueError, match=r'row 6, column "x": "5\+".*--categorical'):
+    with pytest.raises(ValueError, match=r'row 6, column "x": "5\+".*categorical='):
         infer_encoder(data, 0, [], [])
     assert infer_encoder(data, 0, [], ["x"]).size == 5
 
@@ -60,7 +60,7 @@ def test_a_clear_task_is_inferred(values, expected):
 @pytest.mark.parametrize(
     ("values", "kind", "message"),
     [
-        ([3, 4, 5, 6], None, "--task classify or --task regress"),
+        ([3, 4, 5, 6], None, "task='classify'` or `task='regress'"),
         (["a", "A"], None, "fewer than two"),
         (range(1001), "classify", "limit is 1,000 classes"),
         (["a", "b"], "regress", "not a number"),

@@ -93,8 +93,8 @@ def test_a_variation_that_clashes_with_a_pin_yields(task, distance):
         ({"vary": lambda x: x[:2]}, "2 rows for 5"),
         ({"vary": lambda x: x / 0}, "vary: x has NaN"),
         ({"max_flips": 3}, "pass holdout="),
-        ({"max_flips": 0.5}, "such as '1%'"),
-        ({"max_flips": "101%"}, "such as '1%'"),
+        ({"max_flips": 0.5}, "such as 1%"),
+        ({"max_flips": "101%"}, "such as 1%"),
         ({"max_drop": -1}, "in points"),
     ],
 )

@@ -311,7 +311,7 @@ def test_an_interruption_at_any_call_restores_the_model(task, error, dtype, monk
     [
         ({"params": ["0.*", "head.*"]}, r"'head\.\*' matches no parameter"),
         ({"params": []}, "glob patterns"),
-        ({"metric": "fisher"}, "metric must be"),
+        ({"metric": "fisher"}, "`metric=` must be"),
         ({"headroom": -1}, "headroom"),
         ({"memory": 2}, "memory is in bytes"),
         ({"memory": "2GiB"}, "memory is in bytes"),

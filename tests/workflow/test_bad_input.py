@@ -199,7 +199,7 @@ def test_help_and_log_start_without_torch(first):
 
 def test_too_little_memory_is_named_in_the_flags_terms(base, first):
     error = run("fix", base, "--learn", first.learn, "--memory", 1e-6, "--out", "v", code=2).err
-    assert "--memory is in GiB" in error
+    assert "--memory must be from 0.001 to 100000, in GiB" in error
     keep = write("k.csv", "text", zip(dict.fromkeys(texts(9000, 1))))
     files = "--learn", first.learn, "--keep", keep
     error = run("fix", base, *files, "--memory", 0.001, "--out", "v", code=2).err

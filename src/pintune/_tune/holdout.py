@@ -46,8 +46,8 @@ class Limits:
     def __post_init__(self) -> None:
         if self.max_flips is not None:
             allowed_flips(self.max_flips, 0)
-        require_between("max_drop", self.max_drop, 0, 100)
-        require_between("max_perplexity_rise", self.max_perplexity_rise, 0)
+        require_between("max_drop", self.max_drop, 0, 100, "points")
+        require_between("max_perplexity_rise", self.max_perplexity_rise, 0, unit="percent")
 
     @property
     def on_holdout(self) -> bool:

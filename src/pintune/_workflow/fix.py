@@ -134,7 +134,7 @@ def fix(
             budget = "max_drop" if max_flips is None else "max_flips"
             raise ValueError(f"`{budget}=` is a budget on held-out rows; name them with `holdout=`")
         require_between("reach", reach, 0, 1)
-        require_between("memory", memory, LEAST_GIB, MOST_GIB)
+        require_between("memory", memory, LEAST_GIB, MOST_GIB, "GiB")
         served(serve)
         shared = Options(
             texts(params) or None,

@@ -10,7 +10,7 @@ HERE = Path(__file__).parent
 
 def launch(script, folder, size, cases):
     """What each rank saw of each case. Rank 1 dies in the last."""
-    path = os.pathsep.join(filter(None, [str(HERE.parent.parent), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(HERE.parents[2]), os.environ.get("PYTHONPATH")]))
     shared = os.environ | LOCAL | {"PYTHONPATH": path, "MASTER_ADDR": "127.0.0.1"}
     shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(size))
     processes = [

@@ -12,9 +12,9 @@ from tests.protect.team.kit import launch, torchrun
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 SOLVED = "labels", "overlapping", "outputs", "by hand", "wrapper's names", "bfloat16"
 FAULTS = {
-    "bad option": "rehearse is a number",
+    "bad option": "`rehearse=` must be",
     "bad params": "none",
-    "tune: bad option": "reach must be",
+    "tune: bad option": "`reach=` must be",
     "tune: bad params": "none",
     "diverges": "diverged",
     "raises at the end": "a fault of its own",
