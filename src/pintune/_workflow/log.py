@@ -75,7 +75,8 @@ def _lines(number: int, step: Round) -> Iterator[str]:
     counts = {"learned": step.learned, "skipped": step.skipped, "removed": len(step.removed)}
     changes = [f"{what} {count:,}" for what, count in counts.items() if count]
     yield f"Round {number}  {step.time}  {step.command} {step.model}"
-    yield "  " + ", ".join(f"{role}: {name}" for role, name in step.files.items())
+    if files := [f"{role}: {name}" for role, name in step.files.items() if name != role]:
+        yield "  " + ", ".join(files)
     yield "  " + ", ".join([*changes, counted(step.pins, "pin")])
     if step.confidence:
         yield f"  confidence: at least {level(step.confidence)}"
