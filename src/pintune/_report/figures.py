@@ -53,7 +53,7 @@ def promises(pins: Sequence[Pin]) -> str:
     if not (levels := [pin.confidence for pin in pins if pin.confidence]):
         return ""
     some = "" if len(levels) == len(pins) else f" {len(levels):,} of them"
-    return f",{some} with a confidence of at least {level(min(levels))}"
+    return f",{some} with a promised confidence of at least {level(min(levels))}"
 
 
 def places(runtimes: Sequence[str], calls: Sequence[str]) -> list[str]:

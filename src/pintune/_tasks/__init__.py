@@ -1,4 +1,4 @@
-"""The kinds of model that the command line works on: one file each, behind ``base.Task``."""
+"""The kinds of model that the workflow knows: one file each, behind ``base.Task``."""
 
 import pkgutil
 from typing import TYPE_CHECKING
@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pintune._tasks.base import Task
 
-# By the kind that a ledger stores. The first task that takes a checkpoint gets it, and "text" takes
-# nearly any, so it stays last. They are named and not imported, since they need torch.
+# By the kind that a ledger stores. The first task that takes a checkpoint gets it. Those for models
+# of transformers raise on any other folder, so they come after the rest, and "text" takes nearly
+# any, so it stays last. They are named and not imported, since they need torch.
 TASKS = {
     "table": "pintune._tasks.table.task:TableTask",
     "ranking": "pintune._tasks.ranking:RankingTask",

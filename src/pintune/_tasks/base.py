@@ -72,7 +72,8 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def takes(cls, checkpoint: Checkpoint) -> bool: ...
+    def takes(cls, checkpoint: Checkpoint) -> bool:
+        """Whether the model is this task's. ``checkpoint.name`` is a folder or a Hub name."""
 
     @classmethod
     def only_for(cls, checkpoint: Checkpoint) -> Sequence[Names]:
@@ -81,10 +82,12 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def load(cls, checkpoint: Checkpoint) -> "Task": ...
+    def load(cls, checkpoint: Checkpoint) -> "Task":
+        """A task whose ``module`` is the model."""
 
     @abstractmethod
-    def save(self, folder: Path) -> None: ...
+    def save(self, folder: Path) -> None:
+        """Write all that ``takes`` and ``load`` read, into a folder that exists."""
 
     # From a user's rows to pins.
 
