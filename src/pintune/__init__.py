@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from pintune._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from pintune import sklearn as sklearn
     from pintune import transformers as transformers
     from pintune._public import *  # noqa: F403
-
-__version__ = "0.1.0"
 
 # `import *` leaves out the last two, which need packages that may not be installed.
 _MODULES = ("control", "sklearn", "transformers")

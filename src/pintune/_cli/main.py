@@ -11,7 +11,6 @@ import traceback
 import warnings
 from collections.abc import Sequence
 
-from pintune import __version__
 from pintune._cli import commands
 from pintune._cli.console import KEYWORDS, note, say_json, with_flags
 from pintune._errors import is_out_of_memory
@@ -19,6 +18,7 @@ from pintune._notes import listening
 from pintune._progress import logged
 from pintune._store.interrupts import interruptible
 from pintune._tune.result import TuningError
+from pintune._version import __version__
 from pintune._workflow.results import Refusal
 
 BROKEN, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141

@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pintune import __version__
 from pintune._formats.cells import counted, printable, text_of
 from pintune._formats.pictures import load_picture
 from pintune._report import charts, figures
@@ -18,6 +17,7 @@ from pintune._runtimes.names import NAMED, not_promised
 from pintune._store.ledger import Ledger
 from pintune._tasks.base import Task
 from pintune._tune.holdout import SURE
+from pintune._version import __version__
 
 # Longer lists are cut, so that a page opens at once. It says where it has done so.
 MOST_FIXES, MOST_ROWS, NOTEBOOK_ROWS = 1000, 200, 20

@@ -6,8 +6,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from pintune import __version__
 from pintune._formats.samples import Pin
+from pintune._version import __version__
 
 
 def _now() -> str:
