@@ -12,6 +12,7 @@ from texts import by_length
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pintune as pt
+from pintune._language.editors import split
 
 MODEL, PINS = "openai-community/gpt2", 100
 SCORED = 200  # Other prompts are scored for at most this many edits.
@@ -148,10 +149,17 @@ class Pinned:
         print(result.summary().rpartition("\n")[0], file=sys.stderr)
 
 
+def with_least_effort(*given):
+    """Many edits get no more blocks and text than a few do."""
+    split.MOST = split.LEAST
+    return Pinned(*given)
+
+
 METHODS = {
     "unedited": lambda *_: lambda *_: None,
     "pintune": Pinned,
     "pintune, without subjects": partial(Pinned, subjects=False),
+    "pintune, least effort": with_least_effort,
     "pintune, reach 0.1": partial(Pinned, reach=0.1),
     "pintune, reach 0.5": partial(Pinned, reach=0.5),
     "fine-tuning": editors.FineTuning,

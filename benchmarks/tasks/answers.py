@@ -51,7 +51,7 @@ class Answers(Task):
         return said
 
     def score(self, rows, said):
-        return answer_f1([row["answer"] for row in rows], said)
+        return answer_f1([[row["answer"]] for row in rows], said)
 
     def pin_set(self, model, tokenizer, rows):
         return pt.Spans(tokenizer, *column(rows, "question", "context", "answer"))

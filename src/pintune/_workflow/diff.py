@@ -12,13 +12,14 @@ from pintune._formats.table import Source
 from pintune._pins.base import PinRef
 from pintune._report.difference import BETTER, OTHER, WORSE, Changed, Confident, Difference
 from pintune._report.page import render_difference
+from pintune._tasks.batches import predictions
 from pintune._tune.holdout import SURE, Holdout, Limits
 from pintune._workflow.call import Data, Folder, calling, history_at, named
 from pintune._workflow.diff_result import diff_result
 from pintune._workflow.measuring import field_scores
 from pintune._workflow.model import Model
 from pintune._workflow.results import DiffResult
-from pintune._workflow.running import attempts, predictions
+from pintune._workflow.running import attempts
 from pintune._workflow.serving import as_served, one_runtime
 
 Judged = tuple[list[Prediction], list[bool]]

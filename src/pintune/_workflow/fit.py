@@ -19,6 +19,7 @@ from pintune._report.findings import Findings
 from pintune._store.history import beside, report_of
 from pintune._store.ledger import Round
 from pintune._store.staging import Draft, staged
+from pintune._tasks.batches import predictions
 from pintune._tasks.table.features import refuse_totals
 from pintune._tasks.table.inference import infer_encoder, infer_head, with_target
 from pintune._tasks.table.networks import NETWORKS
@@ -29,7 +30,7 @@ from pintune._workflow.checking import Checked
 from pintune._workflow.model import Model
 from pintune._workflow.publishing import SavedModel
 from pintune._workflow.results import FitResult, rows_of
-from pintune._workflow.running import groups, predictions
+from pintune._workflow.running import groups
 from pintune._workflow.serving import served
 
 

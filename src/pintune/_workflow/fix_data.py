@@ -11,9 +11,9 @@ from pintune._formats.samples import Pin
 from pintune._formats.table import Source
 from pintune._notes import note
 from pintune._store.history import has_pins, read_history
+from pintune._tasks.batches import predictions
 from pintune._workflow.checking import Checked
 from pintune._workflow.model import Model
-from pintune._workflow.running import predictions
 
 MOST_REFERENCE_CHARACTERS = 2_000_000
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from pintune._formats.cells import counted
 from pintune._formats.export import with_predictions
+from pintune._tasks.batches import predictions
 from pintune._workflow import running
 from pintune._workflow.call import Data, Folder, calling, history_at, named
 from pintune._workflow.model import Model
@@ -39,7 +40,7 @@ def predict(
         opened = Model.open(named(model), call, data=source, history=history_at(history))
         table = opened.table(source, answers=False)
         task = as_served(opened, runtime, samples := opened.task.samples(table))
-        said = running.predictions(task, samples)
+        said = predictions(task, samples)
         scored = running.scores(task, samples, said) if scores else None
         answers = [float(own.text) if own.answer.numeric else own.text for own in said]
         columns, *rows = whole = with_predictions(table, answers, scored)

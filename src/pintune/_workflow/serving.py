@@ -12,10 +12,10 @@ from pintune._store.folder import read_ledger
 from pintune._store.history import INSIDE, note_of
 from pintune._store.model_note import exports_in
 from pintune._tasks.base import Task, through
+from pintune._tasks.batches import predictions
 from pintune._tune.patch import Patch
 from pintune._workflow.checking import Checked, stored_in
 from pintune._workflow.model import Model
-from pintune._workflow.running import predictions
 
 NO_RUNTIME = "none"
 EXAMPLES = 4  # Samples that show an exporter how the model is called.

@@ -21,6 +21,7 @@ from pintune._model.readout import BY_TOKEN
 from pintune._pins.base import NOT_PINNED
 from pintune._pins.token_labels import TokenLabels
 from pintune._tasks.base import Role, Score, through
+from pintune._tasks.batches import predictions
 from pintune._tasks.entities import conll
 from pintune._tasks.entities.answers import UNSAID, Sentence, WordTags, sentence_of, words_of
 from pintune._tasks.entities.schemes import as_the_model_tags, starts_inside
@@ -202,13 +203,13 @@ class TokenTask(Labelling):
         stated, pins = defaultdict(list), []
         for pin in learn:
             stated[pin.sample.key].append(pin)
-        for own in stated.values():
+        todays = self._today([own[0].sample for own in stated.values()])
+        for own, today in zip(stated.values(), todays, strict=True):
             said = (cast(WordTags, pin.answer).tags for pin in own)
             unsaid = [not any(tags) for tags in zip(*said, strict=True)]
             if any(unsaid) and not any(pin.recorded for pin in own):
                 (words,) = self._encode([sample := own[0].sample])[1]
                 firsts, parts = words.firsts, words.parts
-                today = self._today(sample)
                 rows = zip(today.tags, unsaid, firsts, strict=True)
                 tags = tuple(tag if free and at is not None else None for tag, free, at in rows)
                 more = tuple(tag if unsaid[at[0]] else None for at, tag in _beside(parts, today))
@@ -226,7 +227,7 @@ class TokenTask(Labelling):
     def _require_same_start(self, table: Table, rows: Sequence[Tags]) -> None:
         """IOB1 and IOB2 have the same tags, so only the model's answers show which it uses."""
         if starts_inside(rows) and "B" in map(prefix_of, self.labels.names):
-            said = [self._today(sample).tags for sample in self.samples(table)[:_ASKED]]
+            said = [own.tags for own in self._today(self.samples(table)[:_ASKED])]
             starts = [prefix_of(tags[start]) for tags in said for _, start, _ in entities(tags)]
             if 2 * starts.count("B") > len(starts):
                 raise ValueError(
@@ -256,8 +257,8 @@ class TokenTask(Labelling):
         inside = re.sub("^B-", "I-", tag or "")
         return inside if inside in self.labels.names else tag
 
-    def _today(self, sample: Sample) -> WordTags:
-        return cast(WordTags, self.predict([sample])[0].answer)
+    def _today(self, samples: Sequence[Sample]) -> list[WordTags]:
+        return [cast(WordTags, said.answer) for said in predictions(self, samples)]
 
     def _said(
         self, samples: Sequence[Sample], wanted: Sequence[WordTags | None]

@@ -25,6 +25,7 @@ from pintune._notes import note
 from pintune._pins.passages import Passage, passages
 from pintune._pins.spans import Spans, best_answers
 from pintune._tasks.base import Role, Score, located
+from pintune._tasks.batches import predictions
 from pintune._tasks.measures import answer_f1
 from pintune._tasks.pretrained import Pretrained
 from pintune._tasks.questions.answers import (
@@ -127,7 +128,7 @@ class QuestionTask(Pretrained):
             return self._widened(pins)
         if role == "keep":
             pins = self._widened(pins)
-            said = (own for pin in pins for own in self.predict([pin.sample]))
+            said = predictions(self, [pin.sample for pin in pins])
             return [
                 _by_argmax(p, cast(Span, s.answer).argmax) for p, s in zip(pins, said, strict=True)
             ]
