@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +12,11 @@ from tests.kit import PLANT_COLUMNS, plants, right, run, text_model, texts, writ
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each take every core slow one another down.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """The collector would go through the objects of every imported library again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
