@@ -160,14 +160,16 @@ class TokenTask(Labelling):
 
     def prepared(self, pins: Sequence[Pin], role: Role) -> Sequence[Pin]:
         """A word's tag goes on to its further parts: in a kept row, to those that have it today."""
-        whole = [*pins]
-        for row, pin in enumerate(() if role == "judge" else pins):
-            if parts := self._encode([pin.sample])[1][0].parts:
-                tags = cast(WordTags, pin.answer).tags
-                wanted = [self._continued(tags[word]) for word, _ in parts]
-                today = wanted if role == "learn" else self._today(pin.sample).parts
-                kept = tuple(a if a == b else None for a, b in zip(wanted, today, strict=True))
-                whole[row] = replace(pin, answer=WordTags(tags, kept if any(kept) else ()))
+        whole, rows = [*pins], range(0 if role == "judge" else len(pins))
+        parted = {row: own for row in rows if (own := self._encode([pins[row].sample])[1][0].parts)}
+        asked = [pins[row].sample for row in parted if role != "learn"]
+        todays = dict(zip(parted, self._today(asked) if asked else (), strict=False))
+        for row, parts in parted.items():
+            tags = cast(WordTags, pins[row].answer).tags
+            wanted = [self._continued(tags[word]) for word, _ in parts]
+            today = todays[row].parts if todays else wanted
+            kept = tuple(a if a == b else None for a, b in zip(wanted, today, strict=True))
+            whole[row] = replace(pins[row], answer=WordTags(tags, kept if any(kept) else ()))
         return whole
 
     def pin_set(
