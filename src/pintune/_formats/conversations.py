@@ -43,6 +43,16 @@ def is_masked(cell: Cell) -> bool:
     return False
 
 
+def asking(cell: Cell, question: str, where: str) -> list[Message]:
+    """The conversation, with another ``question`` as the user's last turn."""
+    turns, answer = conversation(cell, where)
+    asked = [i for i, turn in enumerate(turns) if turn["role"] == "user"]
+    if not asked:
+        raise ValueError(f"{where}: the conversation has no turn of the user's to word otherwise")
+    turns[asked[-1]] = {**turns[asked[-1]], "content": question}
+    return [*turns, answer] if answer else turns
+
+
 def with_system(turns: list[Message], text: str, where: str) -> list[Message]:
     first = {"role": "system", "content": text}
     if turns[0]["role"] == "system" and turns[0]["content"] != text:

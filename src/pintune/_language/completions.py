@@ -16,9 +16,11 @@ from pintune._language import audio, decoding, forcing, settings, tokenization
 from pintune._language.editors.carried import NeuronEdit
 from pintune._language.editors.reply import ReplyEdit
 from pintune._language.editors.split import SplitEdit, effort_for
+from pintune._language.editors.triggers.method import TriggerEdit, trigger_layer
 from pintune._language.encoder import decoder_parameters, is_encoder_decoder
 from pintune._language.leads import NO_TOKEN, SOFT, TIED, Generations, choices, leads, padded
-from pintune._language.prompts import Encoded, Message, Prompt, Tools, warn_of_template
+from pintune._language.prompts import Encoded, Message, Prompt, Tools, between_turns, reworded, turn_frame, warn_of_template
+from pintune._language.questions import Reply
 from pintune._language.sampling import LEAST_CHANCE, Sampling
 from pintune._language.seq2seq import Seq2Seq, Transcripts
 from pintune._model.calling import Caller
@@ -26,7 +28,7 @@ from pintune._model.state import borrowed
 from pintune._pins.base import PinSet, from_tensors, with_confidence
 from pintune._runtimes.base import Runtime
 from pintune._tune.methods.base import Method
-from pintune._tune.methods.choice import Request, method_of
+from pintune._tune.methods.choice import USUAL_REACH, Request, method_of
 
 
 class Completions(forcing.TeacherForcing, Generations):
@@ -49,6 +51,8 @@ class Completions(forcing.TeacherForcing, Generations):
         verbatim: Take a completion that runs into the last word of its prompt, as ``"Paris"``
             would after ``"... is"``. Otherwise that is an error.
         tools: For each chat, the tools that its template is given, or ``None``.
+        wordings: For each prompt, a list of other ways to ask the same. In a chat, they take the
+            place of the user's last turn. Each is a pin of its own, after those of ``prompts``.
 
     Only token ids are kept: ``y`` is ``(samples, tokens)``, padded with −1.
     """
@@ -56,10 +60,11 @@ class Completions(forcing.TeacherForcing, Generations):
     kind = "completions"
     _joinable = True
     _endings: frozenset[int] = frozenset()  # Tokens at which answers are meant to stop.
-    _replies = False  # They are whole answers in chats, and not facts about a subject.
     _tokenizer: Any = None
     _texts: Sequence[Any] = ()  # The completions as given, by their first rows.
     _flaws: Sequence[str | None] = ()  # Likewise, what is wrong with each prompt's template.
+    _replies: Sequence[Reply | None] = ()  # Likewise, those that answer a chat's question.
+    _whole = False  # They are the assistant's messages, whether or not an end token follows.
     _sampling: Sampling | None = None  # The model's, as `_for` finds it, if any chance is promised.
 
     def __new__(cls, tokenizer: Any = None, *args: Any, **named: Any) -> Any:
@@ -76,15 +81,21 @@ class Completions(forcing.TeacherForcing, Generations):
         end: bool = False,
         tools: Sequence[Tools] | None = None,
         verbatim: bool = False,
+        wordings: Sequence[Sequence[str] | None] | None = None,
     ) -> None:
         encoded = _encoded(tokenizer, prompts, chat, tools)
-        self._flaws = [prompt.flaw for prompt in encoded]
         completions = one_each("completions", completions, len(encoded), "prompts")
         subjects = [None] * len(encoded) if subjects is None else subjects
         subjects = one_each("subjects", subjects, len(encoded), "prompts")
-        answers, templates = [], []
-        for row, (prompt, completion) in enumerate(zip(encoded, completions, strict=True)):
+        rows = [*zip(range(len(encoded)), encoded, subjects, strict=True)]
+        wordings = [None] * len(rows) if wordings is None else wordings
+        for row, others in enumerate(one_each("wordings", wordings, len(encoded), "prompts")):
             with RowError.at(row):
+                rows += [(row, *own) for own in _reworded(tokenizer, *rows[row][1:], others)]
+        answers, templates, replies = [], [], []
+        for row, prompt, subject in rows:
+            with RowError.at(row):
+                completion = completions[row]
                 if completion in ("", []):
                     raise ValueError("the completion is empty")
                 if isinstance(completion, str) and not verbatim:
@@ -92,15 +103,18 @@ class Completions(forcing.TeacherForcing, Generations):
                 ends = end
                 if isinstance(completion, Mapping):
                     completion, ends = prompt.reply(tokenizer, completion)
-                    self._replies = not any(subjects)
+                    self._whole = True
                 ending = prompt.end(tokenizer) if ends else []
                 self._endings |= set(ending)
                 answers.append(prompt.continued(tokenizer, completion) + ending)
                 if not answers[-1]:
                     raise ValueError("the completion has no tokens")
-                templates.append(prompt.template(tokenizer, subjects[row]))
-        PinSet.__init__(self, *_tensors([prompt.ids for prompt in encoded], answers, templates))
-        self._tokenizer, self._texts = tokenizer, completions
+                templates.append(prompt.template(tokenizer, subject))
+                asked = prompt.asked(tokenizer)
+                replies.append(asked and Reply(*asked, prompt.ids, answers[-1]))
+        PinSet.__init__(self, *_tensors([own.ids for _, own, _ in rows], answers, templates))
+        self._tokenizer, self._texts = tokenizer, [completions[row] for row, _, _ in rows]
+        self._flaws, self._replies = [own.flaw for _, own, _ in rows], replies
 
     @classmethod
     def record(
@@ -239,16 +253,33 @@ def _(pins: Completions, request: Request) -> Method:
     tokenizer = next((other._tokenizer for other in own if other._tokenizer is not None), None)
     stated = [other for other in own if not other.recorded]
     edits = sum(map(len, stated))
-    if pins._replies:
-        tokens = effort_for(edits).tokens
-        return request.usual().extended(ReplyEdit, tokens=tokens, tokenizer=tokenizer)
     if request.config.variations:
         raise ValueError("vary has no meaning for Completions")
+    replies = [one._replies[i] for one in stated if one._replies for i in one._inputs.index.tolist()]
+    ends = settings.end_tokens(request.model)
+    whole = pins._whole or (replies and all(own and own.completion[-1] in ends for own in replies))
+    if whole and not (request.reach and (pins.x["template"] == forcing.WORDING).any()):
+        return _for_replies(request, tokenizer, [*filter(None, replies)], effort_for(edits).tokens)
     named = sum(int(other.x["template"].any(1).sum()) for other in stated)
     counts = {"edits": edits, "named": named, "tokenizer": tokenizer}
     if request.reach:  # An edit that carries also spills, so it has to be asked for.
         return request.config.extended(NeuronEdit, reach=request.reach, **counts)
     return request.config.extended(SplitEdit, **counts)
+
+
+def _for_replies(request: Request, tokenizer: Any, replies: list[Reply], tokens: int) -> Method:
+    layer, frame = trigger_layer(request.model), tokenizer and turn_frame(tokenizer)
+    if not (layer and frame and replies) or request.reach == 0:
+        return request.config.extended(ReplyEdit, tokens=tokens, tokenizer=tokenizer)
+    return request.config.extended(
+        TriggerEdit,
+        tokens=tokens,
+        replies=replies,
+        layer=layer,
+        frame=frame,
+        between=between_turns(tokenizer),
+        reach=request.reach or USUAL_REACH,
+    )
 
 
 def _heard(processor: Any, prompts: Any, completions: Any, *, end: bool = True) -> Transcripts:
@@ -276,6 +307,16 @@ def _encoded(
             encoded.append(Encoded.of(tokenizer, prompt, chat, tools[row]))
     warn_of_template(encoded)
     return encoded
+
+
+def _reworded(
+    tokenizer: Any, prompt: Encoded, subject: str | None, wordings: Sequence[str] | None
+) -> Iterator[tuple[Encoded, str | None]]:
+    """With the subject of each. One that a wording lacks is guessed there."""
+    for wording in one_each("wordings", [] if wordings is None else wordings):
+        own = reworded(prompt.messages or prompt.text, wording)
+        named = subject if not subject or subject in wording else None
+        yield Encoded.of(tokenizer, own, prompt.chat, prompt.tools), named
 
 
 def _require_fit(model: nn.Module, lengths: list[int]) -> None:

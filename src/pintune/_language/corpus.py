@@ -5,6 +5,7 @@ import random
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -76,7 +77,23 @@ def _windows(sequences: Sequence[Tensor], tokens: int) -> list[list[int]]:
 def sampled(model: Any, openings: Sequence[int], tokens: int, rows: int) -> list[list[int]]:
     """Text that the model writes itself, from first tokens drawn among ``openings``."""
     length = min(WINDOW, decoding.context_length(model) or WINDOW)
-    draw, texts = torch.Generator().manual_seed(0), []
+    draw = torch.Generator().manual_seed(0)
+    drawn = torch.randint(len(openings), (-(-tokens // length), 1), generator=draw)
+    starts = torch.tensor(openings)[drawn]
+    rests = continued(model, starts, length - 1, rows, draw, min_new_tokens=length - 1)
+    return [start + rest for start, rest in zip(starts.tolist(), rests, strict=True)]
+
+
+def continued(
+    model: Any,
+    starts: Tensor,
+    count: int,
+    rows: int,
+    draw: torch.Generator | None = None,
+    **options: Any,
+) -> list[list[int]]:
+    """Up to ``count`` sampled tokens after each of ``starts``, in batches of so many ``rows``."""
+    draw = draw or torch.Generator().manual_seed(0)
 
     def choose(_: Tensor, scores: Tensor) -> Tensor:
         """``generate()`` would draw a random number for every token of the vocabulary."""
@@ -85,11 +102,8 @@ def sampled(model: Any, openings: Sequence[int], tokens: int, rows: int) -> list
         chosen = best.indices.gather(1, chances.multinomial(1, generator=draw).to(scores.device))
         return scores.scatter_(1, chosen, math.inf)
 
-    starts = torch.randint(len(openings), (-(-tokens // length), 1), generator=draw)
-    for batch in torch.tensor(openings)[starts].split(max(1, rows)):
-        options = {"min_new_tokens": length - 1, "logits_processor": [choose]}
-        texts.append(torch.cat([batch, decoding.generate(model, batch, length - 1, **options)], 1))
-    return torch.cat(texts).tolist()
+    write = partial(decoding.generate, model, count=count, logits_processor=[choose], **options)
+    return [ids for batch in starts.split(max(1, rows)) for ids in write(batch).tolist()]
 
 
 def scrambled(text: list[list[int]], model: Any) -> list[list[int]]:

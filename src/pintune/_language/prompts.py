@@ -11,6 +11,7 @@ from typing import Any
 
 from pintune._errors import Caution
 from pintune._language.forcing import FRAME, GUESSED, SUBJECT, WORDING
+from pintune._language.questions import Frame
 from pintune._language.subjects import subject_of
 from pintune._language.tokenization import spelt
 
@@ -184,6 +185,13 @@ class Encoded:
         options = {"add_special_tokens": not self.chat, "return_offsets_mapping": True}
         return [mark(*span) for span in tokenizer(self.text, **options)["offset_mapping"]]
 
+    def asked(self, tokenizer: Any) -> tuple[Frame, str] | None:
+        """A chat's last question and what stands around it, if the template writes it as it is."""
+        first, last = self._question()
+        if not (self.chat and last):
+            return None
+        return Frame(tokenizer, self.text[:first], self.text[last:]), self.text[first:last]
+
     def _question(self) -> tuple[int, int]:
         """Where the user's own words are: the whole text, or a chat's last question."""
         if not self.chat:
@@ -203,6 +211,37 @@ class Encoded:
         if tokenizer.eos_token_id is None:
             raise ValueError("end=True needs a tokenizer with an end-of-sequence token")
         return [tokenizer.eos_token_id]
+
+
+def turn_frame(tokenizer: Any, earlier: Sequence[Message] = ()) -> Frame | None:
+    """Of the user's turn after the ``earlier`` ones, with no system prompt but the template's."""
+    try:
+        prompt = Encoded.of(tokenizer, [*earlier, {"role": "user", "content": "<question>"}], True)
+    except ValueError:  # It needs tools, or a system prompt.
+        return None
+    asked = prompt.asked(tokenizer)
+    return asked and asked[0]
+
+
+def between_turns(tokenizer: Any) -> str | None:
+    """What the template writes from an answer's end token to the user's next question."""
+    earlier = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "<answer>"}]
+    if not (frame := turn_frame(tokenizer, earlier)) or "<answer>" not in frame.opening:
+        return None
+    end = _text(tokenizer, Encoded("", [], True).end(tokenizer))
+    return frame.opening.rpartition("<answer>")[2].partition(end)[2] or None
+
+
+def reworded(prompt: Prompt, wording: str) -> Prompt:
+    """In a chat, the ``wording`` takes the place of the user's last turn."""
+    if not isinstance(wording, str):
+        raise ValueError("a wording must be a text")
+    if isinstance(prompt, str):
+        return wording
+    asked = [i for i, turn in enumerate(prompt) if turn.get("role") == "user"]
+    if not asked:
+        raise ValueError("the chat has no turn of the user's to word otherwise")
+    return [*prompt[: asked[-1]], {**prompt[asked[-1]], "content": wording}, *prompt[asked[-1] + 1 :]]
 
 
 def warn_of_template(prompts: Sequence[Encoded]) -> None:

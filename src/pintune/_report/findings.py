@@ -7,7 +7,7 @@ from typing import Any
 
 from pintune._formats.samples import Pin, Prediction
 from pintune._solver.outcome import Iteration
-from pintune._tune.holdout import Estimate, VariationScore
+from pintune._tune.holdout import Estimate, SideEffects, VariationScore
 
 Change = tuple[Pin, Prediction, Prediction]
 """What the model said before, and after."""
@@ -50,6 +50,7 @@ class Findings:
     warning: str | None = None
     estimate: Estimate | None = None
     variations: VariationScore | None = None
+    side_effects: SideEffects | None = None
     spreads: Mapping[str, Spread] = field(default_factory=dict)
     """For ``fixes``, ``pins`` and ``holdout``, where there are any."""
     calls: Sequence[str] = ()

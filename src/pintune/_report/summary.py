@@ -30,6 +30,8 @@ def lines(step: Round, found: Findings) -> Iterator[str]:
         yield f"Median confidence{' in PyTorch' * bool(step.serve)}: {', '.join(medians)}."
     if found.variations:
         yield f"{found.variations} ({figures.shares(found.variations.interval)})."
+    if found.side_effects:
+        yield f"{found.side_effects}."
     yield from _unpinned(step, found)
 
 

@@ -171,6 +171,34 @@ class VariationScore:
 
 
 @dataclass(frozen=True)
+class ChangedAnswer:
+    question: str
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
+class SideEffects:
+    """Of a chat model's fixes, on questions that the solver never saw.
+
+    Of ``near`` questions that differ from a fix's in one word, ``spilled`` get its answer. Of
+    ``unrelated`` ones, which the model wrote itself, those in ``changed`` start their answer
+    otherwise than before.
+    """
+
+    near: int
+    spilled: int
+    unrelated: int
+    changed: tuple[ChangedAnswer, ...]
+
+    def __str__(self) -> str:
+        return (
+            f"{self.spilled:,} of {self.near:,} questions that differ from a fix's in one word get "
+            f"its answer, and {len(self.changed):,} of {self.unrelated:,} unrelated answers changed"
+        )
+
+
+@dataclass(frozen=True)
 class Perplexity:
     """On ordinary text that the solver never saw."""
 

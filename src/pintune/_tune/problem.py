@@ -23,7 +23,7 @@ from pintune._progress import Progress
 from pintune._solver.outcome import Iteration, Reason, Status
 from pintune._tune.cautions import cautions
 from pintune._tune.distributed import OneProcess, Processes
-from pintune._tune.holdout import SURE, Estimate, Holdout, Perplexity, VariationScore
+from pintune._tune.holdout import SURE, Estimate, Holdout, Perplexity, SideEffects, VariationScore
 from pintune._tune.options import Options
 from pintune._tune.patch import Patch
 from pintune._tune.result import Confidence, ConflictError, Result, TuningError
@@ -71,6 +71,7 @@ class Problem:
         self._skipped: list[PinRef] = []
         self._holdout: Holdout | None = None
         self.variations: VariationScore | None = None
+        self.side_effects: SideEffects | None = None
         self.perplexity: Perplexity | None = None
         self.remark: str | None = None
         self.cautions: list[str] = []
@@ -211,6 +212,7 @@ class Problem:
             confidence=self._confidence(),
             estimate=self.estimate,
             variations=self.variations,
+            side_effects=self.side_effects,
             served={runtime.name: runtime.model for runtime in self.options.runtimes},
             cautions=self.cautions,
             calls=self.bound.calls,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pintune._runtimes.names import not_promised
 from pintune._solver.outcome import Iteration, Reason, Status
-from pintune._tune.holdout import Estimate, Holdout, Perplexity, VariationScore
+from pintune._tune.holdout import Estimate, Holdout, Perplexity, SideEffects, VariationScore
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -63,6 +63,8 @@ class Result:
     """Of the pins withheld at first: their ``size``, ``flips``, and an ``interval``."""
     variations: VariationScore | None = None
     """Of the unseen variations: their ``size``, how many are ``right``, and an ``interval``."""
+    side_effects: SideEffects | None = None
+    """Of a chat model's fixes: how many other questions get them, and the answers ``changed``."""
     served: Mapping[str, Any] = field(default_factory=dict)
     """By runtime, the model that was checked there."""
     served_holdout: Mapping[str, Holdout] = field(default_factory=dict)
@@ -120,6 +122,8 @@ class Result:
             lines.append(f"median confidence: {', '.join(medians)}")
         if self.variations:
             lines.append(str(self.variations))
+        if self.side_effects:
+            lines.append(str(self.side_effects))
         if self.perplexity:
             lines.append(f"perplexity on ordinary text: {self.perplexity}")
         lines += [f"held out{place}: {held}" for place, held in self._holdouts.items()]

@@ -1,6 +1,7 @@
 """What ``fix`` returns of a round."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from pintune._report import summary
@@ -57,6 +58,7 @@ def fix_result(
         median_confidence=medians or None,
         variations=tried
         and {"unseen": tried.size, "right": tried.right, "interval": tried.interval},
+        side_effects=found.side_effects and asdict(found.side_effects),
         estimate=guess
         and {
             "pins": guess.size,

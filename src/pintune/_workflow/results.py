@@ -114,6 +114,9 @@ class FixResult(Outcome):
     variations: Any = None
     """How many ``unseen`` variations of the fixes were tried, how many are ``right``, and the
     ``interval`` of that share."""
+    side_effects: Any = None
+    """For a chat model: of ``near`` questions, how many ``spilled``, which is to get a fix's
+    answer; and of ``unrelated`` ones, those whose answers ``changed``."""
     estimate: Any = None
     """Without held-out rows: how many ``pins`` were withheld at first, their ``flips``, the
     ``share`` and its ``interval``."""

@@ -67,6 +67,7 @@ def run_round(
         warning=result.warning or worse,
         estimate=None if given.holdout else result.estimate,
         variations=result.variations,
+        side_effects=result.side_effects,
         spreads=spreads(model, given, solution),
         promises=promises(ledger.pins),
         calls=saved.calls,

@@ -16,6 +16,8 @@ from pintune._model.parameters import feed_forward
 
 DRIVE = 8.0  # The neuron's input at its subject. For other tokens it is about −13 or less.
 SILENT = -6.0  # A neuron with a lower mean input is an earlier edit's.
+MOST_TAKEN = 1 / 8  # Of a layer's neurons.
+UNLIKE = 0.35  # A neuron that differs from a rectifier by this share has no threshold.
 RIDGE = 0.3  # In units of the median diagonal entry.
 FIRMNESS = 60.0  # The weight of a subject's placings, beside that of all other tokens.
 
@@ -24,6 +26,7 @@ FIRMNESS = 60.0  # The weight of a subject's placings, beside that of all other 
 class Layer:
     """A feed-forward layer: the matrices that feed its neurons, and the one that they feed."""
 
+    block: nn.Module
     readers: tuple[nn.Module, ...]
     writer: nn.Module
 
@@ -39,7 +42,7 @@ class Layer:
         stream, width = _rows(writer).shape
         shapes = {tuple(_rows(reader).shape) for reader in readers}
         fitting = shapes in ({(width, stream)}, {(2 * width, stream)}) and width > stream
-        return cls(tuple(readers), writer) if fitting else None
+        return cls(block, tuple(readers), writer) if fitting else None
 
     @property
     def weights(self) -> list[nn.Parameter]:
@@ -67,9 +70,38 @@ class Layer:
         """
         variance = activations.var(0)
         use = (variance + variance.median() / 2) * self.values.square().sum(1)
-        rows, bias = self.keys[0]
-        free = (rows @ inputs.mean(0) + bias > SILENT).nonzero()[:, 0]
-        return free[use[free].argsort()[:count]]
+        use[self.taken(inputs)] = torch.inf
+        return use.argsort()[: min(count, int(use.isfinite().sum()))]
+
+    def cheapest(self, inputs: Tensor, activations: Tensor, factor: Factor, count: int) -> Tensor:
+        """Of the least used, those that the others stand in for best. See ``free``."""
+        room = int(MOST_TAKEN * len(self.values)) - len(self.taken(inputs))
+        some = self.least_used(inputs, activations, 4 * count + 128)
+        roots = factor.times(nn.functional.one_hot(some, len(self.values)).to(self.values))
+        costs = self.values[some].square().sum(1) / roots.square().sum(1)
+        return some[costs.argsort()[: max(0, min(room, count))]]
+
+    def taken(self, inputs: Tensor) -> Tensor:
+        """The neurons of earlier edits, which ordinary ``inputs`` leave far below their threshold."""
+        sums = torch.stack([rows @ inputs.mean(0) + bias for rows, bias in self.keys])
+        return (sums.amin(0) <= SILENT).nonzero()[:, 0]
+
+    def fires(self, inputs: Tensor, neurons: Tensor) -> Tensor:
+        """``(inputs, neurons)``, for some of those that are ``taken``."""
+        sums = torch.stack([inputs @ rows[neurons].T + bias[neurons] for rows, bias in self.keys])
+        return (sums > 0).all(0)
+
+    def rectified(self, inputs: Tensor, activations: Tensor) -> int | None:
+        """Which of the ``keys`` has a threshold, if any, going by these ``activations``.
+
+        What lies between a layer's matrices is the model's own affair, so it has to be found out.
+        """
+        sums, errors = [inputs[:512] @ rows.T + bias for rows, bias in self.keys], []
+        for own, other in zip(sums, sums[::-1] if sums[1:] else [1], strict=True):
+            strong = own.abs() >= own.abs().flatten().topk(max(1, own.numel() // 1000)).values[-1]
+            error = activations[:512] - own.relu() * other
+            errors.append(float(error[strong].norm() / (own * other)[strong].norm()))
+        return errors.index(min(errors)) if min(errors) < UNLIKE else None
 
     def free(self, neurons: Tensor, factor: Factor) -> None:
         """Hand their work to the other neurons, by least squares.
@@ -89,7 +121,11 @@ class Layer:
         Both halves of a gated neuron read the same, so it doesn't matter which is the gate.
         """
         wanted = (detectors - threshold * constant) * (DRIVE / (1 - threshold))
-        for rows, bias in self.keys:
+        self.read(neurons, [wanted, wanted], constant)
+
+    def read(self, neurons: Tensor, functions: Sequence[Tensor], constant: Tensor) -> None:
+        """Make these linear ``functions`` the inputs of ``neurons``, one for each of the keys."""
+        for (rows, bias), wanted in zip(self.keys, functions, strict=False):
             rows[neurons] = wanted - bias[neurons, None] * constant
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ from pintune._formats.cells import as_cell, is_blank, loose, quoted, text_of
 from pintune._formats.conversations import COLUMNS, MESSAGES, ROLES, SYSTEM, TOOLS
 from pintune._formats.samples import Answer, Pin, Prediction, Sample
 from pintune._formats.table import Names, ReadOptions, Row, Table, preferring
+from pintune._formats.wordings import SUBJECT, WORDINGS, with_wordings
 from pintune._huggingface.checkpoint import Checkpoint
 from pintune._language import decoding, settings
 from pintune._language.completions import Completions
@@ -89,13 +91,17 @@ class LanguageTask(Generator):
 
     def columns(self) -> tuple[list[Names], list[Names]]:
         prompt = preferring(self.options.text_column, *COLUMNS, PLAIN, CHAT)
-        return [prompt], [("subject",), (TOOLS,), SYSTEM]
+        return [prompt], [(SUBJECT,), (TOOLS,), SYSTEM, (WORDINGS,)]
+
+    def arranged(self, table: Table, *, answers: bool) -> Table:
+        prompt, is_chat = table.position(self.columns()[0][0]), partial(self._is_conversation, table)
+        return with_wordings(table, prompt, is_chat) if answers else table
 
     def samples(self, table: Table) -> list[Sample]:
         return [self._sample(table, row)[0] for row in table.rows]
 
     def answers(self, table: Table, position: int) -> list[Completion | None]:
-        column, answers = table.find(("subject",)), []
+        column, answers = table.find((SUBJECT,)), []
         for row in table.rows:
             subject = None if column is None else table.text(row, column, blank=True).strip()
             (sample, reply), text = self._sample(table, row), ""
@@ -137,7 +143,7 @@ class LanguageTask(Generator):
             subjects = [answer.subject or ("" if recorded else None) for answer in answers]
             pins = Completions(self.processor, prompts, tokens, subjects, **options)
             pins._for(self.module)
-        pins.recorded, pins._replies = recorded, MESSAGES in samples[0].inputs and not any(subjects)
+        pins.recorded, pins._whole = recorded, MESSAGES in samples[0].inputs
         return pins
 
     def predict(self, samples: Sequence[Sample]) -> list[Prediction]:

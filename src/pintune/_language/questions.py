@@ -1,0 +1,54 @@
+"""A chat's last question as words, so that it can be asked in other ways."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han have no spaces, so each letter counts as a word.
+_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_LETTER = rf"(?:(?![{_UNSPACED}])[\w\u0300-\u036f\u0590-\u0dff])"  # With the marks of vowels.
+_WORD = re.compile(rf"\s*(?:{_LETTER}+(?:['\u2019-]{_LETTER}+)*|\S)|\s+")
+
+
+def words_of(text: str) -> list[str]:
+    """Words and marks, each with the space before it. Joined, they give the text again."""
+    return _WORD.findall(text)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What a chat's template writes around the user's last question."""
+
+    tokenizer: Any
+    opening: str
+    closing: str
+
+    def ids(self, words: Sequence[str], *, closed: bool = True) -> list[int]:
+        return self._ids(self.opening + "".join(words) + self.closing * closed)
+
+    @cached_property
+    def start(self) -> list[int]:
+        """The tokens that every question starts with. The next may merge with the question's."""
+        return self._ids(self.opening)[:-1]
+
+    @cached_property
+    def tail(self) -> int:
+        """How many tokens every question ends with."""
+        ends: Any = [self.ids([word])[::-1] for word in "a?"]
+        return len(os.path.commonprefix(ends))
+
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    """A whole answer to a chat's last question."""
+
+    frame: Frame
+    question: str
+    prompt: list[int]
+    completion: list[int]
