@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pintune._formats import conversations
 from pintune._formats.cells import as_cell, is_blank, quoted, text_of
-from pintune._formats.conversations import structured
+from pintune._formats.records import structured
 from pintune._formats.table import Row, Table
 
 WORDINGS, SUBJECT = "wordings", "subject"

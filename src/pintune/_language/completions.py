@@ -111,7 +111,7 @@ class Completions(forcing.TeacherForcing, Generations):
                     raise ValueError("the completion has no tokens")
                 templates.append(prompt.template(tokenizer, subject))
                 asked = prompt.asked(tokenizer)
-                replies.append(asked and Reply(*asked, prompt.ids, answers[-1]))
+                replies.append(asked and Reply(*asked, prompt.ids, answers[-1], prompt.context))
         PinSet.__init__(self, *_tensors([own.ids for _, own, _ in rows], answers, templates))
         self._tokenizer, self._texts = tokenizer, [completions[row] for row, _, _ in rows]
         self._flaws, self._replies = [own.flaw for _, own, _ in rows], replies

@@ -192,6 +192,14 @@ class Encoded:
             return None
         return Frame(tokenizer, self.text[:first], self.text[last:]), self.text[first:last]
 
+    @property
+    def context(self) -> list[str]:
+        """What the user and tools have said, but for the last question."""
+        said = [turn for turn in self.messages if turn.get("role") in ("user", "tool")]
+        last = max((i for i, turn in enumerate(said) if turn["role"] == "user"), default=-1)
+        texts = (turn.get("content") for i, turn in enumerate(said) if i != last)
+        return [text.strip() for text in texts if isinstance(text, str) and text.strip()]
+
     def _question(self) -> tuple[int, int]:
         """Where the user's own words are: the whole text, or a chat's last question."""
         if not self.chat:

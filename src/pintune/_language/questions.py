@@ -52,3 +52,4 @@ class Reply:
     question: str
     prompt: list[int]
     completion: list[int]
+    context: Sequence[str] = ()  # What else the user or a tool has said in the chat.

@@ -12,7 +12,7 @@ from itertools import cycle
 from torch import Tensor
 
 from pintune._language.editors.triggers.reading import Reader, Text
-from pintune._language.questions import Reply, words_of
+from pintune._language.questions import Frame, Reply, words_of
 
 COMMON = 4  # A word that so many chats have doesn't tell one question from another.
 STEM = 4  # Words that agree in so many letters count as one.
@@ -40,14 +40,14 @@ class Probes:
         self._rare = [word for word in self._words if self._tells(word)] or self._words
         self._rivals: dict[tuple[Reply, int], list[str]] = {}
 
-    def telling(self, fix: Reply) -> list[int]:
+    def telling(self, question: str) -> list[int]:
         """The places of the words that make the question what it is."""
-        words = words_of(fix.question)
+        words = words_of(question)
         return [i for i, word in enumerate(words) if self._tells(word)] or [*range(len(words))]
 
     def find_rivals(self, reader: Reader, fixes: Sequence[Reply]) -> None:
         """A question with a likely word in the place of a telling one is the nearest miss."""
-        places = [(fix, at) for fix in fixes for at in self.telling(fix)[:MOST_PLACES]]
+        places = [(fix, at) for fix in fixes for at in self.telling(fix.question)[:MOST_PLACES]]
         texts = [
             Text(fix.frame, fix.frame.ids(words_of(fix.question)[:at], closed=False), [0])
             for fix, at in places
@@ -60,24 +60,38 @@ class Probes:
         return self.asked(fix, [self._reworded(words_of(fix.question)) for _ in range(count)])
 
     def variants(self, fix: Reply, count: int) -> list[Text]:
-        """Each has another word in the place of a telling one, and half are reworded too."""
-        words, places, found = words_of(fix.question), self.telling(fix), []
-        stems = {stem(words[at]) for at in places}
+        """Each has another word in the place of a telling one, and half are reworded too.
+
+        An answer may depend on the chat's other turns, so half change a word of those, if any.
+        """
+        words, places, found = words_of(fix.question), self.telling(fix.question), []
+        stems, apart = {stem(words[at]) for at in places}, count // 2 * bool(fix.context)
         self._random.shuffle(places)
-        for _, at in zip(range(count), cycle(places)):
+        for _, at in zip(range(count - apart), cycle(places)):
             rivals = [word for word in self._rivals.get((fix, at), ()) if stem(word) not in stems]
-            other = self._random.choice(rivals if rivals and self._chance(0.7) else self._rare)
-            if digits := [i for i, letter in enumerate(words[at]) if letter.isdecimal()]:
-                i = self._random.choice(digits)
-                digit = (int(words[at][i]) + self._random.randint(1, 9)) % 10
-                other = f"{words[at][:i]}{digit}{words[at][i + 1 :]}"
-            variant = [*words[:at], _spaced_like(words[at], other), *words[at + 1 :]]
+            variant = self._swapped(words, at, rivals if self._chance(0.7) else [])
             found.append(self._reworded(variant) if self._chance(0.5) else variant)
-        return self.asked(fix, found)
+        return self.asked(fix, found) + [t for _ in range(apart) for t in self._elsewhere(fix)]
+
+    def _elsewhere(self, fix: Reply) -> list[Text]:
+        old, frame = self._random.choice(fix.context), fix.frame
+        new = "".join(self._swapped(words_of(old), self._random.choice(self.telling(old)), []))
+        other = Frame(frame.tokenizer, *(own.replace(old, new) for own in (frame.opening, frame.closing)))
+        ids = other.ids([fix.question])
+        fitting = ids != fix.prompt and len(ids + fix.completion) <= self.longest
+        return [Text(frame, ids)] * fitting
+
+    def _swapped(self, words: list[str], at: int, rivals: Sequence[str]) -> list[str]:
+        """The nearest miss of a number has another digit."""
+        word, other = words[at], self._random.choice(rivals or self._rare)
+        if digits := [i for i, letter in enumerate(word) if letter.isdecimal()]:
+            i = self._random.choice(digits)
+            other = f"{word[:i]}{(int(word[i]) + self._random.randint(1, 9)) % 10}{word[i + 1 :]}"
+        return [*words[:at], _spaced_like(word, other), *words[at + 1 :]]
 
     def digressions(self, fix: Reply, count: int) -> list[Text]:
         """Other questions, with one of the telling words put in."""
-        words, places, found = words_of(fix.question), self.telling(fix), []
+        words, places, found = words_of(fix.question), self.telling(fix.question), []
         for _ in range(count):
             other = [*self._random.choice(self._asked)]
             word = _spaced_like(" ", words[self._random.choice(places)])

@@ -89,7 +89,7 @@ class Wiring:
         for fix in fixes:
             same, other = (
                 probes.asked(fix, [[question] for question in own])
-                for own in written(reader.runner.call.model, fix, probes.telling(fix), 64)
+                for own in written(reader.runner.call.model, fix, probes.telling(fix.question), 64)
             )
             groups.append([Text(fix.frame, fix.prompt)] * 2 + same + probes.rewordings(fix, count))
             groups.append(other + probes.variants(fix, count) + probes.digressions(fix, count // 4))
