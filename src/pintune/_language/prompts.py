@@ -12,7 +12,7 @@ from typing import Any
 from pintune._errors import Caution
 from pintune._language.forcing import FRAME, GUESSED, SUBJECT, WORDING
 from pintune._language.questions import Frame
-from pintune._language.subjects import subject_of
+from pintune._language.subjects import Span, last_mention, subject_of
 from pintune._language.tokenization import spelt
 
 Message = Mapping[str, Any]
@@ -164,17 +164,9 @@ class Encoded:
 
         For ``None`` it is guessed.
         """
-        first, last = self._question()
-        if subject:
-            start = self.text.rfind(subject) if isinstance(subject, str) else -1
-            if start < 0:
-                raise ValueError(f"the subject {subject!r} is not in its prompt")
-            stop = start + len(subject)
-        else:
-            guessing = subject is None and getattr(tokenizer, "is_fast", False)
-            if not (span := guessing and subject_of(tokenizer, self.text[first:last])):
-                return []
-            start, stop = first + span[0], first + span[1]
+        if not (span := self._subject(tokenizer, subject)):
+            return []
+        (first, last), (start, stop) = self._question(), span
 
         def mark(begin: int, end: int) -> int:
             if end > start and begin < stop:
@@ -199,6 +191,16 @@ class Encoded:
         last = max((i for i, turn in enumerate(said) if turn["role"] == "user"), default=-1)
         texts = (turn.get("content") for i, turn in enumerate(said) if i != last)
         return [text.strip() for text in texts if isinstance(text, str) and text.strip()]
+
+    def _subject(self, tokenizer: Any, subject: str | None) -> Span | None:
+        if subject:
+            if not (span := isinstance(subject, str) and last_mention(self.text, subject)):
+                raise ValueError(f"the subject {subject!r} is not in its prompt")
+            return span
+        first, last = self._question()
+        guessing = subject is None and getattr(tokenizer, "is_fast", False)
+        guess = subject_of(tokenizer, self.text[first:last]) if guessing else None
+        return guess and (first + guess[0], first + guess[1])
 
     def _question(self) -> tuple[int, int]:
         """Where the user's own words are: the whole text, or a chat's last question."""
