@@ -179,7 +179,7 @@ def test_gpt2_carries_an_edit_to_other_wordings_and_keeps_a_pin_on_its_subject(t
     keep = pt.Completions.record(model, tokenizer, [f"Danielle Darrieux {s}" for s in asked], 1)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        result = pt.tune(model, learn, keep, reference=TEXT * 20, reach=0.5)
+        result = pt.tune(model, learn, keep, reach=0.5)
     assert result.kept == 6
     assert said(reworded) == [" Korean"] * 2
     assert said(others) == before
