@@ -78,7 +78,9 @@ def run(name, args):
     fixes = [json.loads(line) for line in lines[args.first : args.first + FIXES]]
     articles = json.loads((args.data / "xquad.en.json").read_text("utf-8"))["data"]
     asked = [own["qas"][0]["question"] for article in articles for own in article["paragraphs"]]
-    kept, unrelated = (asked[args.first > 0 :: 2][own] for own in (slice(PINS), slice(-UNRELATED, None)))
+    kept, unrelated = (
+        asked[args.first > 0 :: 2][own] for own in (slice(PINS), slice(-UNRELATED, None))
+    )
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     later = [  # An unrelated question in the turn after a fix.

@@ -16,19 +16,20 @@ from pintune._language import audio, decoding, forcing, settings, tokenization
 from pintune._language.editors.carried import NeuronEdit
 from pintune._language.editors.reply import ReplyEdit
 from pintune._language.editors.split import SplitEdit, effort_for
-from pintune._language.editors.triggers.method import TriggerEdit, trigger_layer
+from pintune._language.editors.triggers.method import TriggerEdit
 from pintune._language.encoder import decoder_parameters, is_encoder_decoder
 from pintune._language.leads import NO_TOKEN, SOFT, TIED, Generations, choices, leads, padded
-from pintune._language.prompts import Encoded, Message, Prompt, Tools, between_turns, reworded, turn_frame, warn_of_template
-from pintune._language.questions import Reply
+from pintune._language.prompts import Encoded, Message, Prompt, Tools, reworded, warn_of_template
+from pintune._language.questions import Exchange
 from pintune._language.sampling import LEAST_CHANCE, Sampling
 from pintune._language.seq2seq import Seq2Seq, Transcripts
+from pintune._language.subjects import last_mention
 from pintune._model.calling import Caller
 from pintune._model.state import borrowed
 from pintune._pins.base import PinSet, from_tensors, with_confidence
 from pintune._runtimes.base import Runtime
 from pintune._tune.methods.base import Method
-from pintune._tune.methods.choice import USUAL_REACH, Request, method_of
+from pintune._tune.methods.choice import Request, method_of
 
 
 class Completions(forcing.TeacherForcing, Generations):
@@ -63,7 +64,7 @@ class Completions(forcing.TeacherForcing, Generations):
     _tokenizer: Any = None
     _texts: Sequence[Any] = ()  # The completions as given, by their first rows.
     _flaws: Sequence[str | None] = ()  # Likewise, what is wrong with each prompt's template.
-    _replies: Sequence[Reply | None] = ()  # Likewise, those that answer a chat's question.
+    _exchanges: Sequence[Exchange | None] = ()  # Likewise, with their questions as texts.
     _whole = False  # They are the assistant's messages, whether or not an end token follows.
     _sampling: Sampling | None = None  # The model's, as `_for` finds it, if any chance is promised.
 
@@ -92,7 +93,7 @@ class Completions(forcing.TeacherForcing, Generations):
         for row, others in enumerate(one_each("wordings", wordings, len(encoded), "prompts")):
             with RowError.at(row):
                 rows += [(row, *own) for own in _reworded(tokenizer, *rows[row][1:], others)]
-        answers, templates, replies = [], [], []
+        answers, templates, exchanges = [], [], []
         for row, prompt, subject in rows:
             with RowError.at(row):
                 completion = completions[row]
@@ -110,11 +111,10 @@ class Completions(forcing.TeacherForcing, Generations):
                 if not answers[-1]:
                     raise ValueError("the completion has no tokens")
                 templates.append(prompt.template(tokenizer, subject))
-                asked = prompt.asked(tokenizer)
-                replies.append(asked and Reply(*asked, prompt.ids, answers[-1], prompt.context))
+                exchanges.append(prompt.exchange(tokenizer, answers[-1], subject))
         PinSet.__init__(self, *_tensors([own.ids for _, own, _ in rows], answers, templates))
         self._tokenizer, self._texts = tokenizer, [completions[row] for row, _, _ in rows]
-        self._flaws, self._replies = [own.flaw for _, own, _ in rows], replies
+        self._flaws, self._exchanges = [own.flaw for _, own, _ in rows], exchanges
 
     @classmethod
     def record(
@@ -255,30 +255,21 @@ def _(pins: Completions, request: Request) -> Method:
     edits = sum(map(len, stated))
     if request.config.variations:
         raise ValueError("vary has no meaning for Completions")
-    replies = [one._replies[i] for one in stated if one._replies for i in one._inputs.index.tolist()]
-    ends = settings.end_tokens(request.model)
-    whole = pins._whole or (replies and all(own and own.completion[-1] in ends for own in replies))
-    if whole and not (request.reach and (pins.x["template"] == forcing.WORDING).any()):
-        return _for_replies(request, tokenizer, [*filter(None, replies)], effort_for(edits).tokens)
+    asked = [one._exchanges[i] for one in stated if one._exchanges for i in one._inputs.index]
+    exchanges, ends = [*filter(None, asked)], settings.end_tokens(request.model)
+    ended = exchanges and all(own.frame.chat and own.completion[-1] in ends for own in exchanges)
+    given = bool((pins.x["template"] == forcing.WORDING).any())  # A subject.
     named = sum(int(other.x["template"].any(1).sum()) for other in stated)
-    counts = {"edits": edits, "named": named, "tokenizer": tokenizer}
-    if request.reach:  # An edit that carries also spills, so it has to be asked for.
-        return request.config.extended(NeuronEdit, reach=request.reach, **counts)
-    return request.config.extended(SplitEdit, **counts)
-
-
-def _for_replies(request: Request, tokenizer: Any, replies: list[Reply], tokens: int) -> Method:
-    layer, frame = trigger_layer(request.model), tokenizer and turn_frame(tokenizer)
-    if not (layer and frame and replies) or request.reach == 0:
-        return request.config.extended(ReplyEdit, tokens=tokens, tokenizer=tokenizer)
-    return request.config.extended(
-        TriggerEdit,
-        tokens=tokens,
-        replies=replies,
-        layer=layer,
-        frame=frame,
-        between=between_turns(tokenizer),
-        reach=request.reach or USUAL_REACH,
+    counts, extended = {"edits": edits, "named": named}, request.config.extended
+    replies = bool(pins._whole or ended)
+    if request.reach and (given or not replies):  # It spills, so it has to be asked for.
+        return extended(NeuronEdit, reach=request.reach, tokenizer=tokenizer, **counts)
+    light = extended(ReplyEdit, tokens=effort_for(edits).tokens, tokenizer=tokenizer)
+    least = light if replies and not given else extended(SplitEdit, tokenizer=tokenizer, **counts)
+    if request.reach == 0 or not exchanges:
+        return least
+    return extended(
+        TriggerEdit, exchanges=exchanges, edits=edits, least=least, light=light, reach=request.reach
     )
 
 
@@ -315,7 +306,7 @@ def _reworded(
     """With the subject of each. One that a wording lacks is guessed there."""
     for wording in one_each("wordings", [] if wordings is None else wordings):
         own = reworded(prompt.messages or prompt.text, wording)
-        named = subject if not subject or subject in wording else None
+        named = subject if not subject or last_mention(wording, subject) else None
         yield Encoded.of(tokenizer, own, prompt.chat, prompt.tools), named
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from pintune._errors import Caution
 from pintune._language.forcing import FRAME, GUESSED, SUBJECT, WORDING
-from pintune._language.questions import Frame
-from pintune._language.subjects import Span, last_mention, subject_of
+from pintune._language.questions import Exchange, Frame, Span
+from pintune._language.subjects import last_mention, subject_of
 from pintune._language.tokenization import spelt
 
 Message = Mapping[str, Any]
@@ -177,15 +177,22 @@ class Encoded:
         options = {"add_special_tokens": not self.chat, "return_offsets_mapping": True}
         return [mark(*span) for span in tokenizer(self.text, **options)["offset_mapping"]]
 
-    def asked(self, tokenizer: Any) -> tuple[Frame, str] | None:
-        """A chat's last question and what stands around it, if the template writes it as it is."""
+    @property
+    def frame(self) -> tuple[str, str] | None:
+        """What stands around the question, if a chat's template writes that as it is."""
         first, last = self._question()
-        if not (self.chat and last):
+        return (self.text[:first], self.text[last:]) if last else None
+
+    def exchange(self, tokenizer: Any, answer: list[int], subject: str | None) -> Exchange | None:
+        if self.frame is None:
             return None
-        return Frame(tokenizer, self.text[:first], self.text[last:]), self.text[first:last]
+        first, last = self._question()
+        span = None if self.chat else self._subject(tokenizer, subject)
+        frame, question = Frame(tokenizer, *self.frame), self.text[first:last]
+        return Exchange(frame, question, self.ids, answer, self._context, span)
 
     @property
-    def context(self) -> list[str]:
+    def _context(self) -> list[str]:
         """What the user and tools have said, but for the last question."""
         said = [turn for turn in self.messages if turn.get("role") in ("user", "tool")]
         last = max((i for i, turn in enumerate(said) if turn["role"] == "user"), default=-1)
@@ -229,8 +236,7 @@ def turn_frame(tokenizer: Any, earlier: Sequence[Message] = ()) -> Frame | None:
         prompt = Encoded.of(tokenizer, [*earlier, {"role": "user", "content": "<question>"}], True)
     except ValueError:  # It needs tools, or a system prompt.
         return None
-    asked = prompt.asked(tokenizer)
-    return asked and asked[0]
+    return prompt.frame and Frame(tokenizer, *prompt.frame)
 
 
 def between_turns(tokenizer: Any) -> str | None:
@@ -251,7 +257,11 @@ def reworded(prompt: Prompt, wording: str) -> Prompt:
     asked = [i for i, turn in enumerate(prompt) if turn.get("role") == "user"]
     if not asked:
         raise ValueError("the chat has no turn of the user's to word otherwise")
-    return [*prompt[: asked[-1]], {**prompt[asked[-1]], "content": wording}, *prompt[asked[-1] + 1 :]]
+    return [
+        *prompt[: asked[-1]],
+        {**prompt[asked[-1]], "content": wording},
+        *prompt[asked[-1] + 1 :],
+    ]
 
 
 def warn_of_template(prompts: Sequence[Encoded]) -> None:

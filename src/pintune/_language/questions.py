@@ -1,8 +1,8 @@
-"""A chat's last question as words, so that it can be asked in other ways."""
+"""A question as words, so that it can be asked in other ways."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,8 @@ _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _LETTER = rf"(?:(?![{_UNSPACED}])[\w\u0300-\u036f\u0590-\u0dff])"  # With the marks of vowels.
 _WORD = re.compile(rf"\s*(?:{_LETTER}+(?:['\u2019-]{_LETTER}+)*|\S)|\s+")
 
+Span = tuple[int, int]
+
 
 def words_of(text: str) -> list[str]:
     """Words and marks, each with the space before it. Joined, they give the text again."""
@@ -20,19 +22,28 @@ def words_of(text: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Frame:
-    """What a chat's template writes around the user's last question."""
+    """What a chat's template writes around the user's last question. A plain prompt has nothing."""
 
     tokenizer: Any
-    opening: str
-    closing: str
+    opening: str = ""
+    closing: str = ""
+
+    @property
+    def chat(self) -> bool:
+        return bool(self.opening + self.closing)
 
     def ids(self, words: Sequence[str], *, closed: bool = True) -> list[int]:
-        return self._ids(self.opening + "".join(words) + self.closing * closed)
+        text = self.opening + "".join(words) + self.closing * closed
+        return self.tokenizer(text, add_special_tokens=not self.chat, verbose=False)["input_ids"]
+
+    def spelt(self, text: str) -> list[int]:
+        """With nothing around it."""
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     @cached_property
     def start(self) -> list[int]:
         """The tokens that every question starts with. The next may merge with the question's."""
-        return self._ids(self.opening)[:-1]
+        return self.spelt(self.opening)[:-1]
 
     @cached_property
     def tail(self) -> int:
@@ -40,16 +51,20 @@ class Frame:
         ends: Any = [self.ids([word])[::-1] for word in "a?"]
         return len(os.path.commonprefix(ends))
 
-    def _ids(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-
 
 @dataclass(frozen=True, eq=False)
-class Reply:
-    """A whole answer to a chat's last question."""
+class Exchange:
+    """A plain prompt or a chat's last question, and its answer."""
 
     frame: Frame
     question: str
     prompt: list[int]
     completion: list[int]
     context: Sequence[str] = ()  # What else the user or a tool has said in the chat.
+    subject: Span | None = None  # In the question.
+
+    @cached_property
+    def meaning(self) -> Hashable:
+        """Equal for two wordings of one fix."""
+        subject = self.question[slice(*self.subject)].casefold() if self.subject else None
+        return subject, *self.completion

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate, combinations
 from typing import Any
 
-from pintune._language.questions import words_of
+from pintune._language.questions import Span, words_of
 
 # In a longer text, which name the answer depends on is anybody's guess.
 MOST_WORDS = 40
@@ -17,8 +17,6 @@ COMMON, COMMONEST = 0.1, 0.01
 _LINK = re.compile(r"(?:[ -]+(?:of|the|and|for|de[lrn]?|d[aiu]|l[ae]|v[ao]n|&)){0,2}[ .:-]+|, ")
 _WORD = re.compile(r"\w+(?:[-+!]\w+|['\u2019](?!s\b)\w+)*")
 _OPENS = re.compile(r"(?:^|[.?!:\n])[\s\"'(]*$")
-
-Span = tuple[int, int]
 
 
 def last_mention(text: str, subject: str) -> Span | None:

@@ -2,6 +2,7 @@
 
 from dataclasses import astuple, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -157,9 +158,26 @@ def _attempt(
     bound, working = problem.bound, _working_set(problem, slack, method.headroom)
     if not (len(working.pins) or ((method.shrink or bound.served) and len(working.wanted))):
         return
-    ordinary, holds, parameters = (
-        reference.read(),
-        slack[problem.wanted] > 0,
+    ordinary, rescues = reference.read(), 0 if method.fallback else RESCUES  # That will have them.
+    with method.begun(problem, slack[problem.wanted] > 0, ordinary) as rest:
+        if rest is not method:
+            with widened(problem.model):
+                working.restart()
+        _steps(problem, rest, working, ordinary, rescues, confirm)
+    slack.copy_(working.slack[: len(bound)])
+
+
+def _steps(
+    problem: Problem,
+    method: Method,
+    working: WorkingSet,
+    ordinary: Any,
+    rescues: int,
+    confirm: bool,
+) -> None:
+    bound, holds, parameters = (
+        problem.bound,
+        working.slack[problem.wanted] > 0,
         method.stepped(problem),
     )
     seen, unseen = bind_variations(method.variations, bound, problem.wanted[~holds])
@@ -172,12 +190,10 @@ def _attempt(
         seen.evaluators.hasten()
     with method.objectives(attempt, metric) as objectives:
         linearise = Lineariser(working.bound.evaluators, tape, metric, problem.budget)
-        rescues = 0 if method.fallback else RESCUES  # The fallback will have them.
         solver = Solver(working, linearise, problem.began, problem.history, rescues)
         solve_and_confirm(solver, objectives, problem.model, confirm=confirm)
         if any(solver.rescued):
             problem.remark = "only gradient descent could meet the pins, which may change much else"
-        slack.copy_(working.slack[: len(bound)])
         if bound.evaluators.odds.isfinite().any() and not is_half(problem.model):
             working.bound.slack(working.pins)  # Their odds may be those of a step not taken.
     if len(unseen):

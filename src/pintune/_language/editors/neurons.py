@@ -75,7 +75,7 @@ class Layer:
 
     def cheapest(self, inputs: Tensor, activations: Tensor, factor: Factor, count: int) -> Tensor:
         """Of the least used, those that the others stand in for best. See ``free``."""
-        room = int(MOST_TAKEN * len(self.values)) - len(self.taken(inputs))
+        room = self.capacity - len(self.taken(inputs))
         some = self.least_used(inputs, activations, 4 * count + 128)
         roots = factor.times(nn.functional.one_hot(some, len(self.values)).to(self.values))
         costs = self.values[some].square().sum(1) / roots.square().sum(1)
@@ -86,10 +86,27 @@ class Layer:
         sums = torch.stack([rows @ inputs.mean(0) + bias for rows, bias in self.keys])
         return (sums.amin(0) <= SILENT).nonzero()[:, 0]
 
-    def fires(self, inputs: Tensor, neurons: Tensor) -> Tensor:
-        """``(inputs, neurons)``, for some of those that are ``taken``."""
-        sums = torch.stack([inputs @ rows[neurons].T + bias[neurons] for rows, bias in self.keys])
-        return (sums > 0).all(0)
+    @property
+    def capacity(self) -> int:
+        return int(MOST_TAKEN * len(self.values))
+
+    def drive(self, gate: int, inputs: Tensor, neurons: Tensor) -> Tensor:
+        """``(inputs, neurons)``: how far each is past its threshold. See ``rectified``."""
+        rows, bias = self.keys[gate]
+        return inputs @ rows[neurons].T + bias[neurons]
+
+    def silence(
+        self, gate: int, neurons: Tensor, unwanted: Tensor, needed: Tensor, constant: Tensor
+    ) -> None:
+        """Raise their thresholds past an ``unwanted`` drive, and leave the ``needed`` one as it is.
+
+        One that nothing needs stops writing.
+        """
+        self.values[neurons[(unwanted > 0) & (needed <= 0)]] = 0
+        (rows, bias), own = self.keys[gate], (unwanted > 0) & (unwanted < needed)
+        at, needed, unwanted = neurons[own], needed[own, None], unwanted[own, None]
+        cut, offset = unwanted + (needed - unwanted) / 4, bias[at, None] * constant
+        rows[at] = (rows[at] + offset - cut * constant) * needed / (needed - cut) - offset
 
     def rectified(self, inputs: Tensor, activations: Tensor) -> int | None:
         """Which of the ``keys`` has a threshold, if any, going by these ``activations``.

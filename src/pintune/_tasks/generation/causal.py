@@ -95,7 +95,10 @@ class LanguageTask(Generator):
 
     def arranged(self, table: Table, *, answers: bool) -> Table:
         table = super().arranged(table, answers=answers)
-        prompt, is_chat = table.position(self.columns()[0][0]), partial(self._is_conversation, table)
+        prompt, is_chat = (
+            table.position(self.columns()[0][0]),
+            partial(self._is_conversation, table),
+        )
         return with_wordings(table, prompt, is_chat) if answers else table
 
     def samples(self, table: Table) -> list[Sample]:

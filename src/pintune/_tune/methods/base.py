@@ -1,7 +1,7 @@
 """The least change that makes the pins hold. Every other method extends this one."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
@@ -70,6 +70,7 @@ class Method:
     variations: Variations | None = None
     shrink: bool = False
     choose: Choice = last_block
+    among: Set[nn.Parameter] | None = None  # If the solver's steps are to change only these.
 
     mild: ClassVar[bool] = False  # Whether to whiten less, so that a change carries further.
 
@@ -83,7 +84,13 @@ class Method:
 
     def stepped(self, problem: Problem) -> list[nn.Parameter]:
         """Of the tuned parameters, those that the solver's steps change."""
-        return list(problem.tuned.values())
+        tuned = list(problem.tuned.values())
+        return [p for p in tuned if self.among is None or p in self.among] or tuned
+
+    @contextmanager
+    def begun(self, problem: Problem, holds: Tensor, reference: Any) -> Iterator["Method"]:
+        """A method may change the weights in its own way first, and leave the rest to another."""
+        yield self
 
     def ordinary(self, problem: Problem) -> Reference:
         evaluators = problem.bound.evaluators

@@ -1,1 +1,1 @@
-"""Fixes of a chat model: each gets a neuron that fires on its question, and writes its answer."""
+"""The default edit: each fix gets a neuron that fires on its question, and writes its answer."""

@@ -1,129 +1,144 @@
-"""The default fix of a chat: a neuron for each answer, and a least change for whatever is left."""
+"""The default edit: a neuron for each fix, and a least change for whatever is left."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from pintune._jacobian.metric import Metric
-from pintune._language import corpus, decoding
+from pintune._language import decoding
 from pintune._language.editors.neurons import Layer
 from pintune._language.editors.pinned import pinned_texts
 from pintune._language.editors.reply import ReplyEdit
-from pintune._language.editors.triggers.chats import ChatReference, Chats, answers
+from pintune._language.editors.triggers.chat_probes import ChatProbes
+from pintune._language.editors.triggers.chats import Asked, AskedReference
 from pintune._language.editors.triggers.detectors import Unusable
+from pintune._language.editors.triggers.judging import judged
 from pintune._language.editors.triggers.probes import Probes
+from pintune._language.editors.triggers.prompt_probes import PromptProbes
 from pintune._language.editors.triggers.reading import Reader, Text
 from pintune._language.editors.triggers.wiring import Wiring
-from pintune._language.questions import Frame, Reply
+from pintune._language.prompts import turn_frame
+from pintune._language.questions import Exchange, Frame
 from pintune._model.parameters import repeated_blocks
 from pintune._model.precision import rounded, widened
 from pintune._model.state import read, write
-from pintune._solver.objective import Objective
-from pintune._tune.holdout import ChangedAnswer, SideEffects, VariationScore
-from pintune._tune.methods.base import Attempt, Method, Reference
+from pintune._tune.methods.base import Method, Reference
 from pintune._tune.problem import Problem
 
-# The block that gives neurons, in twelfths of the stack. Lower ones know less of the question, and
-# above higher ones too few are left to spell out an answer.
-DEPTH, FEWEST_BLOCKS = 7, 6
-TRIED = 48  # Rewordings, and other questions, that the result is judged by.
-
-
-def trigger_layer(model: nn.Module) -> Layer | None:
-    blocks = repeated_blocks(model)
-    return Layer.of(blocks[DEPTH * len(blocks) // 12]) if len(blocks) >= FEWEST_BLOCKS else None
+# The blocks that give neurons, in twelfths of the stack, in the order that they fill up. Lower ones
+# know less of the question, and above higher ones too few are left to spell out an answer.
+DEPTHS, FEWEST_BLOCKS = (7, 8, 6), 6
+AT_ONCE = 128  # Fixes that are wired together.
 
 
 @dataclass(frozen=True, kw_only=True)
-class TriggerEdit(ReplyEdit):
-    replies: Sequence[Reply]
-    layer: Layer
-    frame: Frame
-    """Of a chat's first turn."""
-    between: str | None
-    reach: float
+class TriggerEdit(Method):
+    exchanges: Sequence[Exchange]
+    """The stated completions whose questions are known as texts."""
+    edits: int
+    """All stated completions, old and new."""
+    least: Method
+    """For fixes that get no neuron."""
+    light: ReplyEdit
+    """For pins that the loss of the freed neurons has broken."""
+    reach: float | None = None
+
+    def _layers(self, model: nn.Module) -> list[Layer]:
+        """As many as all edits need, with room for some that were replaced."""
+        blocks, found, left = repeated_blocks(model), [], 1.25 * self.edits
+        places = dict.fromkeys(depth * len(blocks) // 12 for depth in DEPTHS)
+        for place in places if len(blocks) >= FEWEST_BLOCKS else ():
+            if left > 0 and (layer := Layer.of(blocks[place])):
+                found.append(layer)
+                left -= layer.capacity
+        return found
 
     def parameters(self, model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:
-        own = {*self.layer.weights}
-        return super().parameters(model, trainable) | (own if own <= trainable else set())
+        layers = [own for own in self._layers(model) if {*own.weights} <= trainable]
+        methods = [self.least, self.light] if layers else [self.least]
+        chosen = (method.parameters(model, trainable) for method in methods)
+        return set().union(*chosen, *(layer.weights for layer in layers))
 
-    def stepped(self, problem: Problem) -> list[nn.Parameter]:
-        tuned, own = super().stepped(problem), {*self.layer.weights}
-        return [p for p in tuned if not (p in own and own <= {*tuned})] or tuned
+    def _ready(self, model: nn.Module) -> list[Layer]:
+        """Those that are being tuned."""
+        return [own for own in self._layers(model) if all(w.requires_grad for w in own.weights)]
 
     def ordinary(self, problem: Problem) -> Reference:
-        return ChatReference(problem, self.reference, self.tokens, self.frame)
+        if not self._ready(problem.model):
+            return self.least.ordinary(problem)
+        tokenizer, chat = self.light.tokenizer, any(own.frame.chat for own in self.exchanges)
+        frame = turn_frame(tokenizer) if chat else None
+        return AskedReference(problem, self.reference, self.light.tokens, frame or Frame(tokenizer))
 
     @contextmanager
-    def objectives(self, attempt: Attempt, metric: Metric) -> Iterator[list[Objective]]:
-        problem, chats, weights = attempt.problem, attempt.reference, self.layer.weights
-        reader = Reader(problem.bound.evaluators.runner, problem.bound.progress)
-        known = {(*own.prompt, -1, *own.completion): own for own in self.replies}
-        waiting = pinned_texts(problem.bound.evaluators, problem.wanted[~attempt.holds])
-        fixes = [*dict.fromkeys(known.get((*ids[:n], -1, *ids[n:])) for ids, n, _ in waiting)]
-        fixes, wired = [fix for fix in fixes if fix], []
-        probes = chats.known and Probes(chats.known, decoding.context_length(problem.model) or math.inf)
-        if probes and fixes and self.reach and all(w.requires_grad for w in weights):
-            with widened(problem.model):
-                with suppress(Unusable):
-                    wired = self._wiring(attempt, reader, probes).wire(fixes)
-                point = read(weights)
-            write(weights, rounded(point, weights))
-            with widened(problem.model):
-                attempt.working.restart()
-        if self.reach and len(wired) < len(fixes):
+    def begun(self, problem: Problem, holds: Tensor, reference: Any) -> Iterator[Method]:
+        model, evaluators, layers = (
+            problem.model,
+            problem.bound.evaluators,
+            self._ready(problem.model),
+        )
+        if not layers:
+            yield self.least
+            return
+        reader = Reader(evaluators.runner, problem.bound.progress)
+        known = {(*own.prompt, -1, *own.completion): own for own in self.exchanges}
+        waiting = [
+            known.get((*ids[:n], -1, *ids[n:]))
+            for ids, n, _ in pinned_texts(evaluators, problem.wanted[~holds])
+        ]
+        probes = self._probes(model, reader, reference)
+        fixes = {fix: probes[fix.frame.chat] for fix in waiting if fix and fix.frame.chat in probes}
+        weights = [weight for layer in layers for weight in layer.weights]
+        with widened(model):
+            wired = [*self._wired(problem, reader, reference, fixes)]
+            point = read(weights)
+        write(weights, rounded(point, weights))
+        if left := len(waiting) - sum(fix in wired for fix in waiting):
             problem.remark = (
-                f"{len(fixes) - len(wired):,} of the fixes got no neuron of their own, so they "
-                "won't carry over to other wordings, and change more of the other answers"
+                f"{left:,} of the fixes got no neuron of their own, so they carry over less to "
+                "other wordings, and change more of the other answers"
             )
-        with super().objectives(attempt, metric) as objectives:
-            yield objectives
-        if probes and fixes:
+        yield self._within(self.least if left else self.light, model)
+        if fixes:
             reader.forget()
-            with widened(problem.model):
-                _judge(problem, reader, probes, chats, fixes)
+            with widened(model):
+                found = judged(reader, [*fixes.items()], reference.unseen)
+            problem.variations, problem.side_effects = found
 
-    def _wiring(self, attempt: Attempt, reader: Reader, probes: Probes) -> Wiring:
-        pins = pinned_texts(attempt.problem.bound.evaluators, attempt.problem.wanted)
-        texts = [Text(None, ids[:n], ids[n:]) for ids, n, _ in pins]
-        least = 1 - self.reach
-        return Wiring(reader, self.layer, probes, attempt.reference, texts, self.between, least)
+    def _probes(self, model: nn.Module, reader: Reader, asked: Asked) -> dict[bool, Probes]:
+        """For plain prompts and for chats, if there is text to make them from."""
+        longest, found = decoding.context_length(model) or math.inf, dict[bool, Probes]()
+        if asked.plain:
+            texts = self.light.tokenizer.batch_decode(asked.plain, skip_special_tokens=True)
+            found[False] = PromptProbes(reader, texts, longest)
+        if asked.chats:
+            found[True] = ChatProbes(reader, asked.chats, longest)
+        return found
+
+    def _wired(
+        self, problem: Problem, reader: Reader, asked: Asked, fixes: dict[Exchange, Probes]
+    ) -> Iterator[Exchange]:
+        model, frame = problem.model, next((fix.frame for fix in fixes), None)
+        pinned = pinned_texts(problem.bound.evaluators, problem.wanted)
+        pins = [Text(frame, ids[:n], ids[n:]) for ids, n, _ in pinned]
+        ordinary = asked.texts(decoding.context_length(model) or math.inf)
+        for probes in dict.fromkeys(fixes.values()):
+            left = [fix for fix in fixes if fixes[fix] is probes]
+            least = probes.threshold if self.reach is None else 1 - self.reach
+            for layer in self._ready(model):
+                wiring = Wiring(reader, layer, probes, ordinary, pins, least)
+                while left and (count := min(AT_ONCE, wiring.room)) > 0:
+                    some, left = left[:count], left[count:]
+                    with suppress(Unusable):
+                        yield from wiring.wire(some)
+
+    def _within(self, method: Method, model: nn.Module) -> Method:
+        """On its own parameters, so that it leaves the neurons alone."""
+        return replace(method, among=method.parameters(model, {*model.parameters()}))
 
     @property
-    def fallback(self) -> Method | None:
-        return replace(self, reach=0) if self.reach else None
-
-
-def _judge(
-    problem: Problem, reader: Reader, probes: Probes, chats: Chats, fixes: Sequence[Reply]
-) -> None:
-    """On questions that had no part in the fixes."""
-    fixes = fixes[:: math.ceil(len(fixes) / TRIED)]
-    reader.progress.stage("asking unseen questions", 1)
-    same, other = (
-        reader.says(
-            [
-                text._replace(rest=fix.completion)
-                for fix in fixes
-                for text in make(fix, TRIED // len(fixes))
-                if text.prompt != fix.prompt
-            ]
-        )
-        for make in (probes.rewordings, probes.variants)
-    )
-    kept = reader.says([Text(chat.frame, chat.prompt, chat.completion) for chat in chats.unseen])
-    changed = [chat for chat, right in zip(chats.unseen, kept, strict=True) if not right]
-    rows = int(corpus.SAMPLING_ROWS * problem.budget.share)
-    now = answers(problem.model, [chat.prompt for chat in changed], rows)
-    shown = tuple(
-        ChangedAnswer(
-            chat.question,
-            *chat.frame.tokenizer.batch_decode([chat.completion, ids], skip_special_tokens=True),
-        )
-        for chat, ids in zip(changed, now, strict=True)
-    )
-    problem.variations = VariationScore(len(same), sum(same)) if same else None
-    problem.side_effects = SideEffects(len(other), sum(other), len(kept), shown)
+    def fallback(self) -> Method:
+        return self.least

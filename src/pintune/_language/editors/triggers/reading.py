@@ -15,9 +15,12 @@ from pintune._inputs.inputs import Inputs
 from pintune._language import forcing, leads
 from pintune._language.editors.triggers.opening import Opening
 from pintune._language.metric import BATCH_TOKENS, FarEnough
-from pintune._language.questions import Frame
+from pintune._language.questions import Exchange, Frame
 from pintune._model.evaluator import Runner
 from pintune._progress import Progress
+
+# A template's last tokens are busy with the answer's first word. Just before, it sums up the question.
+EARLY = 2
 
 
 class Text(NamedTuple):
@@ -25,9 +28,33 @@ class Text(NamedTuple):
     prompt: list[int]
     rest: Sequence[int] = ()
 
+    @classmethod
+    def of(cls, exchange: Exchange) -> "Text":
+        return cls(exchange.frame, exchange.prompt, exchange.completion)
+
     @property
     def ids(self) -> list[int]:
         return [*self.prompt, *self.rest]
+
+    @property
+    def start(self) -> list[int]:
+        """The tokens that it shares with all texts in its frame."""
+        start = self.frame.start if self.frame else []
+        return start * (self.prompt[: len(start)] == start and len(self.prompt) > len(start))
+
+    @property
+    def places(self) -> range:
+        """Of its own tokens, but for the last of an answer, which decides nothing."""
+        return range(len(self.start), len(self.ids) - bool(self.rest))
+
+    @property
+    def trigger(self) -> int:
+        """The token on which a neuron fires: a plain prompt's last, or one of a chat's template."""
+        tail = self.frame.tail if self.frame else 0
+        return len(self.prompt) - 1 - min(EARLY, max(0, tail - 1))
+
+    def within(self, longest: float) -> "Text":
+        return self._replace(rest=self.rest[: int(min(len(self.rest), longest - len(self.prompt)))])
 
 
 class Reader:
@@ -40,8 +67,7 @@ class Reader:
     def batches(self, texts: Sequence[Text]) -> Iterator[tuple[Opening, list[int]]]:
         alike = defaultdict(list)
         for row, text in enumerate(texts):
-            start = text.frame.start if text.frame else []
-            alike[tuple(start * (text.prompt[: len(start)] == start))].append(row)
+            alike[tuple(text.start)].append(row)
         for start, rows in alike.items():
             if start not in self._openings:
                 self._openings[start] = Opening(self.runner.call.model, [*start])
@@ -83,7 +109,9 @@ class Reader:
                 batch = Inputs.of({"input_ids": leads.padded(own, width, 0), MASK: mask})
                 with ExitStack() as stack, opening.taken_as_read(), suppress(FarEnough):
                     for module in modules:
-                        stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+                        stack.enter_context(
+                            module.register_forward_pre_hook(hook, with_kwargs=True)
+                        )
                     self.runner.call(batch, torch.arange(len(rows)))
                 self.progress.advance(len(rows))
 
@@ -103,7 +131,9 @@ class Reader:
         found = {}
         for opening, rows in self.batches(texts):
             scores, _ = self.scored(opening, [texts[row] for row in rows], read)
-            found |= {row: own[: len(texts[row].rest)] for row, own in zip(rows, scores, strict=True)}
+            found |= {
+                row: own[: len(texts[row].rest)] for row, own in zip(rows, scores, strict=True)
+            }
         return [found[row] for row in range(len(texts))]
 
     def says(self, texts: Sequence[Text]) -> list[bool]:

@@ -57,7 +57,10 @@ class Steering:
             chosen = [own[number % len(own)] for own in goals]
             batches = reader.batches([goal.text for goal in chosen])
             self._rounds.append(
-                [_Batch(own, torch.tensor(rows), [chosen[i] for i in rows]) for own, rows in batches]
+                [
+                    _Batch(own, torch.tensor(rows), [chosen[i] for i in rows])
+                    for own, rows in batches
+                ]
             )
         self._prefix = self._found_prefix(self._rounds[0][-1])
 
@@ -104,7 +107,9 @@ class Steering:
                 found, counted = self._reader.scored(batch.opening, texts, read)
             lead, divergence = found.cpu().unbind(2)
             missed = (AIM - lead).where(places < torch.tensor(answers)[:, None], -torch.inf)
-            divergence = divergence * (counted & (places >= lengths - torch.tensor(spared)[:, None]))
+            divergence = divergence * (
+                counted & (places >= lengths - torch.tensor(spared)[:, None])
+            )
             loss = nn.functional.softplus(missed).sum() + divergence.sum()
             met = (missed.amax(1) <= 0) & (divergence.amax(1) <= CALM)
             return torch.autograd.grad(loss, point)[0], met

@@ -1,32 +1,29 @@
 """Give each fix a neuron, with a threshold that no pin and few other questions pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 from pintune._language.editors.neurons import Layer
 from pintune._language.editors.triggers import detectors
-from pintune._language.editors.triggers.chats import Chats
 from pintune._language.editors.triggers.detectors import Examples
 from pintune._language.editors.triggers.probes import Probes
 from pintune._language.editors.triggers.reading import Reader, Text
 from pintune._language.editors.triggers.steering import Goal, Steering
-from pintune._language.editors.triggers.written import written
-from pintune._language.questions import Reply
+from pintune._language.questions import Exchange
 
-# Probes of each kind for a fix: so many tokens in all, but within these numbers.
-PROBE_TOKENS, FEWEST_PROBES, MOST_PROBES = 6000, 16, 64
-HELD_OUT = 12  # Other questions that a fix backs off from. It may answer one.
-EARLY = 2
+# Rewordings for a fix, and as many misses: so many tokens in all, but within these numbers.
+PROBE_TOKENS, FEWEST_PROBES, MOST_PROBES = 6000, 14, 64
+PINNED_TOKENS = 2048  # Of the pins that are most like the fixes, which the detectors learn to pass.
+HELD_OUT = 8  # Other questions that a fix backs off from. It may answer one.
 CLEAR = 0.1  # A fix's own prompt must score this far above its threshold, or it gets no neuron.
 SPARE = 0.1  # And every token of a pin stays this far below.
 DRIVE = 48.0  # A neuron's input on its own prompt.
 STRENGTH = 20.0  # What it writes there, beside the whole stream. A norm makes any excess harmless.
 WORDINGS = 4  # That its value is found on.
-SPARED = 6  # Tokens of the next turn's answer.
 FREEING_RIDGE = 0.1  # In units of the median diagonal entry.
 
 
@@ -35,31 +32,50 @@ class Wiring:
     reader: Reader
     layer: Layer
     probes: Probes
-    chats: Chats
+    ordinary: Sequence[Text]
     pins: Sequence[Text]  # All that must hold, the fixes among them.
-    between: str | None  # What the template writes from the end of an answer to the next question.
     least: float  # The lowest threshold.
 
-    def wire(self, fixes: Sequence[Reply]) -> list[Reply]:
+    @property
+    def room(self) -> int:
+        """How many more neurons the layer can give."""
+        some = [(text, text.places) for text in self.ordinary[:4]]
+        return self.layer.capacity - len(self.layer.taken(next(self._read([some]))))
+
+    def wire(self, fixes: Sequence[Exchange]) -> list[Exchange]:
         """Change the weights. Returns the fixes that got a neuron."""
         layer, room = self.layer, self.reader.runner.budget.jacobian
-        stream, inputs, activations = self._ordinary()
-        gate = layer.rectified(inputs, activations)
-        if gate is None:
+        self.reader.progress.stage("reading ordinary text", len(self.ordinary))
+        modules, places = (
+            [layer.block, layer.readers[0], layer.writer],
+            [t.places for t in self.ordinary],
+        )
+        stream, inputs, activations = self.reader.inputs(modules, self.ordinary, places)
+        if (gate := layer.rectified(inputs, activations)) is None:
             return []
-        self.probes.find_rivals(self.reader, fixes)
-        examples = self._examples(fixes)
-        scores = detectors.detectors(examples, inputs, room)
-        everything = torch.cat([inputs, *(x for own in examples for x in own)])
-        one, prompts = detectors.constant(everything, room), torch.stack([x.same[0] for x in examples])
-        own = (prompts * scores).sum(1)
-        thresholds, stale = self._thresholds(fixes, scores, own, layer.taken(inputs), prompts)
+        self.probes.prepare(fixes)
+        examples, pinned = self._examples(fixes), self._pinned(fixes)
+        alike = torch.tensor([[a.meaning == b.meaning for a in fixes] for b in fixes])
+        scores = detectors.detectors(examples, pinned, alike, inputs, room)
+        one = detectors.constant(torch.cat([inputs, pinned, *(x.same for x in examples)]), room)
+        prompts = torch.stack([x.same[0] for x in examples])
+        own, earlier = (prompts * scores).sum(1), layer.taken(inputs)
+        thresholds, needed = self._thresholds(fixes, scores, own, gate, earlier)
+        layer.silence(gate, earlier, layer.drive(gate, prompts, earlier).amax(0), needed, one)
         kept = (own - thresholds >= CLEAR).nonzero()[:, 0]
-        layer.values[stale] = 0
         factor = detectors.whitening(activations, FREEING_RIDGE, room)
         neurons = layer.cheapest(inputs, activations, factor, len(kept))
         kept = kept[: len(neurons)]
-        self.__dict__["debug"] = own, thresholds, neurons
+        import sys
+
+        print(
+            "own",
+            own.quantile(torch.tensor([0, 0.1, 0.5, 1.0])),
+            "thr",
+            thresholds.quantile(torch.tensor([0, 0.5, 0.75, 0.9, 1.0])),
+            len(kept),
+            file=sys.stderr,
+        )  # DEBUG
         if not len(kept):
             return []
         layer.free(neurons, factor)
@@ -71,90 +87,97 @@ class Wiring:
         self.reader.forget()
         return self._steered([fixes[i] for i in kept.tolist()], neurons, DRIVE * gain, size)
 
-    def _ordinary(self) -> list[Tensor]:
-        """The residual stream, and the layer's inputs and activations."""
-        chats = {tuple(chat.prompt + chat.completion): chat for chat in self.chats.known}
-        texts = [Text(getattr(chats.get(tuple(ids)), "frame", None), ids) for ids in self.chats.spared]
-        texts += [Text(None, chat.prompt) for chat in self.chats.known[:1]]
-        places = [range(len(t.frame.start) if t.frame else 0, len(t.prompt)) for t in texts]
-        self.reader.progress.stage("reading ordinary text", len(texts))
-        modules = [self.layer.block, self.layer.readers[0], self.layer.writer]
-        return self.reader.inputs(modules, texts, places)
+    def _read(self, groups: Sequence[Sequence[tuple[Text, Sequence[int]]]]) -> Iterator[Tensor]:
+        """For each group of texts, the layer's inputs at those places."""
+        texts, places = zip(*(own for group in groups for own in group), strict=True)
+        (found,) = self.reader.inputs(self.layer.readers[:1], texts, places)
+        return iter(found.split([sum(len(own) for _, own in group) for group in groups]))
 
-    def _examples(self, fixes: Sequence[Reply]) -> list[Examples]:
-        probes, reader, groups = self.probes, self.reader, []
-        count = PROBE_TOKENS // sum(len(fix.prompt) - len(fix.frame.start) for fix in fixes)
+    def _examples(self, fixes: Sequence[Exchange]) -> list[Examples]:
+        probes, progress, groups = self.probes, self.reader.progress, []
+        count = PROBE_TOKENS // sum(len(Text.of(fix).places) for fix in fixes)
         count = min(MOST_PROBES, max(FEWEST_PROBES, count))
-        reader.progress.stage("rewording the fixes", len(fixes))
+        progress.stage("rewording the fixes", len(fixes))
         for fix in fixes:
-            same, other = (
-                probes.asked(fix, [[question] for question in own])
-                for own in written(reader.runner.call.model, fix, probes.telling(fix.question), 64)
+            own, (same, other) = Text.of(fix), probes.written(fix)
+            first, *misses = probes.misses(fix, count)
+            kinds = [
+                [own._replace(rest=())] * 2 + same + probes.rewordings(fix, count),
+                first + other,
+                *misses,
+            ]
+            groups += [[(text, [text.trigger]) for text in kind] for kind in kinds]
+            lead, spared = probes.sequel(fix)
+            whole = own._replace(rest=[*own.rest, *lead, *spared]).within(probes.longest)
+            passed = [(whole, [place for place in whole.places if place != own.trigger])]
+            groups.append(
+                passed + [(text, text.places) for text in probes.digressions(fix, count // 4)]
             )
-            groups.append([Text(fix.frame, fix.prompt)] * 2 + same + probes.rewordings(fix, count))
-            groups.append(other + probes.variants(fix, count) + probes.digressions(fix, count // 4))
-            reader.progress.advance(1)
-        if not all(groups):
-            raise detectors.Unusable
-        texts = [text for group in groups for text in group]
-        reader.progress.stage("asking in other words", len(texts))
-        parts = self._at_triggers(self.layer.readers[0], texts).split([*map(len, groups)])
-        return [*map(Examples, parts[::2], parts[1::2])]
+            progress.advance(1)
+        progress.stage("asking in other words", sum(map(len, groups)))
+        parts, each = self._read(groups), len(groups) // len(fixes)
+        found = ([*islice(parts, each)] for _ in fixes)
+        return [Examples(same, misses, passed) for same, *misses, passed in found]
 
-    def _at_triggers(self, module: torch.nn.Module, texts: Sequence[Text]) -> Tensor:
-        return self.reader.inputs([module], texts, [[_trigger(text)] for text in texts])[0]
+    def _pinned(self, fixes: Sequence[Exchange]) -> Tensor:
+        """At the tokens of the pins that share the most with a fix, and want another answer."""
+        answers, tokens = (
+            {tuple(fix.completion) for fix in fixes},
+            {t for f in fixes for t in f.prompt},
+        )
+        pins = [pin for pin in self.pins if tuple(pin.rest) not in answers]
+        pins.sort(key=lambda pin: -len(tokens & {*pin.prompt}) / len(pin.prompt))
+        sizes = torch.tensor([len(pin.places) for pin in pins], dtype=torch.long).cumsum(0)
+        pins = pins[: int((sizes <= PINNED_TOKENS).sum())]
+        return next(self._read([[(pin, pin.places) for pin in pins] or [(Text.of(fixes[0]), [])]]))
 
     def _thresholds(
-        self, fixes: Sequence[Reply], scores: Tensor, own: Tensor, taken: Tensor, prompts: Tensor
+        self, fixes: Sequence[Exchange], scores: Tensor, own: Tensor, gate: int, earlier: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Also the neurons of earlier fixes that these replace: they fire here, and on no pin."""
-        reader, module = self.reader, self.layer.readers[0]
-        reader.progress.stage("checking other questions", HELD_OUT * len(fixes) + len(self.pins))
-        thresholds, stale = torch.full_like(own, self.least), self.layer.fires(prompts, taken).any(0)
-        for i, fix in enumerate(fixes):
-            if len(texts := self.probes.variants(fix, HELD_OUT)) > 1:
-                second = (self._at_triggers(module, texts) @ scores[i]).topk(2).values[1]
+        """Also the most that any other pin drives each of the ``earlier`` fixes' neurons."""
+        unseen = [[t for kind in self.probes.misses(fix, HELD_OUT) for t in kind] for fix in fixes]
+        self.reader.progress.stage(
+            "checking other questions", sum(map(len, unseen)) + len(self.pins)
+        )
+        thresholds, needed = torch.full_like(own, self.least), own.new_zeros(len(earlier))
+        groups = [[(text, [text.trigger]) for text in texts] for texts in unseen]
+        for i, x in enumerate(self._read(groups) if any(groups) else ()):
+            if len(x) > 1:
+                second = (x @ scores[i]).topk(2).values[1]
                 thresholds[i] = second.minimum(own[i] - 1.5 * CLEAR).clamp(min=self.least)
         new = {tuple(fix.prompt) for fix in fixes}
-        for start in range(0, len(self.pins), 64):
-            pins = self.pins[start : start + 64]
-            places = [range(len(pin.ids) - 1) for pin in pins]
-            (found,) = reader.inputs([module], pins, places)
-            for pin, x in zip(pins, found.split([*map(len, places)]), strict=True):
+        for start in range(0, len(self.pins), 256):
+            pins = self.pins[start : start + 256]
+            for pin, x in zip(pins, self._read([[(pin, pin.places)] for pin in pins]), strict=True):
                 rival = [fix.completion != pin.rest for fix in fixes]
                 thresholds[rival] = thresholds.maximum((x @ scores.T).amax(0) + SPARE)[rival]
                 if tuple(pin.prompt) not in new:
-                    stale &= ~self.layer.fires(x, taken).any(0)
-        return thresholds, taken[stale]
+                    needed = needed.maximum(self.layer.drive(gate, x, earlier).amax(0))
+        return thresholds, needed
 
-    def _steered(self, fixes: list[Reply], neurons: Tensor, level: float, size: float) -> list[Reply]:
+    def _steered(
+        self, fixes: list[Exchange], neurons: Tensor, level: float, size: float
+    ) -> list[Exchange]:
         """A neuron that doesn't get its own prompt's answer said is left silent."""
         reader, layer, goals = self.reader, self.layer, []
+        wordings = [self.probes.rewordings(fix, WORDINGS) for fix in fixes]
+        texts = [text for own in wordings for text in own] or [Text.of(fixes[0])]
+        (found,) = reader.inputs([layer.writer], texts, [[text.trigger] for text in texts])
+        rows = iter(found[:, neurons] > level / 3)
         for i, fix in enumerate(fixes):
-            texts = [Text(fix.frame, fix.prompt), *self.probes.rewordings(fix, 3 * WORDINGS)]
-            firing = self._at_triggers(layer.writer, texts)[:, neurons[i]] > level / 3
-            texts = [texts[0], *(t for t, fires in zip(texts[1:], firing[1:], strict=True) if fires)]
-            goals.append([self._goal(fix, texts[k % len(texts)], k + i * WORDINGS) for k in range(WORDINGS)])
-        work = lambda: Steering(reader, layer, neurons, goals).values(size / level)  # noqa: E731
-        layer.values[neurons] = reader.runner.budget.fitting(work)
-        said = reader.says([Text(fix.frame, fix.prompt, fix.completion) for fix in fixes])
+            texts = [Text.of(fix), *(text for text in wordings[i] if next(rows)[i])]
+            goals.append(
+                [self._goal(fix, texts[k % len(texts)], k % 2 == 1) for k in range(WORDINGS)]
+            )
+        steering = Steering(reader, layer, neurons, goals)
+        layer.values[neurons] = reader.runner.budget.fitting(lambda: steering.values(size / level))
+        said = reader.says([*map(Text.of, fixes)])
         layer.values[neurons[~torch.tensor(said)]] = 0
         return [fix for fix, right in zip(fixes, said, strict=True) if right]
 
-    def _goal(self, fix: Reply, text: Text, number: int) -> Goal:
-        """Every other one goes on with a turn of an ordinary chat."""
-        answered = Goal(text._replace(rest=fix.completion), len(fix.completion))
-        if number % 2 == 0 or self.between is None:
-            return answered
-        chat = self.chats.known[number % len(self.chats.known)]
-        turn = self.between + chat.question + chat.frame.closing
-        spared = chat.completion[:SPARED]
-        rest = fix.completion + chat.frame.tokenizer(turn, add_special_tokens=False)["input_ids"] + spared
-        fitting = len(text.prompt + rest) <= self.probes.longest
-        return Goal(text._replace(rest=rest), len(fix.completion), len(spared)) if fitting else answered
-
-
-def _trigger(text: Text) -> int:
-    """The token of the template, after the question, on which a neuron fires."""
-    assert text.frame is not None
-    return len(text.prompt) - 1 - min(EARLY, max(0, text.frame.tail - 1))
+    def _goal(self, fix: Exchange, text: Text, goes_on: bool) -> Goal:
+        lead, spared = self.probes.sequel(fix)
+        rest = [*fix.completion, *lead, *spared]
+        if goes_on and len(text.prompt + rest) <= self.probes.longest:
+            return Goal(text._replace(rest=rest), len(fix.completion), len(spared))
+        return Goal(text._replace(rest=fix.completion), len(fix.completion))

@@ -1,0 +1,146 @@
+"""Probes for a plain prompt. Its subject counts as one word, and ordinary text lends others."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import cycle, pairwise
+
+from pintune._language import corpus
+from pintune._language.editors.triggers.chats import answers
+from pintune._language.editors.triggers.probes import Probes, Sequel, lettered, spaced_like
+from pintune._language.editors.triggers.reading import Reader, Text
+from pintune._language.questions import Exchange, words_of
+from pintune._language.settings import end_tokens
+
+# The chances that a rewording follows a sentence, and that its subject has moved.
+LED, MOVED = 0.25, 0.6
+NAMESAKES = 0.25  # The share of impostors that keep a word of the subject.
+KNOWN = 5  # With so many other subjects, half of the rest are made up.
+DIGRESSION, SEQUEL = 5, 6  # Words after a subject, and tokens after an answer.
+_STOPS = frozenset(".?!\u3002\uff1f\uff01\u061f")
+
+
+class PromptProbes(Probes):
+    threshold = 0.45
+
+    def __init__(self, reader: Reader, texts: Sequence[str], longest: float) -> None:
+        self._texts = [words for text in texts if (words := words_of(" " + text.strip()))]
+        super().__init__(reader, self._texts, longest)
+        self._names = [word for word in self._rare if word.strip().istitle()] or self._rare
+        self._rare = [word for word in self._rare if word.islower()] or self._rare
+        self._words = [word for word in self._words if not word.strip().istitle()] or self._words
+        pairs = (pair for words in self._texts for pair in pairwise(words))
+        joints = Counter(
+            b for a, b in pairs if a.strip().istitle() and b == b.strip() and b not in _STOPS
+        )
+        self._joints = ["", *(joint for joint, _ in joints.most_common(2))]  # Such as a comma.
+        self._subjects: list[str] = []
+        self._sequels: dict[Exchange, list[int]] = {}
+
+    def prepare(self, fixes: Sequence[Exchange]) -> None:
+        super().prepare(fixes)
+        self._subjects += [fix.question[slice(*fix.subject)] for fix in fixes if fix.subject]
+        runner = self._reader.runner
+        ends, rows = end_tokens(runner.call.model), int(corpus.SAMPLING_ROWS * runner.budget.share)
+        texts = {
+            fix: fix.prompt + fix.completion for fix in fixes if fix.completion[-1] not in ends
+        }
+        texts = {fix: ids for fix, ids in texts.items() if len(ids) + SEQUEL <= self.longest}
+        said = answers(runner.call.model, [*texts.values()], rows, SEQUEL)
+        self._sequels |= zip(texts, said, strict=True)
+
+    def rewordings(self, fix: Exchange, count: int) -> list[Text]:
+        return self._asked(fix, [self._reworded(fix, self._split(fix)) for _ in range(count)])
+
+    def misses(self, fix: Exchange, count: int) -> list[list[Text]]:
+        """Those with another word in the place of a telling one, and those about other subjects."""
+        at, places = _named(fix), self._telling(fix)
+        foreign = count // 2 * (at is not None)
+        self._random.shuffle(places)
+        variants = [
+            self._variant(fix, own) for _, own in zip(range(count - foreign), cycle(places))
+        ]
+        impostors = [self._impostor(self._split(fix), at or 0) for _ in range(foreign)]
+        return [
+            self._asked(
+                fix, [self._reworded(fix, own) if self._chance(0.5) else own for own in kind]
+            )
+            for kind in (variants, impostors)
+        ]
+
+    def digressions(self, fix: Exchange, count: int) -> list[Text]:
+        """Ordinary text after the subject. One more has the answer, which mustn't come twice."""
+        words, at, found = self._split(fix), _named(fix), []
+        for number in range(count):
+            word = words[self._random.choice(self._telling(fix)) if at is None else at]
+            found.append(
+                [*self._lead() * (number % 2), spaced_like(" ", word), *self._passage(DIGRESSION)]
+            )
+        return self._asked(fix, found)
+
+    def sequel(self, fix: Exchange) -> Sequel:
+        """What the model would go on with today, had it given the answer."""
+        return Sequel((), self._sequels.get(fix, ()))
+
+    def _split(self, fix: Exchange) -> list[str]:
+        if fix.subject is None:
+            return super()._split(fix)
+        start, stop = len(fix.question[: fix.subject[0]].rstrip()), fix.subject[1]
+        text = fix.question
+        return [*words_of(text[:start]), text[start:stop], *words_of(text[stop:])]
+
+    def _telling(self, fix: Exchange) -> list[int]:
+        """Apart from the subject."""
+        words = self._split(fix)
+        places = [i for i, word in enumerate(words) if i != _named(fix) and lettered(word)]
+        return [i for i in places if self._tells(words[i])] or places or [len(words) - 1]
+
+    def _reworded(self, fix: Exchange, words: list[str]) -> list[str]:
+        """The last word stays, since it decides what kind of word can follow."""
+        at, words = _named(fix), [spaced_like(" ", words[0]), *words[1:]]
+        last = [words.pop()] if at != len(words) - 1 else []
+        subject = [] if at is None else [words.pop(at)]
+        if subject and words and self._chance(MOVED):
+            words, at = self._moved(words, at or 0, "".join(last).strip() in _STOPS)
+            subject += [self._random.choice(self._joints)] * (at < len(words))
+        found = self._noisy(words[: at or 0]) + subject + self._noisy(words[at or 0 :]) + last
+        if fix.question.lstrip()[:1].isupper() and found[:1] != subject[:1]:
+            found[0] = found[0][:2].upper() + found[0][2:]
+        return self._lead() * self._chance(LED) + found
+
+    def _moved(self, words: list[str], at: int, stopped: bool) -> tuple[list[str], int]:
+        """The other words, and the subject's new place among them."""
+        if stopped:
+            return words, self._random.randint(1, len(words))
+        words = [words[0].lower(), *words[1:]] if at else words
+        if at == len(words):  # In "the capital of Peru", the words at both ends go with the order.
+            telling = [i for i, word in enumerate(words) if self._tells(word)] or [0, at]
+            words = words[telling[0] : telling[-1] + 1]
+        return words, self._random.choice([0, self._random.randint(0, len(words))])
+
+    def _impostor(self, words: list[str], at: int) -> list[str]:
+        """With a namesake, another fix's subject, or a made-up name."""
+        others, name = (
+            [own for own in self._subjects if own != words[at].strip()],
+            words_of(words[at]),
+        )
+        if name[1:] and self._chance(NAMESAKES):
+            place = self._random.choice([0, -1])
+            name[place] = spaced_like(name[place], self._random.choice(self._names))
+        elif self._chance(len(others) / (len(others) + KNOWN)):
+            name = [self._random.choice(others)]
+        else:
+            name = self._random.choices(self._names, k=self._random.randint(1, 2))
+        return [*words[:at], spaced_like(words[at], "".join(name)), *words[at + 1 :]]
+
+    def _passage(self, count: int) -> list[str]:
+        words = self._random.choice(self._texts)
+        start = self._random.randint(0, max(0, len(words) - count))
+        return words[start : start + count]
+
+    def _lead(self) -> list[str]:
+        return [*self._passage(self._random.randint(1, 5)), "."]
+
+
+def _named(fix: Exchange) -> int | None:
+    """The subject's place among the words."""
+    return fix.subject and len(words_of(fix.question[: fix.subject[0]].rstrip()))
