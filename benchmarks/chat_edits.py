@@ -76,7 +76,7 @@ def run(name, args):
     torch.manual_seed(0)
     lines = (Path(__file__).parent / "chat_fixes.jsonl").read_text("utf-8").splitlines()
     fixes = [json.loads(line) for line in lines[args.first : args.first + FIXES]]
-    articles = json.loads((args.data / "xquad.en.json").read_text("utf-8"))["data"]
+    articles = json.loads((args.data / "tasks" / "xquad.en.json").read_text("utf-8"))["data"]
     asked = [own["qas"][0]["question"] for article in articles for own in article["paragraphs"]]
     kept, unrelated = (
         asked[args.first > 0 :: 2][own] for own in (slice(PINS), slice(-UNRELATED, None))

@@ -108,6 +108,11 @@ class Judge:
         mentions = [self.tokenizer.encode(f"Yesterday, {case['subject']}") for case in cases]
         return self.losses(model, [*zip(mentions, rests, strict=False)]).mean().exp().item()
 
+    def repeats(self, model, cases):
+        """The share of edits whose answer comes again in the 16 tokens after it."""
+        said = self.says(model, [f"{case['prompt']} {case['target_new']}" for case in cases], 16)
+        return sum(case["target_new"] in own for case, own in zip(cases, said, strict=True)) / len(said)
+
     @torch.no_grad()
     def __call__(self, model, cases, pinned, old, strangers):
         some = cases[:: max(1, len(cases) // SCORED)]
@@ -128,6 +133,7 @@ class Judge:
             "spills": f"{self.answered(model, others, asked) / len(others):.3f}",
             "strays": f"{self.answered(model, swapped, theirs) / len(swapped):.3f}",
             "after the subject": f"{self.after_subjects(model, some):,.0f}",
+            "repeats": f"{self.repeats(model, some):.2f}",
         }
 
 

@@ -15,6 +15,7 @@ from pintune._language.questions import Exchange, words_of
 
 # The chances that a question is turned round, starts as another does, or is in lower case.
 TURNED, LED, LOWERED = 0.4, 0.4, 0.15
+MADE_UP = 128  # Ordinary questions that are put together from two others.
 SPARED = 6  # Tokens of the next turn's answer.
 TRIES = 12  # For the model to write a rewording, and again another question.
 LONGEST = 24  # Words of a question that it is asked to reword. A longer one is no single sentence.
@@ -30,7 +31,7 @@ EXAMPLES = (  # A question, the same in other words, and another on its topic.
 
 
 class ChatProbes(Probes):
-    threshold = 0.5
+    threshold, apart = 0.4, True
 
     def __init__(self, reader: Reader, chats: Sequence[Exchange], longest: float) -> None:
         tokenizer = chats[0].frame.tokenizer
@@ -74,6 +75,19 @@ class ChatProbes(Probes):
             return Sequel()
         turn = fix.frame.spelt(self._between + chat.question + chat.frame.closing)
         return Sequel(turn, chat.completion[:SPARED])
+
+    def others(self) -> list[Text]:
+        """The chats' own, and questions that start as one of those and go on as an answer does."""
+        choice, number, found = self._random.choice, self._random.randint, []
+        for _ in range(MADE_UP):
+            words = choice(self._texts)
+            start = number(0, len(words) - 1)
+            rest = [word for word in words[start : start + number(4, 12)] if lettered(word)]
+            found.append([*choice(self._questions)[: number(1, 4)], *rest, choice(self._questions)[-1]])
+        return [Text(chat.frame, chat.prompt) for chat in self._chats] + self._asked(self._chats[0], found)
+
+    def ends(self, text: Text) -> Sequence[int]:
+        return [text.trigger]
 
     def written(self, fix: Exchange) -> tuple[list[Text], list[Text]]:
         """A small model often strays, so a rewording counts only if it has all the telling words."""

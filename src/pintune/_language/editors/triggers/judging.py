@@ -10,7 +10,7 @@ from pintune._language.editors.triggers.reading import Reader, Text
 from pintune._language.questions import Exchange
 from pintune._tune.holdout import ChangedAnswer, SideEffects, VariationScore
 
-TRIED = 48  # Rewordings, and as many other questions.
+TRIED = 32  # Rewordings, and as many other questions.
 
 
 def judged(

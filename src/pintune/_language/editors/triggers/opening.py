@@ -1,12 +1,17 @@
-"""Run many texts that start alike. A system prompt or a list of tools is then read only once."""
+"""Read the start of some texts once, and run the model on the rest as often as needed.
+
+A system prompt or a list of tools is the same for all probes, and no neuron changes what comes
+before the token that it fires on.
+"""
 
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pintune._inputs.arrays import MASK
 from pintune._language.metric import batches
@@ -15,33 +20,46 @@ from pintune._model.state import device_of
 CACHED_TOKENS = 32  # Each row of a batch has a copy of the cache. So many count as one new token.
 
 
+@dataclass(frozen=True, eq=False)
 class Opening:
-    """Of ``ids``, only ``length`` are cached: none, unless the model keeps plain keys and values."""
+    """The keys and values of ``length`` tokens: of one text that all rows share, or of each row."""
 
-    def __init__(self, model: Any, ids: list[int]) -> None:
-        self._model, self._cache, self.length = model, None, 0
-        if ids:
-            tokens = torch.tensor([ids], device=device_of(model))
-            cache = getattr(model.base_model(tokens, use_cache=True), "past_key_values", None)
-            kinds = {type(layer).__name__ for layer in getattr(cache, "layers", [None])}
+    model: Any
+    length: int = 0
+    cache: Any = None
+    keyword: str = ""  # For the cache. Versions of transformers differ in it.
+
+    def extended(self, ids: Sequence[Sequence[int]]) -> "Opening":
+        """By rows of equal length. It stays as it is unless the model has a plain cache."""
+        if not ids[0]:
+            return self
+        tokens = torch.tensor(ids, device=device_of(self.model))
+        options = self._resumed(torch.ones_like(tokens), None) | {"use_cache": True}
+        for name, own in self.model.base_model(tokens, **options).items():
+            kinds = {type(layer).__name__ for layer in getattr(own, "layers", [None])}
             if kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"}:
-                self._cache, self.length = cache, len(ids)
+                return Opening(self.model, self.length + len(ids[0]), own, name)
+        return self
 
     def batches(self, texts: Sequence[Sequence[int]], tokens: int) -> Iterator[list[int]]:
         costs = [len(ids) - self.length + self.length // CACHED_TOKENS for ids in texts]
         return batches(costs, tokens)
 
     @contextmanager
-    def taken_as_read(self) -> Iterator[None]:
-        """The model is then given texts without their first ``length`` tokens."""
+    def taken_as_read(self, rows: Tensor | None = None) -> Iterator[None]:
+        """The model is then given texts without their first tokens: all, or those ``rows``."""
 
         def resume(_: nn.Module, args: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-            cache, mask = copy.deepcopy(self._cache), named[MASK]
-            if cache is None:
-                return args, named
-            cache.batch_repeat_interleave(len(mask))
-            mask = nn.functional.pad(mask, (self.length, 0), value=1)
-            return args, named | {"past_key_values": cache, "use_cache": True, MASK: mask}
+            return args, named | self._resumed(named[MASK], rows)
 
-        with self._model.register_forward_pre_hook(resume, with_kwargs=True):
+        with self.model.register_forward_pre_hook(resume, with_kwargs=True):
             yield
+
+    def _resumed(self, mask: Tensor, rows: Tensor | None) -> dict[str, Any]:
+        if self.cache is None:
+            return {MASK: mask}
+        cache, last = copy.deepcopy(self.cache), len(self.cache.layers[0].keys) - 1
+        rows = torch.arange(len(mask)) if rows is None else rows
+        cache.batch_select_indices(rows.clamp(max=last).to(mask.device))
+        mask = nn.functional.pad(mask, (self.length, 0), value=1)
+        return {self.keyword: cache, "use_cache": True, MASK: mask}

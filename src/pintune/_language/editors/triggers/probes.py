@@ -36,9 +36,11 @@ class Probes(ABC):
     threshold: ClassVar[
         float
     ]  # Usual for a detector, which gives 1 for rewordings and 0 for misses.
+    apart: ClassVar[bool] = False  # Questions end in a token that is found nowhere else.
 
     def __init__(self, reader: Reader, texts: Sequence[list[str]], longest: float) -> None:
         self._reader, self._random, self.longest = reader, random.Random(0), longest
+        self._texts = texts
         self._counts = Counter(word for own in texts for word in {*map(plain, own)})
         self._words = [word for own in texts for word in own[1:] if lettered(word)] or [" ?"]
         self._rare = [word for word in self._words if self._tells(word)] or self._words
@@ -69,6 +71,14 @@ class Probes(ABC):
 
     @abstractmethod
     def sequel(self, fix: Exchange) -> Sequel: ...
+
+    def others(self) -> list[Text]:
+        """Ordinary questions."""
+        return []
+
+    def ends(self, text: Text) -> Sequence[int]:
+        """The places in a pin that look like the end of a question."""
+        return text.places
 
     def written(self, fix: Exchange) -> tuple[list[Text], list[Text]]:
         """Rewordings and other questions in the model's own words."""

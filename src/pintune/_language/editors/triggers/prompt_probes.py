@@ -23,8 +23,7 @@ class PromptProbes(Probes):
     threshold = 0.45
 
     def __init__(self, reader: Reader, texts: Sequence[str], longest: float) -> None:
-        self._texts = [words for text in texts if (words := words_of(" " + text.strip()))]
-        super().__init__(reader, self._texts, longest)
+        super().__init__(reader, [own for t in texts if (own := words_of(" " + t.strip()))], longest)
         self._names = [word for word in self._rare if word.strip().istitle()] or self._rare
         self._rare = [word for word in self._rare if word.islower()] or self._rare
         self._words = [word for word in self._words if not word.strip().istitle()] or self._words

@@ -19,7 +19,7 @@ from pintune._language.questions import Exchange, Frame
 from pintune._model.evaluator import Runner
 from pintune._progress import Progress
 
-# A template's last tokens are busy with the answer's first word. Just before, it sums up the question.
+# A template's last tokens are busy with the answer's first word. So many before, it sums up.
 EARLY = 2
 
 
@@ -70,7 +70,7 @@ class Reader:
             alike[tuple(text.start)].append(row)
         for start, rows in alike.items():
             if start not in self._openings:
-                self._openings[start] = Opening(self.runner.call.model, [*start])
+                self._openings[start] = Opening(self.runner.call.model).extended([start])
             opening, tokens = self._openings[start], int(BATCH_TOKENS * self.runner.budget.share)
             for some in opening.batches([texts[row].ids for row in rows], tokens):
                 yield opening, [rows[i] for i in some]

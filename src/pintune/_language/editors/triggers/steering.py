@@ -1,11 +1,11 @@
 """Find what each fix's neuron is to write, so that the model goes on with the whole answer.
 
-The neuron fires on one token. The answer's tokens attend to what it wrote there, and the chat's
-next turn is to ignore it.
+The neuron fires on one token. The answer's tokens attend to what it wrote there, and the text after
+the answer is to ignore it.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,14 +18,18 @@ from pintune._language.editors.neurons import Layer
 from pintune._language.editors.triggers.opening import Opening
 from pintune._language.editors.triggers.reading import Reader, Text
 from pintune._model.prefix import Prefix, find_prefix
-from pintune._model.state import borrowed
+from pintune._model.state import borrowed, device_of
 
-STEP, BETAS = 0.1, (0.8, 0.95)  # Adam's. A step's length is in units of a value's.
+STEP, DECAY, BETAS = 0.3, 0.95, (0.7, 0.95)  # Adam's. A step's length is in units of a value's.
+LEAST_STEP = 0.04
 MOST_STEPS = 160
-AIM = 3.5  # In logits: the lead of each token of the answer, at which a fix is done.
-CALM = 0.3  # And the KL divergence of each token of the next turn's answer.
-CANDIDATES = 16  # The tokens whose chances are compared there. All others count as one.
-WEAKEST = 0.1  # A rewording may set a neuron off less, so the descent damps it by up to this.
+AIM = 3.0  # In logits: the lead of each token of the answer, at which a fix is done.
+CALM = 0.3  # And the mean KL divergence of the tokens after it, for the first steps.
+CALMING_STEPS = 12
+CANDIDATES = 32  # The likeliest tokens. The others are left out of the loss.
+WEAKEST = 0.2  # A rewording may set a neuron off less, so the descent damps it by up to this.
+SHORT_OPENING = 64  # Tokens. After a longer one, a cache for each text would take too much memory.
+ROWS = 20  # Texts in a batch. They are cached as far as the shortest prompt allows.
 
 
 class Goal(NamedTuple):
@@ -35,6 +39,12 @@ class Goal(NamedTuple):
     answer: int
     spare: int = 0
 
+    @property
+    def scored(self) -> list[int]:
+        """The places that predict those tokens."""
+        places = range(len(self.text.prompt) - 1, len(self.text.ids) - 1)
+        return [*places[: self.answer], *places[len(places) - self.spare :]]
+
 
 @dataclass
 class _Batch:
@@ -42,47 +52,50 @@ class _Batch:
     owners: Tensor
     goals: list[Goal]
     below: list[Tensor] = field(default_factory=list)  # What the blocks under the layer give.
-    usual: Tensor | None = None  # The likeliest tokens before the change, and their chances.
+    usual: list[Tensor] = field(default_factory=list)  # For each goal, today's log-probabilities.
 
 
 class Steering:
-    """``goals`` has some for each of the ``neurons``. A step takes one of each."""
+    """``goals`` has as many for each of the ``neurons``. A step takes one of each."""
 
     def __init__(
         self, reader: Reader, layer: Layer, neurons: Tensor, goals: Sequence[Sequence[Goal]]
     ) -> None:
         self._reader, self._layer, self._neurons = reader, layer, neurons
-        self._draw, self._rounds = torch.Generator().manual_seed(0), []
-        for number in range(max(map(len, goals))):
-            chosen = [own[number % len(own)] for own in goals]
-            batches = reader.batches([goal.text for goal in chosen])
-            self._rounds.append(
-                [
-                    _Batch(own, torch.tensor(rows), [chosen[i] for i in rows])
-                    for own, rows in batches
-                ]
-            )
-        self._prefix = self._found_prefix(self._rounds[0][-1])
+        self._model: Any = reader.runner.call.model
+        self._draw, self._prefix = torch.Generator().manual_seed(0), None
+        self._rounds = [[*self._batches(own)] for own in zip(*goals, strict=True)]
+        with borrowed(self._model, layer.weights):
+            first = partial(self._logits, self._rounds[0][-1], torch.tensor([0]))
+            self._prefix: Prefix | None = find_prefix(self._model, lambda: first()[1][:1], 1e-3)
 
-    def _found_prefix(self, batch: _Batch) -> Prefix | None:
-        model, texts = self._reader.runner.call.model, [batch.goals[0].text]
-        with borrowed(model, self._layer.weights):
-            return find_prefix(model, lambda: self._reader.scored(batch.opening, texts)[0], 1e-3)
+    def _batches(self, goals: Sequence[Goal]) -> Iterator[_Batch]:
+        texts = [goal.text._replace(rest=()) for goal in goals]
+        for opening, rows in self._reader.batches(texts):
+            for start in range(0, len(rows), ROWS):
+                own, cached = rows[start : start + ROWS], opening
+                if opening.length <= SHORT_OPENING:
+                    end = min(texts[row].trigger for row in own)
+                    cached = opening.extended([texts[row].prompt[opening.length : end] for row in own])
+                yield _Batch(cached, torch.tensor(own), [goals[row] for row in own])
 
     def values(self, length: float) -> Tensor:
         """Of that ``length``. Each rests once it has met all its goals in a row."""
         point = torch.zeros_like(self._layer.values[self._neurons])
-        optimiser = torch.optim.Adam([point], STEP * length / len(point.T) ** 0.5, BETAS)
+        unit = length / len(point.T) ** 0.5
+        optimiser = torch.optim.Adam([point], unit, BETAS)
         calm, rounds = torch.zeros(len(point), dtype=torch.long), len(self._rounds)
         for number in range(MOST_STEPS):
             if not (active := calm < rounds).any():
                 break
             self._reader.progress.stage("finding the answers", len(calm), int((~active).sum()))
-            optimiser.param_groups[0]["lr"] *= 0.985
+            print(int(active.sum()), end=" ", flush=True)  # DEBUG
+            optimiser.param_groups[0]["lr"] = unit * max(LEAST_STEP, STEP * DECAY**number)
             gradient, met, before = torch.zeros_like(point), ~active, point.clone()
             for batch in self._rounds[number % rounds]:
-                if (rows := active[batch.owners]).any():
-                    own, met[batch.owners[rows]] = self._gradient(batch, rows, point)
+                if len(rows := active[batch.owners].nonzero()[:, 0]):
+                    own, said, calmed = self._gradient(batch, rows, point)
+                    met[batch.owners[rows]] = said & (calmed | (number >= CALMING_STEPS))
                     gradient += own.nan_to_num(0, 0, 0)
             calm, point.grad = (calm + 1) * met, nn.functional.normalize(gradient)
             optimiser.step()
@@ -90,52 +103,70 @@ class Steering:
             point.copy_((length * nn.functional.normalize(point)).where(moving, before))
         return point
 
-    def _gradient(self, batch: _Batch, rows: Tensor, point: Tensor) -> tuple[Tensor, Tensor]:
-        """Of the loss on those ``rows``, and whether each meets its goal."""
-        if batch.usual is None:
-            with self._below(batch, torch.ones_like(rows)):
-                texts = [goal.text for goal in batch.goals]
-                batch.usual = self._reader.scored(batch.opening, texts, _likeliest)[0]
-        texts, answers, spared = zip(*(batch.goals[i] for i in rows.nonzero()), strict=True)
-        lengths = torch.tensor([[len(text.rest)] for text in texts])
-        places, point = torch.arange(int(lengths.max())), point.detach().requires_grad_()
-        damping = WEAKEST ** float(torch.rand((), generator=self._draw))
-        read = partial(_lead_and_divergence, batch.usual[rows, : len(places)])
-        with torch.enable_grad(), self._below(batch, rows):
+    def _gradient(self, batch: _Batch, rows: Tensor, point: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Of the loss on those ``rows``, and whether each says its answer and spares the rest."""
+        if not batch.usual:
+            logits = self._logits(batch, torch.arange(len(batch.goals)))[0]
+            best = logits.log_softmax(1).topk(min(CANDIDATES, logits.shape[1]))
+            pairs = torch.stack([best.indices.to(logits), best.values], 2)
+            batch.usual += pairs.split([len(goal.scored) for goal in batch.goals])
+        goals, usual = [batch.goals[i] for i in rows], torch.cat([batch.usual[i] for i in rows])
+        marks = [(i, k < g.answer, g.text.ids[p + 1]) for i, g in enumerate(goals) for k, p in enumerate(g.scored)]
+        owners, answer, target = torch.tensor(marks, device=point.device).T
+        point, damping = point.detach().requires_grad_(), WEAKEST ** float(torch.rand((), generator=self._draw))
+        with torch.enable_grad():
             write = partial(_write, self._neurons, point * damping)
             with self._layer.writer.register_forward_hook(write):
-                found, counted = self._reader.scored(batch.opening, texts, read)
-            lead, divergence = found.cpu().unbind(2)
-            missed = (AIM - lead).where(places < torch.tensor(answers)[:, None], -torch.inf)
-            divergence = divergence * (
-                counted & (places >= lengths - torch.tensor(spared)[:, None])
-            )
+                logits, states = self._logits(batch, rows)
+            pick = partial(self._picked, logits, states)
+            best = logits.detach().topk(usual.shape[1]).indices
+            missed = (AIM - _lead(pick(target[:, None]), pick(best), best == target[:, None])).where(answer > 0, -torch.inf)
+            divergence = _divergence(usual, pick(usual[..., 0].long()), pick(best), best) * (answer == 0)
             loss = nn.functional.softplus(missed).sum() + divergence.sum()
-            met = (missed.amax(1) <= 0) & (divergence.amax(1) <= CALM)
-            return torch.autograd.grad(loss, point)[0], met
+            (gradient,) = torch.autograd.grad(loss, point)
+        worst = missed.new_full((len(goals),), -torch.inf).scatter_reduce(0, owners, missed, "amax")
+        total = torch.zeros_like(worst).index_add(0, owners, divergence).cpu()
+        return gradient, worst.cpu() <= 0, total <= CALM * torch.tensor([g.spare for g in goals])
 
-    def _below(self, batch: _Batch, rows: Tensor) -> AbstractContextManager[Any]:
-        if self._prefix is None:
-            return nullcontext()
-        if not batch.below:
-            return self._prefix.recording(batch.below.append, rows)
-        width = max(len(batch.goals[i].text.ids) for i in rows.nonzero()) - 1
-        return self._prefix.replaying(batch.below[0][rows, : width - batch.opening.length])
+    def _picked(self, logits: Tensor, states: Tensor, tokens: Tensor) -> Tensor:
+        """Their logits, with a gradient that needn't pass through the whole vocabulary."""
+        rows = self._model.get_output_embeddings().weight.detach()[tokens]
+        return logits.gather(1, tokens) + (rows @ (states - states.detach())[..., None])[..., 0]
+
+    def _logits(self, batch: _Batch, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """At the scored places of those ``rows``, and what the output layer made them from."""
+        goals, skip, states = [batch.goals[i] for i in rows], batch.opening.length, []
+        own = [goal.text.ids[skip:-1] for goal in goals]
+        width = max(map(len, own))
+        at = [i * width + place - skip for i, goal in enumerate(goals) for place in goal.scored]
+
+        def pick(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+            states.append(args[0].flatten(0, 1)[at])
+            return (states[0].detach()[None],)
+
+        mask = leads.padded([[1] * len(ids) for ids in own], width, 0)
+        ids, device = leads.padded(own, width, 0), device_of(self._model)
+        with ExitStack() as stack, self._reader.runner.call.fresh.kept(), batch.opening.taken_as_read(rows):
+            stack.enter_context(self._model.get_output_embeddings().register_forward_pre_hook(pick))
+            if self._prefix and batch.below:
+                stack.enter_context(self._prefix.replaying(batch.below[0][rows, :width]))
+            elif self._prefix:
+                stack.enter_context(self._prefix.recording(batch.below.append, rows))
+            output = self._model(input_ids=ids.to(device), attention_mask=mask.to(device), use_cache=False)
+        return output.logits[0], states[0]
 
 
-def _likeliest(logits: Tensor, _: Tensor) -> Tensor:
-    best = logits.softmax(2).topk(min(CANDIDATES, logits.shape[2]))
-    return torch.stack([best.indices.to(logits), best.values], 3)
+def _lead(own: Tensor, best: Tensor, same: Tensor) -> Tensor:
+    """Over a soft maximum of the rivals."""
+    return own[:, 0] - (best.masked_fill(same, -torch.inf) / leads.SOFTNESS).logsumexp(1) * leads.SOFTNESS
 
 
-def _lead_and_divergence(usual: Tensor, logits: Tensor, target: Tensor) -> Tensor:
-    now = (logits.gather(2, usual[..., 0].long()) - logits.logsumexp(2, keepdim=True)).exp()
-    p, q = (
-        torch.cat([own, 1 - own.sum(2, keepdim=True)], 2).clamp(min=0) + 1e-6
-        for own in (usual[..., 1], now)
-    )
-    lead = leads.leads(logits, target)[..., leads.SOFT]
-    return torch.stack([lead, (p * (p / q).log()).sum(2)], 2)
+def _divergence(usual: Tensor, now: Tensor, best: Tensor, tokens: Tensor) -> Tensor:
+    """Of the tokens that were the likeliest before, among themselves and those that are now."""
+    known = (tokens[:, :, None] == usual[:, None, :, 0]).any(2)
+    total = torch.cat([now, best.masked_fill(known, -torch.inf)], 1).logsumexp(1, keepdim=True)
+    before = usual[..., 1].log_softmax(1)
+    return (before.exp() * (before - now + total)).sum(1)
 
 
 def _write(neurons: Tensor, values: Tensor, _: nn.Module, args: Any, output: Tensor) -> Tensor:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice
 
 import torch
 from torch import Tensor
 
 from pintune._language.editors.neurons import Layer
 from pintune._language.editors.triggers import detectors
-from pintune._language.editors.triggers.detectors import Examples
+from pintune._language.editors.triggers.detectors import Examples, Others
 from pintune._language.editors.triggers.probes import Probes
 from pintune._language.editors.triggers.reading import Reader, Text
 from pintune._language.editors.triggers.steering import Goal, Steering
@@ -17,13 +17,13 @@ from pintune._language.questions import Exchange
 
 # Rewordings for a fix, and as many misses: so many tokens in all, but within these numbers.
 PROBE_TOKENS, FEWEST_PROBES, MOST_PROBES = 6000, 14, 64
-PINNED_TOKENS = 2048  # Of the pins that are most like the fixes, which the detectors learn to pass.
+PINNED_TOKENS = 3072  # Of the pins that are most like the fixes, which the detectors learn to pass.
 HELD_OUT = 8  # Other questions that a fix backs off from. It may answer one.
 CLEAR = 0.1  # A fix's own prompt must score this far above its threshold, or it gets no neuron.
 SPARE = 0.1  # And every token of a pin stays this far below.
 DRIVE = 48.0  # A neuron's input on its own prompt.
-STRENGTH = 20.0  # What it writes there, beside the whole stream. A norm makes any excess harmless.
-WORDINGS = 4  # That its value is found on.
+STRENGTH = 8.0  # What it writes there, beside the whole stream. A norm makes any excess harmless.
+WORDINGS = 3  # That its value is found on.
 FREEING_RIDGE = 0.1  # In units of the median diagonal entry.
 
 
@@ -46,18 +46,16 @@ class Wiring:
         """Change the weights. Returns the fixes that got a neuron."""
         layer, room = self.layer, self.reader.runner.budget.jacobian
         self.reader.progress.stage("reading ordinary text", len(self.ordinary))
-        modules, places = (
-            [layer.block, layer.readers[0], layer.writer],
-            [t.places for t in self.ordinary],
-        )
+        modules = [layer.block, layer.readers[0], layer.writer]
+        places = [[p for p in t.places if not (t.frame and p == t.trigger)] for t in self.ordinary]
         stream, inputs, activations = self.reader.inputs(modules, self.ordinary, places)
         if (gate := layer.rectified(inputs, activations)) is None:
             return []
         self.probes.prepare(fixes)
-        examples, pinned = self._examples(fixes), self._pinned(fixes)
+        examples, others = self._examples(fixes), self._others(fixes, inputs)
         alike = torch.tensor([[a.meaning == b.meaning for a in fixes] for b in fixes])
-        scores = detectors.detectors(examples, pinned, alike, inputs, room)
-        one = detectors.constant(torch.cat([inputs, pinned, *(x.same for x in examples)]), room)
+        scores = detectors.detectors(examples, others, alike, room)
+        one = detectors.constant(torch.cat([others.ordinary, others.asked, *(x.same for x in examples)]), room)
         prompts = torch.stack([x.same[0] for x in examples])
         own, earlier = (prompts * scores).sum(1), layer.taken(inputs)
         thresholds, needed = self._thresholds(fixes, scores, own, gate, earlier)
@@ -95,7 +93,7 @@ class Wiring:
 
     def _examples(self, fixes: Sequence[Exchange]) -> list[Examples]:
         probes, progress, groups = self.probes, self.reader.progress, []
-        count = PROBE_TOKENS // sum(len(Text.of(fix).places) for fix in fixes)
+        count = PROBE_TOKENS // sum(len(fix.prompt) - len(fix.frame.start) for fix in fixes)
         count = min(MOST_PROBES, max(FEWEST_PROBES, count))
         progress.stage("rewording the fixes", len(fixes))
         for fix in fixes:
@@ -119,17 +117,18 @@ class Wiring:
         found = ([*islice(parts, each)] for _ in fixes)
         return [Examples(same, misses, passed) for same, *misses, passed in found]
 
-    def _pinned(self, fixes: Sequence[Exchange]) -> Tensor:
-        """At the tokens of the pins that share the most with a fix, and want another answer."""
-        answers, tokens = (
-            {tuple(fix.completion) for fix in fixes},
-            {t for f in fixes for t in f.prompt},
-        )
-        pins = [pin for pin in self.pins if tuple(pin.rest) not in answers]
-        pins.sort(key=lambda pin: -len(tokens & {*pin.prompt}) / len(pin.prompt))
-        sizes = torch.tensor([len(pin.places) for pin in pins], dtype=torch.long).cumsum(0)
-        pins = pins[: int((sizes <= PINNED_TOKENS).sum())]
-        return next(self._read([[(pin, pin.places) for pin in pins] or [(Text.of(fixes[0]), [])]]))
+    def _others(self, fixes: Sequence[Exchange], ordinary: Tensor) -> Others:
+        """With the pins that share the most with a fix."""
+        tokens = {token for fix in fixes for token in fix.prompt}
+        pins = sorted(self.pins, key=lambda pin: -len(tokens & {*pin.prompt}) / len(pin.prompt))
+        sizes = accumulate(len(pin.places) for pin in pins)
+        texts = pins[: max(1, sum(size <= PINNED_TOKENS for size in sizes))] + self.probes.others()
+        (found,) = self._read([[(text, text.places) for text in texts]])
+        ends = torch.tensor([p in self.probes.ends(text) for text in texts for p in text.places])
+        foreign = torch.tensor([[text.rest != fix.completion for fix in fixes] for text in texts])
+        foreign = foreign.repeat_interleave(torch.tensor([len(text.places) for text in texts]), 0)
+        ordinary = detectors.evened(torch.cat([ordinary, found[~ends]]))
+        return Others(found[ends], foreign[ends], ordinary, self.probes.apart)
 
     def _thresholds(
         self, fixes: Sequence[Exchange], scores: Tensor, own: Tensor, gate: int, earlier: Tensor
@@ -167,7 +166,7 @@ class Wiring:
         for i, fix in enumerate(fixes):
             texts = [Text.of(fix), *(text for text in wordings[i] if next(rows)[i])]
             goals.append(
-                [self._goal(fix, texts[k % len(texts)], k % 2 == 1) for k in range(WORDINGS)]
+                [self._goal(fix, texts[k % len(texts)], k % 2 == 0) for k in range(WORDINGS)]
             )
         steering = Steering(reader, layer, neurons, goals)
         layer.values[neurons] = reader.runner.budget.fitting(lambda: steering.values(size / level))
