@@ -101,6 +101,7 @@ def run(name, args):
             return f"{sum(map(str.__eq__, said, wanted))} of {len(pairs)}"
 
         def changed(questions, old):
+            print(ask(questions[:4]), old[:4], sep='\n') if len(questions[0]) == 3 else 0  # DEBUG
             return f"{sum(map(str.__ne__, ask(questions), old))} of {len(old)}"
 
         return seconds, {

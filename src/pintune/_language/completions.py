@@ -264,13 +264,13 @@ def _(pins: Completions, request: Request) -> Method:
     replies = bool(pins._whole or ended)
     if request.reach and (given or not replies):  # It spills, so it has to be asked for.
         return extended(NeuronEdit, reach=request.reach, tokenizer=tokenizer, **counts)
-    light = extended(ReplyEdit, tokens=effort_for(edits).tokens, tokenizer=tokenizer)
-    least = light if replies and not given else extended(SplitEdit, tokenizer=tokenizer, **counts)
+    least = extended(SplitEdit, tokenizer=tokenizer, **counts)
+    if replies and not given:
+        least = extended(ReplyEdit, tokenizer=tokenizer, tokens=effort_for(edits).tokens)
     if request.reach == 0 or not exchanges:
         return least
-    return extended(
-        TriggerEdit, exchanges=exchanges, edits=edits, least=least, light=light, reach=request.reach
-    )
+    own_config = {"exchanges": exchanges, "edits": edits, "least": least, "reach": request.reach}
+    return extended(TriggerEdit, tokenizer=tokenizer, **own_config)
 
 
 def _heard(processor: Any, prompts: Any, completions: Any, *, end: bool = True) -> Transcripts:

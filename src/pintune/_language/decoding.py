@@ -83,13 +83,12 @@ def generate(model: Any, prompts: Tensor, count: int, **options: Any) -> Tensor:
     with Freshness(model).kept():
         tokens = model.generate(
             input_ids=prompts,
-            attention_mask=torch.ones_like(prompts),
             max_new_tokens=count,
             forced_eos_token_id=None,  # It would come at our limit, where the server's is later.
             pad_token_id=next(iter(end_tokens(model)), 0),
             num_return_sequences=1,
             return_dict_in_generate=False,
-            **{"do_sample": False} | options,
+            **{"do_sample": False, "attention_mask": torch.ones_like(prompts)} | options,
         )
     return tokens[:, prompts.shape[1] :].cpu()
 

@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
 
-import torch
-
-from pintune._language import corpus
 from pintune._language.editors.triggers.chats import sentences
 from pintune._language.editors.triggers.probes import Probes, Sequel, lettered, spaced_like, stem
 from pintune._language.editors.triggers.reading import Reader, Text
@@ -15,7 +12,7 @@ from pintune._language.questions import Exchange, words_of
 
 # The chances that a question is turned round, starts as another does, or is in lower case.
 TURNED, LED, LOWERED = 0.4, 0.4, 0.15
-MADE_UP = 128  # Ordinary questions that are put together from two others.
+MADE_UP = 96  # Ordinary questions that are put together from two others.
 SPARED = 6  # Tokens of the next turn's answer.
 TRIES = 12  # For the model to write a rewording, and again another question.
 LONGEST = 24  # Words of a question that it is asked to reword. A longer one is no single sentence.
@@ -36,6 +33,7 @@ class ChatProbes(Probes):
     def __init__(self, reader: Reader, chats: Sequence[Exchange], longest: float) -> None:
         tokenizer = chats[0].frame.tokenizer
         self._chats, self._between = chats, between_turns(tokenizer)
+        self._answered = [chat for chat in chats if chat.completion]
         self._questions = [words_of(" " + chat.question) for chat in chats]
         said = [
             words_of(tokenizer.decode(chat.completion, skip_special_tokens=True)) for chat in chats
@@ -70,7 +68,7 @@ class ChatProbes(Probes):
 
     def sequel(self, fix: Exchange) -> Sequel:
         """A turn of an ordinary chat, if the fix's answer ends its own."""
-        chat, special = self._random.choice(self._chats), fix.frame.tokenizer.all_special_ids
+        chat, special = self._random.choice(self._answered), fix.frame.tokenizer.all_special_ids
         if self._between is None or fix.completion[-1] not in special:
             return Sequel()
         turn = fix.frame.spelt(self._between + chat.question + chat.frame.closing)
@@ -96,11 +94,9 @@ class ChatProbes(Probes):
         for column, label in ((1, "In other words"), (2, "A different question")):
             shown = "".join(f"Question: {own[0]}\n{label}: {own[column]}\n\n" for own in EXAMPLES)
             start = tokenizer(f"{shown}Question: {fix.question}\n{label}:")["input_ids"]
-            count, rows = len(words) + 8, int(corpus.SAMPLING_ROWS * runner.budget.share)
-            if len(words) > LONGEST or len(start) + count > self.longest:
+            if len(words) > LONGEST or len(start) + len(words) + 8 > self.longest:
                 return [], []
-            tokens = corpus.continued(runner.call.model, torch.tensor([start] * TRIES), count, rows)
-            found.append([*dict.fromkeys(filter(None, sentences(tokenizer, tokens)))])
+            found.append(sentences(runner, tokenizer, start, TRIES, len(words) + 8))
         whole = {text: wanted <= {*map(stem, words_of(text))} for text in found[0] + found[1]}
         same = [[text] for text in found[0] if whole[text]]
         return self._asked(fix, same), self._asked(fix, [[t] for t in found[1] if not whole[t]])

@@ -10,15 +10,20 @@ import torch
 from pintune._language import corpus, decoding, settings
 from pintune._language.corpus import WINDOW, Corpus
 from pintune._language.editors.reference import TextReference
+from pintune._language.editors.triggers.opening import Opening
 from pintune._language.editors.triggers.reading import Text
+from pintune._language.leads import padded
+from pintune._language.metric import batches
 from pintune._language.questions import Exchange, Frame
+from pintune._model.evaluator import Runner
 from pintune._model.precision import widened
+from pintune._model.state import device_of
 from pintune._tune.problem import Problem
 
-CHATS, UNSEEN = 96, 24
+QUESTIONS, CHATS, UNSEEN = 256, 64, 24  # Those that the model writes, answers, and is judged by.
+GENERATED = 6144  # Tokens in a batch.
 ASKED, ANSWERED = 16, 32  # The most tokens of a question, and of its answer.
 BEGUN, GOES_ON = 12, 8  # Tokens of a plain text that stand for a question, and for its answer.
-FIRST = 32  # So many chats come before the plain text, for a reader that takes only some.
 JOINED = 4  # Windows of text. A token looks otherwise far into a text than near its start.
 _SENTENCE = re.compile(r"[^.?!\n\u3002\uff1f]*[.?!\u3002\uff1f]?")
 
@@ -35,7 +40,7 @@ class Asked(Corpus):
         long = (self.plain[i : i + step] for i in range(half, len(self.plain), step))
         texts = [*self.plain[:half], *([token for ids in own for token in ids] for own in long)]
         texts += [chat.prompt for chat in self.chats[:1]]  # With the template's opening.
-        return [Text(None, ids) for ids in texts] + [*map(Text.of, self.chats)]
+        return [Text(None, ids) for ids in texts] + [Text.of(own) for own in self.chats if own.completion]
 
 
 class AskedReference(TextReference):
@@ -54,8 +59,7 @@ class AskedReference(TextReference):
                 with widened(problem.model):
                     asked = problem.budget.fitting(self._chats if self._frame.chat else self._begun)
             chats = asked[UNSEEN:]
-            whole = [chat.prompt + chat.completion for chat in chats]
-            spared = whole[:FIRST] + text.spared + whole[FIRST:]
+            spared = [own.prompt + own.completion for own in chats if own.completion] + text.spared
             self._given = Asked(spared, text.measured, text.spared, chats, asked[:UNSEEN])
         return self._given
 
@@ -63,10 +67,11 @@ class AskedReference(TextReference):
         model, frame = self._problem.model, self._frame
         if len(frame.ids(["?"])) + 2 * ASKED + ANSWERED > (decoding.context_length(model) or 1e9):
             return []
-        start = torch.tensor([frame.ids([], closed=False)] * CHATS)
-        asked = sentences(frame.tokenizer, corpus.continued(model, start, ASKED, self._rows))
-        asked = [*dict.fromkeys(filter(None, asked))]
-        return self._answered(asked, [frame.ids([question]) for question in asked], ANSWERED)
+        runner = self._problem.bound.evaluators.runner
+        asked = sentences(runner, frame.tokenizer, frame.ids([], closed=False), QUESTIONS, ASKED)
+        prompts = [frame.ids([question]) for question in asked]
+        chats = self._answered(asked[:CHATS], prompts[:CHATS], ANSWERED)
+        return chats + [Exchange(frame, *own, []) for own in zip(asked, prompts, strict=True)][CHATS:]
 
     def _begun(self) -> list[Exchange]:
         starts = [ids[:BEGUN] for ids in self._given.measured if len(ids) >= BEGUN + GOES_ON][
@@ -76,28 +81,36 @@ class AskedReference(TextReference):
         return self._answered(asked, starts, GOES_ON)
 
     def _answered(self, asked: list[str], prompts: list[list[int]], count: int) -> list[Exchange]:
-        said = answers(self._problem.model, prompts, self._rows, count)
+        said = answers(self._problem.bound.evaluators.runner, prompts, count)
         return [Exchange(self._frame, *own) for own in zip(asked, prompts, said, strict=True)]
 
-    @property
-    def _rows(self) -> int:
-        return int(corpus.SAMPLING_ROWS * self._problem.budget.share)
+
+def sentences(runner: Runner, tokenizer: Any, start: list[int], tries: int, tokens: int) -> list[str]:
+    """The different first sentences that the model goes on with, in so many ``tries``."""
+    model, found, draw = runner.call.model, [], torch.Generator().manual_seed(0)
+    opening, special = Opening(model).extended([start[:-1]]), {*tokenizer.all_special_ids}
+    for starts in torch.tensor([start] * tries).split(_rows(runner, len(start))):
+        options = opening.for_generate(len(starts))
+        for ids in corpus.continued(model, starts, tokens, len(starts), draw, **options):
+            text = tokenizer.decode(_until(ids, special), skip_special_tokens=True)
+            found.append(_SENTENCE.findall(text.strip())[0])
+    return [*dict.fromkeys(filter(None, found))]
 
 
-def sentences(tokenizer: Any, written: Sequence[list[int]]) -> list[str]:
-    """The first sentence of each."""
-    special = {*tokenizer.all_special_ids}
-    texts = (tokenizer.decode(_until(ids, special), skip_special_tokens=True) for ids in written)
-    return [_SENTENCE.findall(text.strip())[0] for text in texts]
-
-
-def answers(model: Any, prompts: Sequence[list[int]], rows: int, count: int) -> list[list[int]]:
-    """How greedy decoding starts to answer them."""
-    said, ends = {}, settings.end_tokens(model)
-    for own in decoding.alike(prompts, max(1, rows)):
-        tokens = decoding.generate(model, torch.tensor([prompts[row] for row in own]), count)
-        said |= {row: _until(ids, ends) for row, ids in zip(own, tokens.tolist(), strict=True)}
+def answers(runner: Runner, prompts: Sequence[list[int]], count: int) -> list[list[int]]:
+    """How greedy decoding starts to answer them. They are padded, so a near tie may turn."""
+    said, model = {}, runner.call.model
+    costs, ends = [len(ids) + count for ids in prompts], settings.end_tokens(model)
+    for rows in batches(costs, int(GENERATED * runner.budget.share)):
+        own, width = [prompts[row][::-1] for row in rows], len(prompts[rows[0]])
+        mask = padded([[1] * len(ids) for ids in own], width, 0).flip(1).to(device_of(model))
+        tokens = decoding.generate(model, padded(own, width, 0).flip(1), count, attention_mask=mask)
+        said |= {row: _until(ids, ends) for row, ids in zip(rows, tokens.tolist(), strict=True)}
     return [said[row] for row in range(len(prompts))]
+
+
+def _rows(runner: Runner, length: int) -> int:
+    return max(1, int(GENERATED * runner.budget.share) // (length + ASKED))
 
 
 def _until(ids: list[int], ends: Collection[int]) -> list[int]:

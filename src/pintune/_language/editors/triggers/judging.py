@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from pintune._language import corpus
 from pintune._language.editors.triggers.chats import answers
 from pintune._language.editors.triggers.probes import Probes
 from pintune._language.editors.triggers.reading import Reader, Text
@@ -26,9 +25,8 @@ def judged(
     reader.progress.stage("asking unseen questions", 1)
     same, other, kept = map(reader.says, (reworded, near, [*map(Text.of, unrelated)]))
     changed = [own for own, right in zip(unrelated, kept, strict=True) if not right]
-    rows = int(corpus.SAMPLING_ROWS * reader.runner.budget.share)
     length = max((len(own.completion) for own in changed), default=0)
-    now = answers(reader.runner.call.model, [own.prompt for own in changed], rows, length)
+    now = answers(reader.runner, [own.prompt for own in changed], length)
     shown = tuple(
         ChangedAnswer(
             own.question,

@@ -12,6 +12,7 @@ from pintune._language import decoding
 from pintune._language.editors.neurons import Layer
 from pintune._language.editors.pinned import pinned_texts
 from pintune._language.editors.reply import ReplyEdit
+from pintune._language.editors.split import effort_for
 from pintune._language.editors.triggers.chat_probes import ChatProbes
 from pintune._language.editors.triggers.chats import Asked, AskedReference
 from pintune._language.editors.triggers.detectors import Unusable
@@ -31,6 +32,7 @@ from pintune._tune.problem import Problem
 # The blocks that give neurons, in twelfths of the stack, in the order that they fill up. Lower ones
 # know less of the question, and above higher ones too few are left to spell out an answer.
 DEPTHS, FEWEST_BLOCKS = (7, 8, 6), 6
+MENDING_TOKENS = 768
 AT_ONCE = 128  # Fixes that are wired together.
 
 
@@ -42,9 +44,13 @@ class TriggerEdit(Method):
     """All stated completions, old and new."""
     least: Method
     """For fixes that get no neuron."""
-    light: ReplyEdit
-    """For pins that the loss of the freed neurons has broken."""
+    tokenizer: Any
     reach: float | None = None
+
+    @property
+    def _light(self) -> Method:
+        """For the near ties that the loss of the freed neurons has turned."""
+        return self.extended(ReplyEdit, tokens=MENDING_TOKENS)
 
     def _layers(self, model: nn.Module) -> list[Layer]:
         """As many as all edits need, with room for some that were replaced."""
@@ -58,7 +64,7 @@ class TriggerEdit(Method):
 
     def parameters(self, model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:
         layers = [own for own in self._layers(model) if {*own.weights} <= trainable]
-        methods = [self.least, self.light] if layers else [self.least]
+        methods = [self.least, self._light] if layers else [self.least]
         chosen = (method.parameters(model, trainable) for method in methods)
         return set().union(*chosen, *(layer.weights for layer in layers))
 
@@ -69,9 +75,9 @@ class TriggerEdit(Method):
     def ordinary(self, problem: Problem) -> Reference:
         if not self._ready(problem.model):
             return self.least.ordinary(problem)
-        tokenizer, chat = self.light.tokenizer, any(own.frame.chat for own in self.exchanges)
+        tokenizer, chat = self.tokenizer, any(own.frame.chat for own in self.exchanges)
         frame = turn_frame(tokenizer) if chat else None
-        return AskedReference(problem, self.reference, self.light.tokens, frame or Frame(tokenizer))
+        return AskedReference(problem, self.reference, effort_for(self.edits).tokens, frame or Frame(tokenizer))
 
     @contextmanager
     def begun(self, problem: Problem, holds: Tensor, reference: Any) -> Iterator[Method]:
@@ -101,7 +107,7 @@ class TriggerEdit(Method):
                 f"{left:,} of the fixes got no neuron of their own, so they carry over less to "
                 "other wordings, and change more of the other answers"
             )
-        yield self._within(self.least if left else self.light, model)
+        yield self._within(self.least if left else self._light, model)
         if fixes:
             reader.forget()
             with widened(model):
@@ -112,9 +118,9 @@ class TriggerEdit(Method):
         """For plain prompts and for chats, if there is text to make them from."""
         longest, found = decoding.context_length(model) or math.inf, dict[bool, Probes]()
         if asked.plain:
-            texts = self.light.tokenizer.batch_decode(asked.plain, skip_special_tokens=True)
+            texts = self.tokenizer.batch_decode(asked.plain, skip_special_tokens=True)
             found[False] = PromptProbes(reader, texts, longest)
-        if asked.chats:
+        if any(chat.completion for chat in asked.chats):
             found[True] = ChatProbes(reader, asked.chats, longest)
         return found
 

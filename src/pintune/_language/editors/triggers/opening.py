@@ -41,6 +41,13 @@ class Opening:
                 return Opening(self.model, self.length + len(ids[0]), own, name)
         return self
 
+    def for_generate(self, rows: int) -> dict[str, Any]:
+        """Options with which ``generate()`` goes on from here, for prompts that start with it."""
+        if self.cache is None:
+            return {}
+        cache = self._resumed(torch.ones(rows, 1, device=device_of(self.model)), None)[self.keyword]
+        return {self.keyword: cache, "cache_implementation": None, "use_cache": True}
+
     def batches(self, texts: Sequence[Sequence[int]], tokens: int) -> Iterator[list[int]]:
         costs = [len(ids) - self.length + self.length // CACHED_TOKENS for ids in texts]
         return batches(costs, tokens)

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import cycle, pairwise
 
-from pintune._language import corpus
 from pintune._language.editors.triggers.chats import answers
 from pintune._language.editors.triggers.probes import Probes, Sequel, lettered, spaced_like
 from pintune._language.editors.triggers.reading import Reader, Text
@@ -39,12 +38,12 @@ class PromptProbes(Probes):
         super().prepare(fixes)
         self._subjects += [fix.question[slice(*fix.subject)] for fix in fixes if fix.subject]
         runner = self._reader.runner
-        ends, rows = end_tokens(runner.call.model), int(corpus.SAMPLING_ROWS * runner.budget.share)
+        ends = end_tokens(runner.call.model)
         texts = {
             fix: fix.prompt + fix.completion for fix in fixes if fix.completion[-1] not in ends
         }
         texts = {fix: ids for fix, ids in texts.items() if len(ids) + SEQUEL <= self.longest}
-        said = answers(runner.call.model, [*texts.values()], rows, SEQUEL)
+        said = answers(runner, [*texts.values()], SEQUEL)
         self._sequels |= zip(texts, said, strict=True)
 
     def rewordings(self, fix: Exchange, count: int) -> list[Text]:

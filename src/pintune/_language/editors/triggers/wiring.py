@@ -18,7 +18,7 @@ from pintune._language.questions import Exchange
 # Rewordings for a fix, and as many misses: so many tokens in all, but within these numbers.
 PROBE_TOKENS, FEWEST_PROBES, MOST_PROBES = 6000, 14, 64
 PINNED_TOKENS = 3072  # Of the pins that are most like the fixes, which the detectors learn to pass.
-HELD_OUT = 8  # Other questions that a fix backs off from. It may answer one.
+HELD_OUT, ANSWERED = 8, 2  # Unseen near misses of a fix. It backs off if it answers more of them.
 CLEAR = 0.1  # A fix's own prompt must score this far above its threshold, or it gets no neuron.
 SPARE = 0.1  # And every token of a pin stays this far below.
 DRIVE = 48.0  # A neuron's input on its own prompt.
@@ -141,9 +141,9 @@ class Wiring:
         thresholds, needed = torch.full_like(own, self.least), own.new_zeros(len(earlier))
         groups = [[(text, [text.trigger]) for text in texts] for texts in unseen]
         for i, x in enumerate(self._read(groups) if any(groups) else ()):
-            if len(x) > 1:
-                second = (x @ scores[i]).topk(2).values[1]
-                thresholds[i] = second.minimum(own[i] - 1.5 * CLEAR).clamp(min=self.least)
+            if len(x) > ANSWERED:
+                bar = (x @ scores[i]).topk(ANSWERED + 1).values[-1]
+                thresholds[i] = bar.minimum(own[i] - 1.5 * CLEAR).clamp(min=self.least)
         new = {tuple(fix.prompt) for fix in fixes}
         for start in range(0, len(self.pins), 256):
             pins = self.pins[start : start + 256]
