@@ -1,4 +1,4 @@
-"""Fix ten answers of a chat model, and ask it again in other words, nearby, and about other things."""
+"""Fix ten answers of a chat model, and ask again in other words, nearby, and about other things."""
 
 import json
 import sys
@@ -101,7 +101,6 @@ def run(name, args):
             return f"{sum(map(str.__eq__, said, wanted))} of {len(pairs)}"
 
         def changed(questions, old):
-            print(ask(questions[:4]), old[:4], sep='\n') if len(questions[0]) == 3 else 0  # DEBUG
             return f"{sum(map(str.__ne__, ask(questions), old))} of {len(old)}"
 
         return seconds, {

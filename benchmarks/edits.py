@@ -111,7 +111,9 @@ class Judge:
     def repeats(self, model, cases):
         """The share of edits whose answer comes again in the 16 tokens after it."""
         said = self.says(model, [f"{case['prompt']} {case['target_new']}" for case in cases], 16)
-        return sum(case["target_new"] in own for case, own in zip(cases, said, strict=True)) / len(said)
+        return sum(case["target_new"] in own for case, own in zip(cases, said, strict=True)) / len(
+            said
+        )
 
     @torch.no_grad()
     def __call__(self, model, cases, pinned, old, strangers):

@@ -102,8 +102,9 @@ def continued(
         chosen = best.indices.gather(1, chances.multinomial(1, generator=draw).to(scores.device))
         return scores.scatter_(1, chosen, math.inf)
 
-    write = partial(decoding.generate, model, count=count, logits_processor=[choose], **options)
-    return [ids for batch in starts.split(max(1, rows)) for ids in write(batch).tolist()]
+    options["logits_processor"] = [choose]
+    said = (decoding.generate(model, own, count, **options) for own in starts.split(max(1, rows)))
+    return [ids for batch in said for ids in batch.tolist()]
 
 
 def scrambled(text: list[list[int]], model: Any) -> list[list[int]]:

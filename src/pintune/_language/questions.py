@@ -1,6 +1,5 @@
 """A question as words, so that it can be asked in other ways."""
 
-import os
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -48,8 +47,8 @@ class Frame:
     @cached_property
     def tail(self) -> int:
         """How many tokens every question ends with."""
-        ends: Any = [self.ids([word])[::-1] for word in "a?"]
-        return len(os.path.commonprefix(ends))
+        pairs = zip(*(self.ids([word])[::-1] for word in "a?"), strict=False)
+        return next((i for i, (one, other) in enumerate(pairs) if one != other), 0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -82,7 +82,7 @@ class Layer:
         return some[costs.argsort()[: max(0, min(room, count))]]
 
     def taken(self, inputs: Tensor) -> Tensor:
-        """The neurons of earlier edits, which ordinary ``inputs`` leave far below their threshold."""
+        """Earlier edits' neurons, which ordinary ``inputs`` leave far below their threshold."""
         sums = torch.stack([rows @ inputs.mean(0) + bias for rows, bias in self.keys])
         return (sums.amin(0) <= SILENT).nonzero()[:, 0]
 
@@ -114,7 +114,7 @@ class Layer:
         What lies between a layer's matrices is the model's own affair, so it has to be found out.
         """
         sums, errors = [inputs[:512] @ rows.T + bias for rows, bias in self.keys], []
-        for own, other in zip(sums, sums[::-1] if sums[1:] else [1], strict=True):
+        for own, other in zip(sums, sums[::-1] if sums[1:] else [torch.tensor(1)], strict=True):
             strong = own.abs() >= own.abs().flatten().topk(max(1, own.numel() // 1000)).values[-1]
             error = activations[:512] - own.relu() * other
             errors.append(float(error[strong].norm() / (own * other)[strong].norm()))

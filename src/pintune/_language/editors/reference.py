@@ -38,7 +38,9 @@ class TextReference(Reference):
     def read(self) -> Corpus:
         if self._given is None:
             with widened(self._problem.model):
-                self._given = self._sampled()
+                self._given = self._sampled(
+                    0 if self._problem.options.repairing else MEASURED_TOKENS
+                )
             self._problem.cautions += [] if self._given.spared else [NO_TEXT]
         if self._before is None and self._given.measured:
             self._before = self._perplexity()
@@ -60,14 +62,14 @@ class TextReference(Reference):
         runner = self._problem.bound.evaluators.runner
         return runner.budget.fitting(partial(corpus.perplexity, runner, self._given.measured))
 
-    def _sampled(self) -> Corpus:
+    def _sampled(self, apart: int) -> Corpus:
+        """So many tokens more are kept ``apart``, for measuring."""
         problem, evaluators = self._problem, self._problem.bound.evaluators
         if not decoding.decodes(evaluators.runner.call):
             return Corpus([], [])
         problem.bound.progress.stage("sampling text", 1)
         pins = draw(torch.arange(len(evaluators.lengths)), evaluators.lengths, 3 * TEXT_TOKENS)
         openings = _openings([*pinned_texts(evaluators, pins)]) or [0]
-        apart = 0 if problem.options.repairing else MEASURED_TOKENS
 
         def sampled() -> list[list[int]]:
             rows = int(corpus.SAMPLING_ROWS * problem.budget.share)

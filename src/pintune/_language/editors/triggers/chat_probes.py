@@ -28,7 +28,7 @@ EXAMPLES = (  # A question, the same in other words, and another on its topic.
 
 
 class ChatProbes(Probes):
-    threshold, apart = 0.4, True
+    apart = True
 
     def __init__(self, reader: Reader, chats: Sequence[Exchange], longest: float) -> None:
         tokenizer = chats[0].frame.tokenizer
@@ -81,14 +81,18 @@ class ChatProbes(Probes):
             words = choice(self._texts)
             start = number(0, len(words) - 1)
             rest = [word for word in words[start : start + number(4, 12)] if lettered(word)]
-            found.append([*choice(self._questions)[: number(1, 4)], *rest, choice(self._questions)[-1]])
-        return [Text(chat.frame, chat.prompt) for chat in self._chats] + self._asked(self._chats[0], found)
+            found.append(
+                [*choice(self._questions)[: number(1, 4)], *rest, choice(self._questions)[-1]]
+            )
+        return [Text(chat.frame, chat.prompt) for chat in self._chats] + self._asked(
+            self._chats[0], found
+        )
 
     def ends(self, text: Text) -> Sequence[int]:
         return [text.trigger]
 
     def written(self, fix: Exchange) -> tuple[list[Text], list[Text]]:
-        """A small model often strays, so a rewording counts only if it has all the telling words."""
+        """A small model often strays, so a rewording must have all the telling words."""
         words, tokenizer, runner = self._split(fix), fix.frame.tokenizer, self._reader.runner
         wanted, found = {stem(words[at]) for at in self._telling(fix)}, []
         for column, label in ((1, "In other words"), (2, "A different question")):

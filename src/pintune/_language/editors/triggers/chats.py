@@ -40,7 +40,9 @@ class Asked(Corpus):
         long = (self.plain[i : i + step] for i in range(half, len(self.plain), step))
         texts = [*self.plain[:half], *([token for ids in own for token in ids] for own in long)]
         texts += [chat.prompt for chat in self.chats[:1]]  # With the template's opening.
-        return [Text(None, ids) for ids in texts] + [Text.of(own) for own in self.chats if own.completion]
+        return [Text(None, ids) for ids in texts] + [
+            Text.of(own) for own in self.chats if own.completion
+        ]
 
 
 class AskedReference(TextReference):
@@ -51,16 +53,17 @@ class AskedReference(TextReference):
         self._frame = frame
 
     def read(self) -> Corpus:
-        text, problem = super().read(), self._problem
-        if not isinstance(text, Asked):
-            asked = []
-            if decoding.decodes(problem.bound.evaluators.runner.call):
-                problem.bound.progress.stage("asking ordinary questions", 1)
-                with widened(problem.model):
-                    asked = problem.budget.fitting(self._chats if self._frame.chat else self._begun)
-            chats = asked[UNSEEN:]
-            spared = [own.prompt + own.completion for own in chats if own.completion] + text.spared
-            self._given = Asked(spared, text.measured, text.spared, chats, asked[:UNSEEN])
+        """A user's text may be short or narrow, so the model's own is added."""
+        if isinstance(self._given, Asked):
+            return self._given
+        given, problem, text = self._given is not None, self._problem, super().read()
+        with widened(problem.model):
+            plain = text.spared + (self._sampled(0).spared if given else [])
+            problem.bound.progress.stage("asking ordinary questions", 1)
+            asked = problem.budget.fitting(self._chats if self._frame.chat else self._begun)
+        chats = asked[UNSEEN:]
+        spared = [own.prompt + own.completion for own in chats if own.completion] + plain
+        self._given = Asked(spared, text.measured, plain, chats, asked[:UNSEEN])
         return self._given
 
     def _chats(self) -> list[Exchange]:
@@ -71,7 +74,9 @@ class AskedReference(TextReference):
         asked = sentences(runner, frame.tokenizer, frame.ids([], closed=False), QUESTIONS, ASKED)
         prompts = [frame.ids([question]) for question in asked]
         chats = self._answered(asked[:CHATS], prompts[:CHATS], ANSWERED)
-        return chats + [Exchange(frame, *own, []) for own in zip(asked, prompts, strict=True)][CHATS:]
+        return (
+            chats + [Exchange(frame, *own, []) for own in zip(asked, prompts, strict=True)][CHATS:]
+        )
 
     def _begun(self) -> list[Exchange]:
         starts = [ids[:BEGUN] for ids in self._given.measured if len(ids) >= BEGUN + GOES_ON][
@@ -85,7 +90,9 @@ class AskedReference(TextReference):
         return [Exchange(self._frame, *own) for own in zip(asked, prompts, said, strict=True)]
 
 
-def sentences(runner: Runner, tokenizer: Any, start: list[int], tries: int, tokens: int) -> list[str]:
+def sentences(
+    runner: Runner, tokenizer: Any, start: list[int], tries: int, tokens: int
+) -> list[str]:
     """The different first sentences that the model goes on with, in so many ``tries``."""
     model, found, draw = runner.call.model, [], torch.Generator().manual_seed(0)
     opening, special = Opening(model).extended([start[:-1]]), {*tokenizer.all_special_ids}
@@ -99,7 +106,7 @@ def sentences(runner: Runner, tokenizer: Any, start: list[int], tries: int, toke
 
 def answers(runner: Runner, prompts: Sequence[list[int]], count: int) -> list[list[int]]:
     """How greedy decoding starts to answer them. They are padded, so a near tie may turn."""
-    said, model = {}, runner.call.model
+    said, model = dict[int, list[int]](), runner.call.model
     costs, ends = [len(ids) + count for ids in prompts], settings.end_tokens(model)
     for rows in batches(costs, int(GENERATED * runner.budget.share)):
         own, width = [prompts[row][::-1] for row in rows], len(prompts[rows[0]])

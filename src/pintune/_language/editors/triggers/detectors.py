@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pintune._jacobian.moments import Factor, Moments
 
-RIDGE = 1.5  # In units of the median diagonal entry of the scatter.
+RIDGE = 1.0  # In units of the median diagonal entry of the scatter.
 MISSES = 0.3  # The weight of the scatter of misses, beside that of rewordings.
 # The weights of too high scores: on a question's near misses, on other questions, on other tokens.
 NEAR, ASKED, FAR = 3.0, 10.0, 30.0
@@ -20,10 +20,10 @@ QUIET = -0.75  # Ordinary tokens are to stay below this, since there are so many
 CEILING = 0.3  # And each single end of another question below this, with the weight of its own.
 # Where questions end in a token of their own, the others lie far apart. These are then the mean
 # score and the weight of the scatter, for ordinary tokens and for the ends of other questions.
-APART = (-15.0, 0.05), (-0.35, 0.3)
+APART = (-15.0, 0.05), (-0.5, 1.0)
 # A question's own words are nearer to its misses than its rewordings are. They are to score this
 # much, with this weight. More would let the same words about another subject through.
-OWN, OWN_WEIGHT = 0.7, 5.0
+OWN, OWN_WEIGHT = 0.65, 5.0
 ITERATIONS = 40
 
 
@@ -59,8 +59,8 @@ def detectors(examples: Sequence[Examples], others: Others, alike: Tensor, room:
     inverse = torch.linalg.pinv(equations)
     shortest = inverse @ inverse.new_tensor([1, *[0] * len(examples[0].misses), *levels])
     firsts = factor.times(torch.stack([own.same[0] for own in examples]))
-    near = [factor.times(torch.cat([*own.misses, own.passed])) for own in examples]
-    near = nn.utils.rnn.pad_sequence(near, batch_first=True)
+    each = [factor.times(torch.cat([*own.misses, own.passed])) for own in examples]
+    near = nn.utils.rnn.pad_sequence(each, batch_first=True)
     shares = near.new_tensor([NEAR / max(1, sum(map(len, own.misses))) for own in examples])
     asked = factor.times(torch.cat([*(x for own in kinds for x in own), others.asked]))
     foreign = ~alike.repeat_interleave(torch.tensor([sum(map(len, own)) for own in kinds]), 0)
@@ -92,7 +92,7 @@ def detectors(examples: Sequence[Examples], others: Others, alike: Tensor, room:
 
 
 def _scatter(examples: Sequence[Examples], apart: Sequence[tuple[Tensor, float]]) -> Tensor:
-    """Deviations from the means of their kinds, scaled so that their second moment is the scatter."""
+    """Deviations from the means of their kinds, whose second moment is the weighted scatter."""
     count = sum(len(own.same) for own in examples)
     weighted = [(own.same, 1.0) for own in examples]
     weighted += [(x, MISSES) for own in examples for x in own.misses]

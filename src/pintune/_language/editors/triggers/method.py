@@ -27,11 +27,13 @@ from pintune._model.parameters import repeated_blocks
 from pintune._model.precision import rounded, widened
 from pintune._model.state import read, write
 from pintune._tune.methods.base import Method, Reference
+from pintune._tune.methods.choice import USUAL_REACH
 from pintune._tune.problem import Problem
 
 # The blocks that give neurons, in twelfths of the stack, in the order that they fill up. Lower ones
 # know less of the question, and above higher ones too few are left to spell out an answer.
 DEPTHS, FEWEST_BLOCKS = (7, 8, 6), 6
+THRESHOLD = 0.45  # Of a detector, which gives 1 for rewordings and 0 for near misses.
 MENDING_TOKENS = 768
 AT_ONCE = 128  # Fixes that are wired together.
 
@@ -68,23 +70,27 @@ class TriggerEdit(Method):
         chosen = (method.parameters(model, trainable) for method in methods)
         return set().union(*chosen, *(layer.weights for layer in layers))
 
-    def _ready(self, model: nn.Module) -> list[Layer]:
-        """Those that are being tuned."""
-        return [own for own in self._layers(model) if all(w.requires_grad for w in own.weights)]
+    def _ready(self, problem: Problem) -> list[Layer]:
+        """Those that are being tuned, if the model can write its own text."""
+        decodes = decoding.decodes(problem.bound.evaluators.runner.call)
+        layers = self._layers(problem.model) if decodes else []
+        return [own for own in layers if all(w.requires_grad for w in own.weights)]
 
     def ordinary(self, problem: Problem) -> Reference:
-        if not self._ready(problem.model):
+        if not self._ready(problem):
             return self.least.ordinary(problem)
         tokenizer, chat = self.tokenizer, any(own.frame.chat for own in self.exchanges)
         frame = turn_frame(tokenizer) if chat else None
-        return AskedReference(problem, self.reference, effort_for(self.edits).tokens, frame or Frame(tokenizer))
+        return AskedReference(
+            problem, self.reference, effort_for(self.edits).tokens, frame or Frame(tokenizer)
+        )
 
     @contextmanager
     def begun(self, problem: Problem, holds: Tensor, reference: Any) -> Iterator[Method]:
         model, evaluators, layers = (
             problem.model,
             problem.bound.evaluators,
-            self._ready(problem.model),
+            self._ready(problem),
         )
         if not layers:
             yield self.least
@@ -131,10 +137,10 @@ class TriggerEdit(Method):
         pinned = pinned_texts(problem.bound.evaluators, problem.wanted)
         pins = [Text(frame, ids[:n], ids[n:]) for ids, n, _ in pinned]
         ordinary = asked.texts(decoding.context_length(model) or math.inf)
+        least = THRESHOLD + (USUAL_REACH - (self.reach or USUAL_REACH)) / 2
         for probes in dict.fromkeys(fixes.values()):
             left = [fix for fix in fixes if fixes[fix] is probes]
-            least = probes.threshold if self.reach is None else 1 - self.reach
-            for layer in self._ready(model):
+            for layer in self._ready(problem):
                 wiring = Wiring(reader, layer, probes, ordinary, pins, least)
                 while left and (count := min(AT_ONCE, wiring.room)) > 0:
                     some, left = left[:count], left[count:]

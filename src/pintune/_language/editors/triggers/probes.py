@@ -33,9 +33,6 @@ class Sequel(NamedTuple):
 class Probes(ABC):
     """``texts`` are ordinary ones, as words. ``longest`` is the model's context length."""
 
-    threshold: ClassVar[
-        float
-    ]  # Usual for a detector, which gives 1 for rewordings and 0 for misses.
     apart: ClassVar[bool] = False  # Questions end in a token that is found nowhere else.
 
     def __init__(self, reader: Reader, texts: Sequence[list[str]], longest: float) -> None:

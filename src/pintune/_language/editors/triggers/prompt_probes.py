@@ -19,10 +19,10 @@ _STOPS = frozenset(".?!\u3002\uff1f\uff01\u061f")
 
 
 class PromptProbes(Probes):
-    threshold = 0.45
-
     def __init__(self, reader: Reader, texts: Sequence[str], longest: float) -> None:
-        super().__init__(reader, [own for t in texts if (own := words_of(" " + t.strip()))], longest)
+        super().__init__(
+            reader, [own for t in texts if (own := words_of(" " + t.strip()))], longest
+        )
         self._names = [word for word in self._rare if word.strip().istitle()] or self._rare
         self._rare = [word for word in self._rare if word.islower()] or self._rare
         self._words = [word for word in self._words if not word.strip().istitle()] or self._words

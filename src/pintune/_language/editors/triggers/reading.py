@@ -128,7 +128,7 @@ class Reader:
 
     def each(self, texts: Sequence[Text], read: Callable[..., Tensor]) -> list[Tensor]:
         """For each text, what ``read`` makes of the logits before each token of its ``rest``."""
-        found = {}
+        found: dict[int, Tensor] = {}
         for opening, rows in self.batches(texts):
             scores, _ = self.scored(opening, [texts[row] for row in rows], read)
             found |= {

@@ -22,12 +22,12 @@ from pintune._model.state import borrowed, device_of
 
 STEP, DECAY, BETAS = 0.3, 0.95, (0.7, 0.95)  # Adam's. A step's length is in units of a value's.
 LEAST_STEP = 0.04
-MOST_STEPS = 160
+MOST_STEPS = 120
 AIM = 3.0  # In logits: the lead of each token of the answer, at which a fix is done.
 CALM = 0.3  # And the mean KL divergence of the tokens after it, for the first steps.
 CALMING_STEPS = 12
 CANDIDATES = 32  # The likeliest tokens. The others are left out of the loss.
-WEAKEST = 0.2  # A rewording may set a neuron off less, so the descent damps it by up to this.
+WEAKEST = 0.1  # A rewording may set a neuron off less, so the descent damps it by up to this.
 SHORT_OPENING = 64  # Tokens. After a longer one, a cache for each text would take too much memory.
 ROWS = 20  # Texts in a batch. They are cached as far as the shortest prompt allows.
 
@@ -63,11 +63,12 @@ class Steering:
     ) -> None:
         self._reader, self._layer, self._neurons = reader, layer, neurons
         self._model: Any = reader.runner.call.model
-        self._draw, self._prefix = torch.Generator().manual_seed(0), None
+        self._draw = torch.Generator().manual_seed(0)
+        self._prefix: Prefix | None = None
         self._rounds = [[*self._batches(own)] for own in zip(*goals, strict=True)]
         with borrowed(self._model, layer.weights):
             first = partial(self._logits, self._rounds[0][-1], torch.tensor([0]))
-            self._prefix: Prefix | None = find_prefix(self._model, lambda: first()[1][:1], 1e-3)
+            self._prefix = find_prefix(self._model, lambda: first()[1][:1], 1e-3)
 
     def _batches(self, goals: Sequence[Goal]) -> Iterator[_Batch]:
         texts = [goal.text._replace(rest=()) for goal in goals]
@@ -76,7 +77,9 @@ class Steering:
                 own, cached = rows[start : start + ROWS], opening
                 if opening.length <= SHORT_OPENING:
                     end = min(texts[row].trigger for row in own)
-                    cached = opening.extended([texts[row].prompt[opening.length : end] for row in own])
+                    cached = opening.extended(
+                        [texts[row].prompt[opening.length : end] for row in own]
+                    )
                 yield _Batch(cached, torch.tensor(own), [goals[row] for row in own])
 
     def values(self, length: float) -> Tensor:
@@ -89,7 +92,6 @@ class Steering:
             if not (active := calm < rounds).any():
                 break
             self._reader.progress.stage("finding the answers", len(calm), int((~active).sum()))
-            print(int(active.sum()), end=" ", flush=True)  # DEBUG
             optimiser.param_groups[0]["lr"] = unit * max(LEAST_STEP, STEP * DECAY**number)
             gradient, met, before = torch.zeros_like(point), ~active, point.clone()
             for batch in self._rounds[number % rounds]:
@@ -103,25 +105,38 @@ class Steering:
             point.copy_((length * nn.functional.normalize(point)).where(moving, before))
         return point
 
-    def _gradient(self, batch: _Batch, rows: Tensor, point: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _gradient(
+        self, batch: _Batch, rows: Tensor, point: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Of the loss on those ``rows``, and whether each says its answer and spares the rest."""
         if not batch.usual:
             logits = self._logits(batch, torch.arange(len(batch.goals)))[0]
-            best = logits.log_softmax(1).topk(min(CANDIDATES, logits.shape[1]))
-            pairs = torch.stack([best.indices.to(logits), best.values], 2)
+            top = logits.log_softmax(1).topk(min(CANDIDATES, logits.shape[1]))
+            pairs = torch.stack([top.indices.to(logits), top.values], 2)
             batch.usual += pairs.split([len(goal.scored) for goal in batch.goals])
         goals, usual = [batch.goals[i] for i in rows], torch.cat([batch.usual[i] for i in rows])
-        marks = [(i, k < g.answer, g.text.ids[p + 1]) for i, g in enumerate(goals) for k, p in enumerate(g.scored)]
+        marks = [
+            (i, k < g.answer, g.text.ids[p + 1])
+            for i, g in enumerate(goals)
+            for k, p in enumerate(g.scored)
+        ]
         owners, answer, target = torch.tensor(marks, device=point.device).T
-        point, damping = point.detach().requires_grad_(), WEAKEST ** float(torch.rand((), generator=self._draw))
+        point, damping = (
+            point.detach().requires_grad_(),
+            WEAKEST ** float(torch.rand((), generator=self._draw)),
+        )
         with torch.enable_grad():
             write = partial(_write, self._neurons, point * damping)
             with self._layer.writer.register_forward_hook(write):
                 logits, states = self._logits(batch, rows)
             pick = partial(self._picked, logits, states)
             best = logits.detach().topk(usual.shape[1]).indices
-            missed = (AIM - _lead(pick(target[:, None]), pick(best), best == target[:, None])).where(answer > 0, -torch.inf)
-            divergence = _divergence(usual, pick(usual[..., 0].long()), pick(best), best) * (answer == 0)
+            missed = (
+                AIM - _lead(pick(target[:, None]), pick(best), best == target[:, None])
+            ).where(answer > 0, -torch.inf)
+            divergence = _divergence(usual, pick(usual[..., 0].long()), pick(best), best) * (
+                answer == 0
+            )
             loss = nn.functional.softplus(missed).sum() + divergence.sum()
             (gradient,) = torch.autograd.grad(loss, point)
         worst = missed.new_full((len(goals),), -torch.inf).scatter_reduce(0, owners, missed, "amax")
@@ -146,19 +161,28 @@ class Steering:
 
         mask = leads.padded([[1] * len(ids) for ids in own], width, 0)
         ids, device = leads.padded(own, width, 0), device_of(self._model)
-        with ExitStack() as stack, self._reader.runner.call.fresh.kept(), batch.opening.taken_as_read(rows):
+        with (
+            ExitStack() as stack,
+            self._reader.runner.call.fresh.kept(),
+            batch.opening.taken_as_read(rows),
+        ):
             stack.enter_context(self._model.get_output_embeddings().register_forward_pre_hook(pick))
             if self._prefix and batch.below:
                 stack.enter_context(self._prefix.replaying(batch.below[0][rows, :width]))
             elif self._prefix:
                 stack.enter_context(self._prefix.recording(batch.below.append, rows))
-            output = self._model(input_ids=ids.to(device), attention_mask=mask.to(device), use_cache=False)
+            output = self._model(
+                input_ids=ids.to(device), attention_mask=mask.to(device), use_cache=False
+            )
         return output.logits[0], states[0]
 
 
 def _lead(own: Tensor, best: Tensor, same: Tensor) -> Tensor:
     """Over a soft maximum of the rivals."""
-    return own[:, 0] - (best.masked_fill(same, -torch.inf) / leads.SOFTNESS).logsumexp(1) * leads.SOFTNESS
+    return (
+        own[:, 0]
+        - (best.masked_fill(same, -torch.inf) / leads.SOFTNESS).logsumexp(1) * leads.SOFTNESS
+    )
 
 
 def _divergence(usual: Tensor, now: Tensor, best: Tensor, tokens: Tensor) -> Tensor:

@@ -16,15 +16,18 @@ from pintune._language.editors.triggers.steering import Goal, Steering
 from pintune._language.questions import Exchange
 
 # Rewordings for a fix, and as many misses: so many tokens in all, but within these numbers.
-PROBE_TOKENS, FEWEST_PROBES, MOST_PROBES = 6000, 14, 64
+PROBE_TOKENS, FEWEST_PROBES, MOST_PROBES = 8000, 14, 96
+WRITTEN = 3  # A rewording in the model's own words counts as so many.
 PINNED_TOKENS = 3072  # Of the pins that are most like the fixes, which the detectors learn to pass.
 HELD_OUT, ANSWERED = 8, 2  # Unseen near misses of a fix. It backs off if it answers more of them.
-CLEAR = 0.1  # A fix's own prompt must score this far above its threshold, or it gets no neuron.
+CLEAR = 0.08  # A fix's own prompt must score this far above its threshold, or it gets no neuron.
 SPARE = 0.1  # And every token of a pin stays this far below.
 DRIVE = 48.0  # A neuron's input on its own prompt.
-STRENGTH = 8.0  # What it writes there, beside the whole stream. A norm makes any excess harmless.
+STRENGTH = 20.0  # What it writes there, beside the whole stream. A norm makes any excess harmless.
 WORDINGS = 3  # That its value is found on.
 FREEING_RIDGE = 0.1  # In units of the median diagonal entry.
+
+Located = tuple[Text, Sequence[int]]  # With some of its places.
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,9 @@ class Wiring:
         examples, others = self._examples(fixes), self._others(fixes, inputs)
         alike = torch.tensor([[a.meaning == b.meaning for a in fixes] for b in fixes])
         scores = detectors.detectors(examples, others, alike, room)
-        one = detectors.constant(torch.cat([others.ordinary, others.asked, *(x.same for x in examples)]), room)
+        one = detectors.constant(
+            torch.cat([others.ordinary, others.asked, *(x.same for x in examples)]), room
+        )
         prompts = torch.stack([x.same[0] for x in examples])
         own, earlier = (prompts * scores).sum(1), layer.taken(inputs)
         thresholds, needed = self._thresholds(fixes, scores, own, gate, earlier)
@@ -64,16 +69,6 @@ class Wiring:
         factor = detectors.whitening(activations, FREEING_RIDGE, room)
         neurons = layer.cheapest(inputs, activations, factor, len(kept))
         kept = kept[: len(neurons)]
-        import sys
-
-        print(
-            "own",
-            own.quantile(torch.tensor([0, 0.1, 0.5, 1.0])),
-            "thr",
-            thresholds.quantile(torch.tensor([0, 0.5, 0.75, 0.9, 1.0])),
-            len(kept),
-            file=sys.stderr,
-        )  # DEBUG
         if not len(kept):
             return []
         layer.free(neurons, factor)
@@ -85,7 +80,7 @@ class Wiring:
         self.reader.forget()
         return self._steered([fixes[i] for i in kept.tolist()], neurons, DRIVE * gain, size)
 
-    def _read(self, groups: Sequence[Sequence[tuple[Text, Sequence[int]]]]) -> Iterator[Tensor]:
+    def _read(self, groups: Sequence[Sequence[Located]]) -> Iterator[Tensor]:
         """For each group of texts, the layer's inputs at those places."""
         texts, places = zip(*(own for group in groups for own in group), strict=True)
         (found,) = self.reader.inputs(self.layer.readers[:1], texts, places)
@@ -100,14 +95,16 @@ class Wiring:
             own, (same, other) = Text.of(fix), probes.written(fix)
             first, *misses = probes.misses(fix, count)
             kinds = [
-                [own._replace(rest=())] * 2 + same + probes.rewordings(fix, count),
+                [own._replace(rest=())] * 2 + same * WRITTEN + probes.rewordings(fix, count),
                 first + other,
                 *misses,
             ]
             groups += [[(text, [text.trigger]) for text in kind] for kind in kinds]
             lead, spared = probes.sequel(fix)
             whole = own._replace(rest=[*own.rest, *lead, *spared]).within(probes.longest)
-            passed = [(whole, [place for place in whole.places if place != own.trigger])]
+            passed: list[Located] = [
+                (whole, [place for place in whole.places if place != own.trigger])
+            ]
             groups.append(
                 passed + [(text, text.places) for text in probes.digressions(fix, count // 4)]
             )
