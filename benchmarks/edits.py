@@ -8,6 +8,7 @@ from functools import partial
 import editors
 import torch
 from common import Table, arguments, isolated, timed
+from matplotlib.figure import Figure
 from texts import by_length
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -168,11 +169,13 @@ METHODS = {
     "pintune": Pinned,
     "pintune, without subjects": partial(Pinned, subjects=False),
     "pintune, least effort": with_least_effort,
+    "pintune, reach 0": partial(Pinned, reach=0),
     "pintune, reach 0.1": partial(Pinned, reach=0.1),
     "pintune, reach 0.5": partial(Pinned, reach=0.5),
     "fine-tuning": editors.FineTuning,
     "fine-tuning, rate 0.003": partial(editors.FineTuning, rate=3e-3),
     "null-space editor": editors.NullSpace,
+    "null-space editor, clamp 0.25": partial(editors.NullSpace, clamp=0.25),
     "null-space editor, clamp 3": partial(editors.NullSpace, clamp=3.0),
 }
 
@@ -203,6 +206,23 @@ def run(name, args, first):
         return seconds, scores
 
 
+def plot(points, path):
+    """Each method is a line through its settings, from the unedited model."""
+    figure = Figure(figsize=(6.4, 4), layout="constrained")
+    axes, start = figure.subplots(), points.pop("unedited", (0, 0))
+    axes.axvspan(0, 0.05, color="0.92", label="at most 5% spill")
+    for method in dict.fromkeys(name.partition(",")[0] for name in points):
+        own = {name: point for name, point in points.items() if name.partition(",")[0] == method}
+        axes.plot(*zip(start, *sorted(own.values()), strict=True), "o-", label=method)
+        for name, point in own.items():
+            setting = name.partition(", ")[2] or "default"
+            axes.annotate(setting, point, (6, -3), textcoords="offset points", fontsize=8)
+    axes.set(xlim=(-0.02, 1.1), ylim=(-0.03, 1), ylabel="rewordings that get the new answer")
+    axes.set(xlabel="other questions about the subject that get it")
+    axes.legend(loc="upper left")
+    figure.savefig(path, dpi=150)
+
+
 def main():
     parser = arguments(__doc__, seeds=0)
     parser.add_argument("--facts", choices=FACTS, default=FACTS[0])
@@ -212,7 +232,8 @@ def main():
     parser.add_argument("--first", type=int, nargs="+", default=[0], help="cases to start from")
     parser.add_argument("--method", choices=METHODS, action="append")
     parser.add_argument("--untimed", action="store_true", help="on a machine that is busy")
-    args, table = parser.parse_args(), None
+    parser.add_argument("--plot", help="a file for a plot of rewordings against spills")
+    args, table, points = parser.parse_args(), None, {}
     for first in args.first:
         for name in args.method or USUAL:
             (seconds, scores), peak = isolated(run, name, args, first)
@@ -220,6 +241,9 @@ def main():
             cells |= {} if args.untimed else {"time": f"{seconds:.0f} s"}
             table = table or Table(*cells)
             table.row(*cells.values())
+            points[name] = float(scores["spills"]), float(scores["said"])
+    if args.plot:
+        plot(points, args.plot)
 
 
 if __name__ == "__main__":

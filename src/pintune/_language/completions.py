@@ -29,7 +29,7 @@ from pintune._model.state import borrowed
 from pintune._pins.base import PinSet, from_tensors, with_confidence
 from pintune._runtimes.base import Runtime
 from pintune._tune.methods.base import Method
-from pintune._tune.methods.choice import Request, method_of
+from pintune._tune.methods.choice import USUAL_REACH, Request, method_of
 
 
 class Completions(forcing.TeacherForcing, Generations):
@@ -269,8 +269,8 @@ def _(pins: Completions, request: Request) -> Method:
         least = extended(ReplyEdit, tokenizer=tokenizer, tokens=effort_for(edits).tokens)
     if request.reach == 0 or not exchanges:
         return least
-    own_config = {"exchanges": exchanges, "edits": edits, "least": least, "reach": request.reach}
-    return extended(TriggerEdit, tokenizer=tokenizer, **own_config)
+    config = {"exchanges": exchanges, "edits": edits, "least": least, "tokenizer": tokenizer}
+    return extended(TriggerEdit, reach=request.reach or USUAL_REACH, **config)
 
 
 def _heard(processor: Any, prompts: Any, completions: Any, *, end: bool = True) -> Transcripts:

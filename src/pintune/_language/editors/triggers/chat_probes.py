@@ -74,19 +74,20 @@ class ChatProbes(Probes):
         turn = fix.frame.spelt(self._between + chat.question + chat.frame.closing)
         return Sequel(turn, chat.completion[:SPARED])
 
-    def others(self) -> list[Text]:
-        """The chats' own, and questions that start as one of those and go on as an answer does."""
-        choice, number, found = self._random.choice, self._random.randint, []
+    def others(self, fixes: Sequence[Exchange]) -> list[Text]:
+        """Half are in the fixes' own chats, so that no detector goes by a system prompt.
+
+        Some start as a question does, and go on as any text of the chats.
+        """
+        choice, number, questions = self._random.choice, self._random.randint, [*self._questions]
         for _ in range(MADE_UP):
             words = choice(self._texts)
             start = number(0, len(words) - 1)
             rest = [word for word in words[start : start + number(4, 12)] if lettered(word)]
-            found.append(
-                [*choice(self._questions)[: number(1, 4)], *rest, choice(self._questions)[-1]]
-            )
-        return [Text(chat.frame, chat.prompt) for chat in self._chats] + self._asked(
-            self._chats[0], found
-        )
+            first, last = choice(self._questions), choice(self._questions)
+            questions.append([*first[: number(1, 4)], *rest, last[-1]])
+        chats = cycle([own for fix in fixes for own in (fix, self._chats[0])])
+        return [text for words in questions for text in self._asked(next(chats), [words])]
 
     def ends(self, text: Text) -> Sequence[int]:
         return [text.trigger]

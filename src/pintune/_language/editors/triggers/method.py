@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,8 +23,8 @@ from pintune._language.editors.triggers.prompt_probes import PromptProbes
 from pintune._language.editors.triggers.reading import Reader, Text
 from pintune._language.editors.triggers.wiring import Wiring
 from pintune._language.prompts import turn_frame
-from pintune._language.questions import Exchange, Frame
-from pintune._model.parameters import repeated_blocks
+from pintune._language.questions import Exchange, Frame, words_of
+from pintune._model.parameters import feed_forward, repeated_blocks
 from pintune._model.precision import rounded, widened
 from pintune._model.state import read, write
 from pintune._tune.methods.base import Method, Reference
@@ -34,8 +35,9 @@ from pintune._tune.problem import Problem
 # know less of the question, and above higher ones too few are left to spell out an answer.
 DEPTHS, FEWEST_BLOCKS = (7, 8, 6), 6
 THRESHOLD = 0.45  # Of a detector, which gives 1 for rewordings and 0 for near misses.
-MENDING_TOKENS = 768
-AT_ONCE = 128  # Fixes that are wired together.
+MOST_WORDS = 100  # Of a question that gets a neuron. Each of its probes costs as much as it does.
+AT_ONCE, TOKENS_AT_ONCE = 128, 16384  # Fixes that are wired together, and their prompts.
+MENDING_TOKENS = 768  # Of ordinary text, where only near ties are left to mend.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,12 +49,60 @@ class TriggerEdit(Method):
     least: Method
     """For fixes that get no neuron."""
     tokenizer: Any
-    reach: float | None = None
+    reach: float = USUAL_REACH
+    """Lowers the thresholds. At 0, no fix gets a neuron."""
+
+    def parameters(self, model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:
+        layers = [own for own in self._layers(model) if {*own.weights} <= trainable]
+        methods = [self.least, self._light] if layers else [self.least]
+        chosen = (method.parameters(model, trainable) for method in methods)
+        return set().union(*chosen, *(layer.weights for layer in layers))
+
+    def ordinary(self, problem: Problem) -> Reference:
+        if not self._ready(problem):
+            return self.least.ordinary(problem)
+        chat = any(own.frame.chat for own in self.exchanges)
+        frame = (turn_frame(self.tokenizer) if chat else None) or Frame(self.tokenizer)
+        return AskedReference(problem, self.reference, effort_for(self.edits).tokens, frame)
+
+    @contextmanager
+    def begun(self, problem: Problem, holds: Tensor, reference: Any) -> Iterator[Method]:
+        model, evaluators, layers = problem.model, problem.bound.evaluators, self._ready(problem)
+        if not layers:
+            yield self._confined(self.least, problem, [])
+            return
+        reader = Reader(evaluators.runner, problem.bound.progress)
+        short = (own for own in self.exchanges if len(words_of(own.question)) <= MOST_WORDS)
+        known = {(*own.prompt, -1, *own.completion): own for own in short}
+        texts = pinned_texts(evaluators, problem.wanted[~holds])
+        waiting = [known.get((*ids[:n], -1, *ids[n:])) for ids, n, _ in texts]
+        probes = self._probes(model, reader, reference)
+        fixes = {fix: probes[fix.frame.chat] for fix in waiting if fix and fix.frame.chat in probes}
+        weights = [weight for layer in layers for weight in layer.weights]
+        with widened(model):
+            wired = {*self._wired(problem, reader, reference, fixes)}
+            point = read(weights)
+        write(weights, rounded(point, weights))
+        if left := sum(fix not in wired for fix in waiting):
+            problem.remark = (
+                f"{left:,} of the fixes got no neuron of their own, so they carry over less to "
+                "other wordings, and change more of the other answers"
+            )
+        yield self._confined(self.least if left else self._light, problem, weights)
+        if fixes:
+            reader.forget()
+            with widened(model):
+                found = judged(reader, [*fixes.items()], reference.unseen)
+            problem.variations, problem.side_effects = found
+
+    @property
+    def fallback(self) -> Method | None:
+        return replace(self, reach=0) if self.reach else None
 
     @property
     def _light(self) -> Method:
         """For the near ties that the loss of the freed neurons has turned."""
-        return self.extended(ReplyEdit, tokens=MENDING_TOKENS)
+        return self.extended(ReplyEdit, tokens=MENDING_TOKENS, choose=_last_layer)
 
     def _layers(self, model: nn.Module) -> list[Layer]:
         """As many as all edits need, with room for some that were replaced."""
@@ -64,67 +114,21 @@ class TriggerEdit(Method):
                 left -= layer.capacity
         return found
 
-    def parameters(self, model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:
-        layers = [own for own in self._layers(model) if {*own.weights} <= trainable]
-        methods = [self.least, self._light] if layers else [self.least]
-        chosen = (method.parameters(model, trainable) for method in methods)
-        return set().union(*chosen, *(layer.weights for layer in layers))
-
     def _ready(self, problem: Problem) -> list[Layer]:
-        """Those that are being tuned, if the model can write its own text."""
+        """Those that are being tuned, if the model can write its own text.
+
+        A neuron's weights are far larger than the others, which a quantised runtime can't bear.
+        """
         decodes = decoding.decodes(problem.bound.evaluators.runner.call)
-        layers = self._layers(problem.model) if decodes else []
-        return [own for own in layers if all(w.requires_grad for w in own.weights)]
-
-    def ordinary(self, problem: Problem) -> Reference:
-        if not self._ready(problem):
-            return self.least.ordinary(problem)
-        tokenizer, chat = self.tokenizer, any(own.frame.chat for own in self.exchanges)
-        frame = turn_frame(tokenizer) if chat else None
-        return AskedReference(
-            problem, self.reference, effort_for(self.edits).tokens, frame or Frame(tokenizer)
-        )
-
-    @contextmanager
-    def begun(self, problem: Problem, holds: Tensor, reference: Any) -> Iterator[Method]:
-        model, evaluators, layers = (
-            problem.model,
-            problem.bound.evaluators,
-            self._ready(problem),
-        )
-        if not layers:
-            yield self.least
-            return
-        reader = Reader(evaluators.runner, problem.bound.progress)
-        known = {(*own.prompt, -1, *own.completion): own for own in self.exchanges}
-        waiting = [
-            known.get((*ids[:n], -1, *ids[n:]))
-            for ids, n, _ in pinned_texts(evaluators, problem.wanted[~holds])
-        ]
-        probes = self._probes(model, reader, reference)
-        fixes = {fix: probes[fix.frame.chat] for fix in waiting if fix and fix.frame.chat in probes}
-        weights = [weight for layer in layers for weight in layer.weights]
-        with widened(model):
-            wired = [*self._wired(problem, reader, reference, fixes)]
-            point = read(weights)
-        write(weights, rounded(point, weights))
-        if left := len(waiting) - sum(fix in wired for fix in waiting):
-            problem.remark = (
-                f"{left:,} of the fixes got no neuron of their own, so they carry over less to "
-                "other wordings, and change more of the other answers"
-            )
-        yield self._within(self.least if left else self._light, model)
-        if fixes:
-            reader.forget()
-            with widened(model):
-                found = judged(reader, [*fixes.items()], reference.unseen)
-            problem.variations, problem.side_effects = found
+        usable = self.reach and decodes and not problem.options.runtimes
+        layers = self._layers(problem.model) if usable else []
+        return [own for own in layers if all(weight.requires_grad for weight in own.weights)]
 
     def _probes(self, model: nn.Module, reader: Reader, asked: Asked) -> dict[bool, Probes]:
         """For plain prompts and for chats, if there is text to make them from."""
         longest, found = decoding.context_length(model) or math.inf, dict[bool, Probes]()
-        if asked.plain:
-            texts = self.tokenizer.batch_decode(asked.plain, skip_special_tokens=True)
+        texts = self.tokenizer.batch_decode(asked.plain, skip_special_tokens=True)
+        if any(map(str.strip, texts)):
             found[False] = PromptProbes(reader, texts, longest)
         if any(chat.completion for chat in asked.chats):
             found[True] = ChatProbes(reader, asked.chats, longest)
@@ -133,24 +137,29 @@ class TriggerEdit(Method):
     def _wired(
         self, problem: Problem, reader: Reader, asked: Asked, fixes: dict[Exchange, Probes]
     ) -> Iterator[Exchange]:
-        model, frame = problem.model, next((fix.frame for fix in fixes), None)
+        frame = next((fix.frame for fix in fixes), None)
         pinned = pinned_texts(problem.bound.evaluators, problem.wanted)
         pins = [Text(frame, ids[:n], ids[n:]) for ids, n, _ in pinned]
-        ordinary = asked.texts(decoding.context_length(model) or math.inf)
-        least = THRESHOLD + (USUAL_REACH - (self.reach or USUAL_REACH)) / 2
+        ordinary = asked.texts(decoding.context_length(problem.model) or math.inf)
+        threshold = THRESHOLD + (USUAL_REACH - self.reach) / 2
         for probes in dict.fromkeys(fixes.values()):
             left = [fix for fix in fixes if fixes[fix] is probes]
             for layer in self._ready(problem):
-                wiring = Wiring(reader, layer, probes, ordinary, pins, least)
-                while left and (count := min(AT_ONCE, wiring.room)) > 0:
+                wiring = Wiring(reader, layer, probes, ordinary, pins, threshold)
+                while left and (room := min(AT_ONCE, wiring.room)) > 0:
+                    sizes = accumulate(len(fix.prompt) for fix in left[:room])
+                    count = max(1, sum(size <= TOKENS_AT_ONCE for size in sizes))
                     some, left = left[:count], left[count:]
                     with suppress(Unusable):
                         yield from wiring.wire(some)
 
-    def _within(self, method: Method, model: nn.Module) -> Method:
-        """On its own parameters, so that it leaves the neurons alone."""
-        return replace(method, among=method.parameters(model, {*model.parameters()}))
+    def _confined(self, method: Method, problem: Problem, wired: Sequence[Tensor]) -> Method:
+        """To its own parameters, unless the user chose others. It leaves the neurons alone."""
+        everything, tuned = {*problem.model.parameters()}, {*problem.tuned.values()}
+        if tuned == self.parameters(problem.model, everything):
+            return replace(method, among=method.parameters(problem.model, everything))
+        return replace(method, among=tuned - {*wired})
 
-    @property
-    def fallback(self) -> Method:
-        return self.least
+
+def _last_layer(model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:
+    return {*feed_forward(repeated_blocks(model)[-1])} & trainable

@@ -69,7 +69,7 @@ class Probes(ABC):
     @abstractmethod
     def sequel(self, fix: Exchange) -> Sequel: ...
 
-    def others(self) -> list[Text]:
+    def others(self, fixes: Sequence[Exchange]) -> list[Text]:
         """Ordinary questions."""
         return []
 

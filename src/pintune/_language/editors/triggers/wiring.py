@@ -87,7 +87,7 @@ class Wiring:
         return iter(found.split([sum(len(own) for _, own in group) for group in groups]))
 
     def _examples(self, fixes: Sequence[Exchange]) -> list[Examples]:
-        probes, progress, groups = self.probes, self.reader.progress, []
+        probes, progress, groups = self.probes, self.reader.progress, list[list[Located]]()
         count = PROBE_TOKENS // sum(len(fix.prompt) - len(fix.frame.start) for fix in fixes)
         count = min(MOST_PROBES, max(FEWEST_PROBES, count))
         progress.stage("rewording the fixes", len(fixes))
@@ -119,7 +119,9 @@ class Wiring:
         tokens = {token for fix in fixes for token in fix.prompt}
         pins = sorted(self.pins, key=lambda pin: -len(tokens & {*pin.prompt}) / len(pin.prompt))
         sizes = accumulate(len(pin.places) for pin in pins)
-        texts = pins[: max(1, sum(size <= PINNED_TOKENS for size in sizes))] + self.probes.others()
+        texts = pins[: max(1, sum(size <= PINNED_TOKENS for size in sizes))] + self.probes.others(
+            fixes
+        )
         (found,) = self._read([[(text, text.places) for text in texts]])
         ends = torch.tensor([p in self.probes.ends(text) for text in texts for p in text.places])
         foreign = torch.tensor([[text.rest != fix.completion for fix in fixes] for text in texts])
