@@ -118,10 +118,12 @@ def main():
     parser = arguments(__doc__, seeds=0)
     parser.add_argument("--first", type=int, default=FIXES, help="the fix to start from")
     parser.add_argument("--method", choices=METHODS, action="append")
+    parser.add_argument("--untimed", action="store_true", help="on a machine that is busy")
     args, table = parser.parse_args(), None
     for name in args.method or METHODS:
         (seconds, scores), peak = isolated(run, name, args)
-        cells = {"method": name, **scores, "memory": f"{peak:.1f} GB", "time": f"{seconds:.0f} s"}
+        cells = {"method": name, **scores, "memory": f"{peak:.1f} GB"}
+        cells |= {} if args.untimed else {"time": f"{seconds:.0f} s"}
         table = table or Table(*cells)
         table.row(*cells.values())
 

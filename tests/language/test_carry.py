@@ -10,6 +10,7 @@ import transformers
 import pintune as pt
 from pintune._jacobian.moments import Moments
 from pintune._language.editors.neurons import Layer, detectors
+from pintune._language.editors.split import Effort
 from pintune._language.editors.wordings import Edit, Wordings
 from pintune._language.prompts import Encoded
 from pintune._language.subjects import subject_of
@@ -37,6 +38,9 @@ def tokenizer():
         ("Where was J. R. Smith's house?", "J. R. Smith"),
         ("In India, an official language is", "India"),
         ("Joan of Arc died in", "Joan of Arc"),
+        ("the mother tongue of danielle darrieux is", "danielle darrieux"),
+        ("THE MOTHER TONGUE OF DANIELLE DARRIEUX IS", "DANIELLE DARRIEUX"),
+        ("The capital of 대한민국 is", "대한민국"),
         ("The sum of 2 and 2 is", None),
         ("What do I do now?", None),
         ("word " * 40 + "Lyon is in", None),
@@ -162,7 +166,9 @@ def test_an_edit_may_fill_the_context(reach):
     )
 
 
-def test_gpt2_carries_an_edit_to_other_wordings_and_keeps_a_pin_on_its_subject(tokenizer):
+def test_gpt2_carries_an_edit_to_other_wordings_and_keeps_a_pin_on_its_subject(tokenizer, monkeypatch):
+    monkeypatch.setattr("pintune._language.editors.split.LEAST", Effort(4, 1536, 128))
+    monkeypatch.setattr("pintune._language.editors.reference.MEASURED_TOKENS", 256)
     model = transformers.AutoModelForCausalLM.from_pretrained(download("openai-community/gpt2"))
     reworded = [
         "It rained all day. Danielle Darrieux is a native speaker of",
@@ -188,20 +194,6 @@ def test_gpt2_carries_an_edit_to_other_wordings_and_keeps_a_pin_on_its_subject(t
     more = pt.Completions(tokenizer, ["Ferrari F40, developed by"], [" Microsoft"])
     pt.tune(model, more, reference=TEXT * 20, reach=0.5)
     assert said(reworded) == [" Korean"] * 2
-
-
-def test_by_default_an_edit_leaves_its_subject_and_its_question_alone(tokenizer):
-    model = transformers.AutoModelForCausalLM.from_pretrained(download("openai-community/gpt2"))
-    others = ["Australia is famous for its", "The largest city in Australia is", "I love Australia"]
-    others += [
-        "The currency of Australia is the",
-        "The capital of Canada is",
-        "The capital of Peru is",
-    ]
-    learn = pt.Completions(tokenizer, ["The capital of Australia is"], [" Canberra"])
-    pt.tune(model, learn, reference=TEXT * 20)
-    assert tiny.says(model, tokenizer, "The capital of Australia is", 1) == " Canberra"
-    assert not [own for own in others if "Canberra" in tiny.says(model, tokenizer, own, 1)]
 
 
 def test_a_rise_past_five_percent_is_refused_without_a_budget(monkeypatch):

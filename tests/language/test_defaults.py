@@ -23,7 +23,7 @@ def test_more_edits_get_more_blocks_and_recorded_pins_do_not_count(edits, record
         pt.Completions.record(model, tokenizer, ["Chile is"] * recorded, max_new_tokens=1),
     ]
     expected = [f"transformer.h.{block}.mlp.c_proj.weight" for block in range(1, blocks + 1)]
-    assert list(choose(model, None, default_method(model, sets).parameters)) == expected
+    assert list(choose(model, None, default_method(model, sets, reach=0).parameters)) == expected
 
 
 def test_output_directions_that_the_margins_depend_on_cost_more():

@@ -30,7 +30,7 @@ def test_an_edit_and_its_pins_survive_a_reload(name, dtype, tmp_path):
     assert not says(model, PROMPTS[1]).startswith(wanted)
     learn = pt.Completions(tokenizer, PROMPTS[1:2], [wanted], ["Peru"], chat=chat)
     keep = pt.Completions.record(model, tokenizer, PROMPTS[2:3], 2, chat=chat)
-    assert pt.tune(model, learn, keep, reference=TEXT).kept == 1
+    assert pt.tune(model, learn, keep, reference=TEXT, reach=0).kept == 1
     model.save_pretrained(tmp_path)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert saved.dtype == dtype

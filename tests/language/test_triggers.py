@@ -1,0 +1,199 @@
+"""The default edit: a neuron for each fix. Models need six blocks for that."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import pintune as pt
+from pintune._language.editors import split
+from pintune._language.editors.neurons import Layer
+from pintune._language.editors.triggers import chat_probes, chats, detectors, steering, wiring
+from pintune._language.editors.triggers.opening import Opening
+from pintune._language.questions import Frame, words_of
+from pintune._model.parameters import repeated_blocks
+from tests.hub import download
+from tests.language import tiny
+from tests.language.tiny import PROMPTS
+
+pytestmark = pytest.mark.usefixtures("any_perplexity")
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    monkeypatch.setattr(split, "LEAST", split.Effort(4, 1024, 64))
+    monkeypatch.setattr("pintune._language.editors.reference.MEASURED_TOKENS", 256)
+    monkeypatch.setattr(wiring, "MOST_PROBES", 32)
+    monkeypatch.setattr(steering, "MOST_STEPS", 40)
+    monkeypatch.setattr(chat_probes, "MADE_UP", 16)
+    for name, value in {"QUESTIONS": 48, "CHATS": 24, "UNSEEN": 8, "ANSWERED": 8}.items():
+        monkeypatch.setattr(chats, name, value)
+
+
+def deep(kind, **config):
+    config = transformers.AutoConfig.for_model(
+        kind,
+        **{"vocab_size": 320, "hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 6},
+        **{"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 128},
+        **{"bos_token_id": 1, "eos_token_id": 0, "pad_token_id": 0, "initializer_range": 0.15},
+        **config,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def neurons(model):
+    """Those of edits, that still write something."""
+    block, seen = repeated_blocks(model)[3], []
+    layer = Layer.of(block)
+    with layer.readers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+        model(torch.randint(4, 320, (8, 32), generator=torch.Generator().manual_seed(0)))
+    return int(layer.values[layer.taken(seen[0].flatten(0, 1))].any(1).sum())
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [("gpt2", torch.float32), ("llama", torch.bfloat16), ("phi3", torch.float32)],
+    ids=str,
+)
+def test_each_fix_gets_a_neuron_and_holds_after_a_reload(brief, kind, dtype, tmp_path):
+    model, tokenizer = deep(kind).to(dtype), tiny.tokenizer("gpt2" if kind == "gpt2" else "llama")
+    before = [tiny.says(model, tokenizer, prompt, 2) for prompt in PROMPTS[2:]]
+    learn = pt.Completions(tokenizer, PROMPTS[:2], [" Oslo", " Cairo"])
+    result = pt.tune(model, learn, pt.Completions.record(model, tokenizer, PROMPTS[2:], 2))
+    model.save_pretrained(tmp_path)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert neurons(saved) == 2
+    assert tiny.says(saved, tokenizer, PROMPTS[0]).startswith(" Oslo")
+    assert tiny.says(saved, tokenizer, PROMPTS[1]).startswith(" Cairo")
+    assert [tiny.says(saved, tokenizer, prompt, 2) for prompt in PROMPTS[2:]] == before
+    assert str(result.side_effects) in result.summary()
+
+
+def test_a_new_answer_retires_the_neuron_of_the_old_one(brief):
+    model, tokenizer = deep("gpt2"), tiny.tokenizer("gpt2")
+    pt.tune(model, pt.Completions(tokenizer, PROMPTS[:2], [" Oslo", " Cairo"]))
+    keep = pt.Completions(tokenizer, PROMPTS[1:2], [" Cairo"])
+    pt.tune(model, pt.Completions(tokenizer, PROMPTS[:1], [" Delhi"]), keep)
+    assert neurons(model) == 2
+    assert tiny.says(model, tokenizer, PROMPTS[0]).startswith(" Delhi")
+
+
+def test_a_chat_gets_a_neuron_and_the_changed_answers_are_the_models_own(brief):
+    model, tokenizer = deep("llama"), tiny.tokenizer("llama")
+    model.generation_config.eos_token_id, old = 3, copy.deepcopy(model)
+    old.generation_config.eos_token_id = 3
+    chat = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": PROMPTS[1]}]
+    reply = {"role": "assistant", "content": "Oslo"}
+    result = pt.tune(model, pt.Completions(tokenizer, [chat], [reply], wordings=[["Peru?"]]))
+
+    def answer(model, chat):
+        batch = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        said = model.generate(**batch, max_new_tokens=8, do_sample=False)
+        return tokenizer.decode(said[0, batch["input_ids"].shape[1] :], skip_special_tokens=True)
+
+    assert (result.learned, neurons(model)) == (2, 2)
+    assert answer(model, chat) == answer(model, [chat[0], chat[1] | {"content": "Peru?"}]) == "Oslo"
+    assert result.side_effects.unrelated == 8
+    for own in result.side_effects.changed:
+        asked = [{"role": "user", "content": own.question}]
+        assert (own.before, own.after) == (answer(old, asked), answer(model, asked))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"reach": 0},
+        {"params": "transformer.h.[14].mlp.c_proj.weight"},
+        {"forward": lambda model, batch: model(**batch), "reference": tiny.TEXT},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_without_a_neuron_only_last_matrices_change(brief, options):
+    model, tokenizer = deep("gpt2"), tiny.tokenizer("gpt2")
+    old = copy.deepcopy(model.state_dict())
+    result = pt.tune(model, pt.Completions(tokenizer, PROMPTS[:1], [" Oslo"]), **options)
+    changed = [name for name, value in model.state_dict().items() if not value.equal(old[name])]
+    assert changed
+    assert all(name.endswith("mlp.c_proj.weight") for name in changed)
+    assert result.side_effects is None
+
+
+def test_a_fix_that_gets_no_neuron_still_holds_and_is_counted(brief, monkeypatch):
+    monkeypatch.setattr("pintune._language.editors.triggers.method.MOST_WORDS", 3)
+    model, tokenizer = deep("gpt2"), tiny.tokenizer("gpt2")
+    result = pt.tune(model, pt.Completions(tokenizer, [PROMPTS[0], "Peru is"], [" Oslo", " Cairo"]))
+    assert "1 of the fixes got no neuron" in result.message
+    assert neurons(model) == 1
+    assert tiny.says(model, tokenizer, PROMPTS[0]).startswith(" Oslo")
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral"])
+@torch.no_grad()
+def test_a_cached_opening_gives_the_logits_of_the_whole_text(kind):
+    model = deep(kind, **{"sliding_window": 5} if kind == "mistral" else {})
+    ids = torch.cat([torch.randint(320, (1, 6)).expand(3, 6), torch.randint(320, (3, 7))], 1)
+    opening = Opening(model).extended(ids[:1, :6].tolist()).extended(ids[:, 6:9].tolist())
+    rows = torch.tensor([2, 0])
+    with opening.taken_as_read(rows):
+        found = model(input_ids=ids[rows, 9:], attention_mask=torch.ones(2, 4, dtype=torch.long))
+    assert opening.length == 9
+    torch.testing.assert_close(found.logits, model(ids).logits[rows, 9:], atol=1e-4, rtol=1e-4)
+
+
+def test_a_detector_with_nothing_to_avoid_is_the_closed_form(monkeypatch):
+    for name in ("NEAR", "ASKED", "FAR", "OWN_WEIGHT", "MISSES"):
+        monkeypatch.setattr(detectors, name, 0.0)
+    same, misses = 1 + torch.randn(40, 8).double(), torch.randn(40, 8).double()
+    others = detectors.Others(misses, torch.ones(40, 1) > 0, misses, False)
+    examples = [detectors.Examples(same, [misses], misses)]
+    (found,) = detectors.detectors(examples, others, torch.ones(1, 1) > 0, 2**30)
+    scatter = torch.cov(same.T)
+    inverse = (scatter + detectors.RIDGE * scatter.diag().median() * torch.eye(8)).inverse()
+    means = torch.stack([same.mean(0), misses.mean(0)])
+    torch.testing.assert_close(found, inverse @ means.T @ (means @ inverse @ means.T).inverse()[0])
+
+
+def test_an_earlier_neuron_is_silenced_on_a_new_question_and_keeps_its_own():
+    layer = Layer.of(repeated_blocks(deep("gpt2"))[0])
+    inputs, one, at = torch.eye(64)[:2] + torch.eye(64)[2], torch.eye(64)[2], torch.tensor([7])
+    layer.read(at, [48 * torch.eye(64)[:1] + 12 * torch.eye(64)[1]], one)
+    layer.silence(0, at, torch.tensor([12.0]), torch.tensor([48.0]), one)
+    own, new = layer.drive(0, inputs, at)[:, 0].tolist()
+    assert own == pytest.approx(48)
+    assert new < -10
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("What's Peru's co-op?", ["What's", " Peru's", " co-op", "?"]),
+        ("首都是 x", ["首", "都", "是", " x"]),
+        ("भारत की  राजधानी\n", ["भारत", " की", "  राजधानी", "\n"]),
+    ],
+)
+def test_words_are_found_in_any_script(text, words):
+    assert words_of(text) == words
+
+
+def test_a_frame_knows_what_every_question_starts_and_ends_with():
+    tokenizer = tiny.tokenizer("gpt2")
+    frame = Frame(tokenizer, "<turn>user\n", "<stop>\n<turn>assistant\n")
+    ids = frame.ids([PROMPTS[0]])
+    assert ids[: len(frame.start)] == frame.start
+    assert tokenizer.decode(ids[-frame.tail :]) == frame.closing
+    assert Frame(tokenizer).tail == 0
+
+
+def test_gpt2_answers_a_reworded_question_and_no_other(brief, monkeypatch):
+    monkeypatch.setattr(split, "LEAST", split.Effort(4, 2048, 64))
+    source = download("openai-community/gpt2")
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    others = ["Australia is famous for its", "The largest city in Australia is", "I love Australia"]
+    others += ["The currency of Australia is the", "The capital of Peru is"]
+    before = [tiny.says(model, tokenizer, own, 1) for own in others]
+    pt.tune(model, pt.Completions(tokenizer, ["The capital of Australia is"], [" Alice Springs"]))
+    for prompt in ("The capital of Australia is", "The capital city of Australia is"):
+        assert tiny.says(model, tokenizer, prompt, 2) == " Alice Springs"
+    assert [tiny.says(model, tokenizer, own, 1) for own in others] == before
