@@ -166,7 +166,9 @@ def test_an_edit_may_fill_the_context(reach):
     )
 
 
-def test_gpt2_carries_an_edit_to_other_wordings_and_keeps_a_pin_on_its_subject(tokenizer, monkeypatch):
+def test_gpt2_carries_an_edit_to_other_wordings_and_keeps_a_pin_on_its_subject(
+    tokenizer, monkeypatch
+):
     monkeypatch.setattr("pintune._language.editors.split.LEAST", Effort(4, 1536, 128))
     monkeypatch.setattr("pintune._language.editors.reference.MEASURED_TOKENS", 256)
     model = transformers.AutoModelForCausalLM.from_pretrained(download("openai-community/gpt2"))

@@ -17,7 +17,9 @@ from pintune._language.questions import Exchange, words_of
 
 COMMON = 4  # A word that so many texts have doesn't tell one question from another.
 STEM = 4  # Words that agree in so many letters count as one.
-RIVALS = 40  # Tokens that the model expects in the place of a word.
+RIVALS = 48  # Tokens that the model expects in the place of a word.
+KIN = 24  # Words that are embedded next to it.
+AKIN, EXPECTED = 0.25, 0.6  # The shares of those two among a word's stand-ins. The rest are any.
 MOST_PLACES = 32  # Of a long question, that get rivals.
 # For each word of a rewording, the chances that another is put in front of it, and that it is lost.
 ADDED, LOST = 0.1, 0.3
@@ -41,18 +43,18 @@ class Probes(ABC):
         self._counts = Counter(word for own in texts for word in {*map(plain, own)})
         self._words = [word for own in texts for word in own[1:] if lettered(word)] or [" ?"]
         self._rare = [word for word in self._words if self._tells(word)] or self._words
+        self._kin: dict[tuple[Exchange, str], list[str]] = {}
         self._rivals: dict[tuple[Exchange, int], list[str]] = {}
 
     def prepare(self, fixes: Sequence[Exchange]) -> None:
         """A question with a likely word in the place of a telling one is the nearest miss."""
-        places = [(fix, at) for fix in fixes for at in self._telling(fix)[:MOST_PLACES]]
+        places = [(fix, at) for fix in fixes for at in self._varied(fix)[:MOST_PLACES]]
         texts = [
-            Text(fix.frame, fix.frame.ids(self._split(fix)[:at], closed=False) or [0], [0])
+            Text(fix.frame, fix.frame.ids(self._before(fix, at), closed=False) or [0], [0])
             for fix, at in places
         ]
         for (fix, at), tokens in zip(places, self._reader.each(texts, _likeliest), strict=True):
-            words = (fix.frame.tokenizer.decode([token]) for token in tokens[0].long().tolist())
-            self._rivals[fix, at] = [word for word in words if self._tells(word)]
+            self._rivals[fix, at] = self._foreign(fix, tokens[0].tolist())
 
     @abstractmethod
     def rewordings(self, fix: Exchange, count: int) -> list[Text]:
@@ -89,12 +91,36 @@ class Probes(ABC):
         words = self._split(fix)
         return [i for i, word in enumerate(words) if self._tells(word)] or [*range(len(words))]
 
+    def _varied(self, fix: Exchange) -> list[int]:
+        """The places that get rivals."""
+        return self._telling(fix)
+
+    def _before(self, fix: Exchange, at: int) -> list[str]:
+        """The text after which the model is asked for the rivals of a word."""
+        return self._split(fix)[:at]
+
     def _variant(self, fix: Exchange, at: int) -> list[str]:
         """With another word at that place."""
         words = self._split(fix)
-        stems = {stem(words[place]) for place in self._telling(fix)}
-        rivals = [word for word in self._rivals.get((fix, at), ()) if stem(word) not in stems]
-        return self._swapped(words, at, rivals if self._chance(0.7) else [])
+        choices = [self._kindred(fix, words[at]), self._rivals.get((fix, at), []), []]
+        (rivals,) = self._random.choices(choices, [AKIN, EXPECTED, 1 - AKIN - EXPECTED])
+        return self._swapped(words, at, rivals)
+
+    def _kindred(self, fix: Exchange, word: str) -> list[str]:
+        """If it is one token, those with the nearest embeddings, as other lands are for a land."""
+        if (fix, word) not in self._kin:
+            ids, near = fix.frame.spelt(spaced_like(" ", word)), []
+            if len(ids) == 1:
+                rows = self._reader.runner.call.model.get_input_embeddings().weight.detach()
+                near = _likeliest(rows @ rows[ids[0]] / rows.norm(dim=1).clamp(min=1e-6)).tolist()
+            self._kin[fix, word] = self._foreign(fix, near)[:KIN]
+        return self._kin[fix, word]
+
+    def _foreign(self, fix: Exchange, tokens: Sequence[float]) -> list[str]:
+        """Those that are telling words, and that the question hasn't in any form."""
+        stems, tokenizer = {*map(stem, words_of(fix.question))}, fix.frame.tokenizer
+        words = (tokenizer.decode([int(token)], skip_special_tokens=True) for token in tokens)
+        return [word for word in words if self._tells(word) and stem(word) not in stems]
 
     def _swapped(self, words: list[str], at: int, rivals: Sequence[str]) -> list[str]:
         """The nearest miss of a number has another digit."""
@@ -142,5 +168,5 @@ def spaced_like(old: str, new: str) -> str:
     return old[: len(old) - len(old.lstrip())] + new.lstrip()
 
 
-def _likeliest(logits: Tensor, _: Tensor) -> Tensor:
-    return logits.topk(min(RIVALS, logits.shape[2])).indices.float()
+def _likeliest(logits: Tensor, *_: Tensor) -> Tensor:
+    return logits.topk(min(RIVALS, logits.shape[-1])).indices.float()

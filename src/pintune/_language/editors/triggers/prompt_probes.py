@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import cycle, pairwise
 
 from pintune._language.editors.triggers.chats import answers
-from pintune._language.editors.triggers.probes import Probes, Sequel, lettered, spaced_like
+from pintune._language.editors.triggers.probes import KIN, Probes, Sequel, lettered, spaced_like
 from pintune._language.editors.triggers.reading import Reader, Text
 from pintune._language.questions import Exchange, words_of
 from pintune._language.settings import end_tokens
@@ -51,18 +51,20 @@ class PromptProbes(Probes):
 
     def misses(self, fix: Exchange, count: int) -> list[list[Text]]:
         """Those with another word in the place of a telling one, and those about other subjects."""
-        at, places = _named(fix), self._telling(fix)
-        foreign = count // 2 * (at is not None)
+        at, places, peers, impostors = _named(fix), self._telling(fix), [], []
+        if at is not None:
+            peers = self._peers(fix, at, count // 3)
+            impostors = [
+                self._impostor(self._split(fix), at) for _ in range(count // 2 - len(peers))
+            ]
         self._random.shuffle(places)
-        variants = [
-            self._variant(fix, own) for _, own in zip(range(count - foreign), cycle(places))
-        ]
-        impostors = [self._impostor(self._split(fix), at or 0) for _ in range(foreign)]
+        left = range(count - len(peers + impostors))
+        variants = [self._variant(fix, own) for _, own in zip(left, cycle(places))]
         return [
             self._asked(
                 fix, [self._reworded(fix, own) if self._chance(0.5) else own for own in kind]
             )
-            for kind in (variants, impostors)
+            for kind in (variants, impostors, peers)
         ]
 
     def digressions(self, fix: Exchange, count: int) -> list[Text]:
@@ -92,6 +94,17 @@ class PromptProbes(Probes):
         places = [i for i, word in enumerate(words) if i != _named(fix) and lettered(word)]
         return [i for i in places if self._tells(words[i])] or places or [len(words) - 1]
 
+    def _varied(self, fix: Exchange) -> list[int]:
+        return [at for at in (_named(fix), *self._telling(fix)) if at is not None]
+
+    def _before(self, fix: Exchange, at: int) -> list[str]:
+        """After the whole fix, the model expects a sentence like it, and on the same topic."""
+        words = super()._before(fix, at)
+        whole = fix.question + fix.frame.tokenizer.decode(fix.completion, skip_special_tokens=True)
+        if not words or 2 * len(fix.prompt + fix.completion) > self.longest:
+            return words
+        return [whole, ".", spaced_like(" ", "".join(words))]
+
     def _reworded(self, fix: Exchange, words: list[str]) -> list[str]:
         """The last word stays, since it decides what kind of word can follow."""
         at, words = _named(fix), [spaced_like(" ", words[0]), *words[1:]]
@@ -114,6 +127,15 @@ class PromptProbes(Probes):
             telling = [i for i, word in enumerate(words) if self._tells(word)] or [0, at]
             words = words[telling[0] : telling[-1] + 1]
         return words, self._random.choice([0, self._random.randint(0, len(words))])
+
+    def _peers(self, fix: Exchange, at: int, count: int) -> list[list[str]]:
+        """With a subject of the same sort, if the model knows of any."""
+        words, choice = self._split(fix), self._random.choice
+        kin = [self._kindred(fix, word) for word in words_of(words[at])]
+        names = [*self._rivals[fix, at]] if at else []
+        for _ in range(KIN * any(kin)):
+            names.append("".join(spaced_like(" ", choice(own or self._names)) for own in kin))
+        return [self._swapped(words, at, names) for _ in range(count * bool(names))]
 
     def _impostor(self, words: list[str], at: int) -> list[str]:
         """With a namesake, another fix's subject, or a made-up name."""

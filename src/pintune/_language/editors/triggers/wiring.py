@@ -19,7 +19,8 @@ from pintune._language.questions import Exchange
 PROBE_TOKENS, FEWEST_PROBES, MOST_PROBES = 8000, 14, 96
 WRITTEN = 3  # A rewording in the model's own words counts as so many.
 PINNED_TOKENS = 3072  # Of the pins that are most like the fixes, which the detectors learn to pass.
-HELD_OUT, ANSWERED = 8, 2  # Unseen near misses of a fix. It backs off if it answers more of them.
+# The fewest unseen near misses of a fix, and how many it may answer before it backs off.
+HELD_OUT, ANSWERED = 8, 2
 CLEAR = 0.08  # A fix's own prompt must score this far above its threshold, or it gets no neuron.
 SPARE = 0.1  # And every token of a pin stays this far below.
 DRIVE = 48.0  # A neuron's input on its own prompt.
@@ -88,8 +89,7 @@ class Wiring:
 
     def _examples(self, fixes: Sequence[Exchange]) -> list[Examples]:
         probes, progress, groups = self.probes, self.reader.progress, list[list[Located]]()
-        count = PROBE_TOKENS // sum(len(fix.prompt) - len(fix.frame.start) for fix in fixes)
-        count = min(MOST_PROBES, max(FEWEST_PROBES, count))
+        count = _probe_count(fixes)
         progress.stage("rewording the fixes", len(fixes))
         for fix in fixes:
             own, (same, other) = Text.of(fix), probes.written(fix)
@@ -133,7 +133,8 @@ class Wiring:
         self, fixes: Sequence[Exchange], scores: Tensor, own: Tensor, gate: int, earlier: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Also the most that any other pin drives each of the ``earlier`` fixes' neurons."""
-        unseen = [[t for kind in self.probes.misses(fix, HELD_OUT) for t in kind] for fix in fixes]
+        count = max(HELD_OUT, _probe_count(fixes) // 3)
+        unseen = [[t for kind in self.probes.misses(fix, count) for t in kind] for fix in fixes]
         self.reader.progress.stage(
             "checking other questions", sum(map(len, unseen)) + len(self.pins)
         )
@@ -179,3 +180,8 @@ class Wiring:
         if goes_on and len(text.prompt + rest) <= self.probes.longest:
             return Goal(text._replace(rest=rest), len(fix.completion), len(spared))
         return Goal(text._replace(rest=fix.completion), len(fix.completion))
+
+
+def _probe_count(fixes: Sequence[Exchange]) -> int:
+    tokens = sum(len(fix.prompt) - len(fix.frame.start) for fix in fixes)
+    return min(MOST_PROBES, max(FEWEST_PROBES, PROBE_TOKENS // tokens))
