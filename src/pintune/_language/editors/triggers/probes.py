@@ -48,7 +48,7 @@ class Probes(ABC):
 
     def prepare(self, fixes: Sequence[Exchange]) -> None:
         """A question with a likely word in the place of a telling one is the nearest miss."""
-        places = [(fix, at) for fix in fixes for at in self._varied(fix)[:MOST_PLACES]]
+        places = [(fix, at) for fix in fixes for at in self._telling(fix)[:MOST_PLACES]]
         texts = [
             Text(fix.frame, fix.frame.ids(self._before(fix, at), closed=False) or [0], [0])
             for fix, at in places
@@ -91,10 +91,6 @@ class Probes(ABC):
         words = self._split(fix)
         return [i for i, word in enumerate(words) if self._tells(word)] or [*range(len(words))]
 
-    def _varied(self, fix: Exchange) -> list[int]:
-        """The places that get rivals."""
-        return self._telling(fix)
-
     def _before(self, fix: Exchange, at: int) -> list[str]:
         """The text after which the model is asked for the rivals of a word."""
         return self._split(fix)[:at]
@@ -107,7 +103,7 @@ class Probes(ABC):
         return self._swapped(words, at, rivals)
 
     def _kindred(self, fix: Exchange, word: str) -> list[str]:
-        """If it is one token, those with the nearest embeddings, as other lands are for a land."""
+        """If it is one token, those with the nearest embeddings, which are close in meaning."""
         if (fix, word) not in self._kin:
             ids, near = fix.frame.spelt(spaced_like(" ", word)), []
             if len(ids) == 1:

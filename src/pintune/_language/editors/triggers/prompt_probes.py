@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import cycle, pairwise
+from itertools import cycle, islice, pairwise
 
-from pintune._language.editors.triggers.chats import answers
-from pintune._language.editors.triggers.probes import KIN, Probes, Sequel, lettered, spaced_like
+from pintune._language.editors.triggers.chats import answers, sentences
+from pintune._language.editors.triggers.probes import Probes, Sequel, lettered, plain, spaced_like
 from pintune._language.editors.triggers.reading import Reader, Text
-from pintune._language.questions import Exchange, words_of
+from pintune._language.questions import Exchange, Frame, words_of
 from pintune._language.settings import end_tokens
 
 # The chances that a rewording follows a sentence, and that its subject has moved.
@@ -32,6 +32,7 @@ class PromptProbes(Probes):
         )
         self._joints = ["", *(joint for joint, _ in joints.most_common(2))]  # Such as a comma.
         self._subjects: list[str] = []
+        self._unseen: dict[Exchange, list[str]] = {}
         self._sequels: dict[Exchange, list[int]] = {}
 
     def prepare(self, fixes: Sequence[Exchange]) -> None:
@@ -94,9 +95,6 @@ class PromptProbes(Probes):
         places = [i for i, word in enumerate(words) if i != _named(fix) and lettered(word)]
         return [i for i in places if self._tells(words[i])] or places or [len(words) - 1]
 
-    def _varied(self, fix: Exchange) -> list[int]:
-        return [at for at in (_named(fix), *self._telling(fix)) if at is not None]
-
     def _before(self, fix: Exchange, at: int) -> list[str]:
         """After the whole fix, the model expects a sentence like it, and on the same topic."""
         words = super()._before(fix, at)
@@ -129,13 +127,28 @@ class PromptProbes(Probes):
         return words, self._random.choice([0, self._random.randint(0, len(words))])
 
     def _peers(self, fix: Exchange, at: int, count: int) -> list[list[str]]:
-        """With a subject of the same sort, if the model knows of any."""
-        words, choice = self._split(fix), self._random.choice
-        kin = [self._kindred(fix, word) for word in words_of(words[at])]
-        names = [*self._rivals[fix, at]] if at else []
-        for _ in range(KIN * any(kin)):
-            names.append("".join(spaced_like(" ", choice(own or self._names)) for own in kin))
-        return [self._swapped(words, at, names) for _ in range(count * bool(names))]
+        """With a subject of the same sort. The first call gets names that no later one does."""
+        words = self._split(fix)
+        if (names := self._unseen.get(fix)) is None:
+            listed = self._listed(fix.frame, words[at].strip(), 2 * count)
+            names, self._unseen[fix] = listed[:count], listed[count:]
+        chosen = (spaced_like(words[at], name) for name in islice(cycle(names), count))
+        return [[*words[:at], name, *words[at + 1 :]] for name in chosen]
+
+    def _listed(self, frame: Frame, subject: str, tries: int) -> list[str]:
+        """What the model puts second, in a list that starts with the subject."""
+        start, tokens = frame.ids([f"1. {subject}\n2."]), len(frame.spelt(subject)) + 2
+        if len(start) + tokens > self.longest or not tries:
+            return []
+        found, own = (
+            sentences(self._reader.runner, frame.tokenizer, start, tries, tokens),
+            plain(subject),
+        )
+        return [
+            name
+            for name in filter(lettered, found)
+            if own not in plain(name) and plain(name) not in own
+        ]
 
     def _impostor(self, words: list[str], at: int) -> list[str]:
         """With a namesake, another fix's subject, or a made-up name."""

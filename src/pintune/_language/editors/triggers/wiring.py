@@ -38,7 +38,7 @@ class Wiring:
     probes: Probes
     ordinary: Sequence[Text]
     pins: Sequence[Text]  # All that must hold, the fixes among them.
-    least: float  # The lowest threshold.
+    least: float  # The lowest threshold. It rises with the score of a fix's own prompt.
 
     @property
     def room(self) -> int:
@@ -138,12 +138,15 @@ class Wiring:
         self.reader.progress.stage(
             "checking other questions", sum(map(len, unseen)) + len(self.pins)
         )
-        thresholds, needed = torch.full_like(own, self.least), own.new_zeros(len(earlier))
+        thresholds, needed = (
+            self.least * (own / detectors.OWN).clamp(min=1),
+            own.new_zeros(len(earlier)),
+        )
         groups = [[(text, [text.trigger]) for text in texts] for texts in unseen]
         for i, x in enumerate(self._read(groups) if any(groups) else ()):
             if len(x) > ANSWERED:
                 bar = (x @ scores[i]).topk(ANSWERED + 1).values[-1]
-                thresholds[i] = bar.minimum(own[i] - 1.5 * CLEAR).clamp(min=self.least)
+                thresholds[i] = bar.minimum(own[i] - 1.5 * CLEAR).maximum(thresholds[i])
         new = {tuple(fix.prompt) for fix in fixes}
         for start in range(0, len(self.pins), 256):
             pins = self.pins[start : start + 256]
