@@ -1,6 +1,7 @@
 """The default edit: a neuron for each fix. Models need six blocks for that."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -14,10 +15,12 @@ from pintune._language.editors.triggers.opening import Opening
 from pintune._language.questions import Frame, words_of
 from pintune._model.parameters import repeated_blocks
 from tests.hub import download
+from tests.kit import run
 from tests.language import tiny
 from tests.language.tiny import PROMPTS
 
 pytestmark = pytest.mark.usefixtures("any_perplexity")
+ONE, TWO, THREE = " of", " capital", " is"  # A random model can't be steered for more than a token.
 
 
 @pytest.fixture
@@ -59,24 +62,26 @@ def neurons(model):
 def test_each_fix_gets_a_neuron_and_holds_after_a_reload(brief, kind, dtype, tmp_path):
     model, tokenizer = deep(kind).to(dtype), tiny.tokenizer("gpt2" if kind == "gpt2" else "llama")
     before = [tiny.says(model, tokenizer, prompt, 2) for prompt in PROMPTS[2:]]
-    learn = pt.Completions(tokenizer, PROMPTS[:2], [" Oslo", " Cairo"])
+    prompts = ["From Oslo to Cairo", "Lima and Tokyo"]
+    learn = pt.Completions(tokenizer, prompts, [ONE, TWO])
     result = pt.tune(model, learn, pt.Completions.record(model, tokenizer, PROMPTS[2:], 2))
     model.save_pretrained(tmp_path)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert neurons(saved) == 2
-    assert tiny.says(saved, tokenizer, PROMPTS[0]).startswith(" Oslo")
-    assert tiny.says(saved, tokenizer, PROMPTS[1]).startswith(" Cairo")
+    assert "no neuron" not in result.message
+    assert tiny.says(saved, tokenizer, prompts[0]).startswith(ONE)
+    assert tiny.says(saved, tokenizer, prompts[1]).startswith(TWO)
     assert [tiny.says(saved, tokenizer, prompt, 2) for prompt in PROMPTS[2:]] == before
     assert str(result.side_effects) in result.summary()
 
 
 def test_a_new_answer_retires_the_neuron_of_the_old_one(brief):
     model, tokenizer = deep("gpt2"), tiny.tokenizer("gpt2")
-    pt.tune(model, pt.Completions(tokenizer, PROMPTS[:2], [" Oslo", " Cairo"]))
-    keep = pt.Completions(tokenizer, PROMPTS[1:2], [" Cairo"])
-    pt.tune(model, pt.Completions(tokenizer, PROMPTS[:1], [" Delhi"]), keep)
+    pt.tune(model, pt.Completions(tokenizer, PROMPTS[:2], [ONE, TWO]))
+    keep = pt.Completions(tokenizer, PROMPTS[1:2], [TWO])
+    pt.tune(model, pt.Completions(tokenizer, PROMPTS[:1], [THREE]), keep)
     assert neurons(model) == 2
-    assert tiny.says(model, tokenizer, PROMPTS[0]).startswith(" Delhi")
+    assert tiny.says(model, tokenizer, PROMPTS[0]).startswith(THREE)
 
 
 def test_a_chat_gets_a_neuron_and_the_changed_answers_are_the_models_own(brief):
@@ -120,12 +125,13 @@ def test_without_a_neuron_only_last_matrices_change(brief, options):
 
 
 def test_a_fix_that_gets_no_neuron_still_holds_and_is_counted(brief, monkeypatch):
-    monkeypatch.setattr("pintune._language.editors.triggers.method.MOST_WORDS", 3)
+    monkeypatch.setattr("pintune._language.editors.triggers.method.MOST_WORDS", 5)
     model, tokenizer = deep("gpt2"), tiny.tokenizer("gpt2")
-    result = pt.tune(model, pt.Completions(tokenizer, [PROMPTS[0], "Peru is"], [" Oslo", " Cairo"]))
+    prompts = [PROMPTS[0], f"Lima. {PROMPTS[1]}"]
+    result = pt.tune(model, pt.Completions(tokenizer, prompts, [ONE, TWO]))
     assert "1 of the fixes got no neuron" in result.message
     assert neurons(model) == 1
-    assert tiny.says(model, tokenizer, PROMPTS[0]).startswith(" Oslo")
+    assert tiny.says(model, tokenizer, PROMPTS[0]).startswith(ONE)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral"])
@@ -185,15 +191,38 @@ def test_a_frame_knows_what_every_question_starts_and_ends_with():
     assert Frame(tokenizer).tail == 0
 
 
-def test_gpt2_answers_a_reworded_question_and_no_other(brief, monkeypatch):
-    monkeypatch.setattr(split, "LEAST", split.Effort(4, 2048, 64))
+def test_gpt2_answers_a_reworded_question_and_no_other():
     source = download("openai-community/gpt2")
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    others = ["Australia is famous for its", "The largest city in Australia is", "I love Australia"]
+    others = ["Australia is famous for its", "The capital of France is", "I love Australia"]
     others += ["The currency of Australia is the", "The capital of Peru is"]
-    before = [tiny.says(model, tokenizer, own, 1) for own in others]
+
+    @torch.no_grad()
+    def expected():
+        logits = [model(**tokenizer(own, return_tensors="pt")).logits[0, -1] for own in others]
+        return torch.stack(logits).softmax(1)
+
+    before = expected()
     pt.tune(model, pt.Completions(tokenizer, ["The capital of Australia is"], [" Alice Springs"]))
-    for prompt in ("The capital of Australia is", "The capital city of Australia is"):
+    for prompt in ("The capital of Australia is", "Australia's capital is"):
         assert tiny.says(model, tokenizer, prompt, 2) == " Alice Springs"
-    assert [tiny.says(model, tokenizer, own, 1) for own in others] == before
+    assert (expected() - before).abs().sum(1).tolist() == pytest.approx([0] * 5, abs=0.1)
+
+
+def test_wordings_in_a_file_are_pins_and_the_report_shows_what_else_changed(brief, here):
+    model, tokenizer = deep("gpt2"), tiny.tokenizer("gpt2")
+    model.save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    row = {"prompt": PROMPTS[1], "completion": " Oslo", "subject": "Peru"}
+    (here / "edits.jsonl").write_text(json.dumps(row | {"Wordings": ["Lima, that is", " "]}))
+    outcome = run("fix", "base", "--learn", "edits.jsonl", "--out", "v1", "--json").json
+    saved = transformers.AutoModelForCausalLM.from_pretrained("v1")
+    assert outcome["pins"] == 2
+    assert tiny.says(saved, tokenizer, "Lima, that is").startswith(" Oslo")
+    changed = outcome["side_effects"]["changed"]
+    page = (here / "v1.pintune" / "report.html").read_text("utf-8")
+    assert f"Unrelated answers that changed ({len(changed)} of 8)" in page
+    (here / "edits.jsonl").write_text(json.dumps(row | {"wordings": [7]}))
+    refused = run("fix", "base", "--learn", "edits.jsonl", "--out", "v2", code=2)
+    assert "wordings must be a list of texts" in refused.err

@@ -179,10 +179,10 @@ class ChangedAnswer:
 
 @dataclass(frozen=True)
 class SideEffects:
-    """Of a chat model's fixes, on questions that the solver never saw.
+    """Of a language model's edits, on questions that the solver never saw.
 
-    Of ``near`` questions that differ from a fix's in one word, ``spilled`` get its answer. Of
-    ``unrelated`` ones, which the model wrote itself, those in ``changed`` start their answer
+    Of ``near`` questions that differ from a fix's in one word or name, ``spilled`` get its answer.
+    Of ``unrelated`` ones, which the model wrote itself, those in ``changed`` start their answer
     otherwise than before.
     """
 
@@ -193,8 +193,9 @@ class SideEffects:
 
     def __str__(self) -> str:
         return (
-            f"{self.spilled:,} of {self.near:,} questions that differ from a fix's in one word get "
-            f"its answer, and {len(self.changed):,} of {self.unrelated:,} unrelated answers changed"
+            f"{self.spilled:,} of {self.near:,} questions that differ from a fix's in one word or "
+            f"name get its answer, and {len(self.changed):,} of {self.unrelated:,} unrelated "
+            "answers changed"
         )
 
 

@@ -75,7 +75,8 @@ def tune(
         confidence: Every fix ends with at least this probability, and a kept pin that has it keeps
             it. The pins that are returned remember it.
         reach: From 0, the least change, to 1, which learns the pattern behind the fixes and flips
-            the most other inputs. It is 0.5 for labels; other kinds get the least change.
+            the most other inputs. It is 0.5 for labels. Completions follow their questions by
+            default, and their subjects with a reach above 0. Other kinds get the least change.
         vary: ``vary(x)`` gives a harmless variation of a batch of fixes, or a list of them. The
             fixes should carry over to these. They are goals, and not pins.
         max_flips: How many of ``holdout`` may go from right to wrong, or a share such as ``"1%"``.

@@ -83,7 +83,8 @@ def fix(
         confidence: The least probability of each fix, such as 0.9. A pin that has it keeps it.
             The default is the folder's, and 0 promises none.
         reach: How far a fix carries to similar inputs, from 0 to 1. The default is 0.5 for models
-            that choose labels, and 0 for language models.
+            that choose labels. By default an edit of a language model follows its question. With a
+            reach above 0 it follows its subject, and so spills into other questions.
         no_vary: Don't carry the fixes over to typos, shifts and other small variations of them.
         new_label: Classes to add to the model.
         params: Glob patterns for the parameters that may change. The default suits the model.

@@ -43,7 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="R",
         help="from 0, the least change, to 1, which learns the pattern behind the fixes and "
-        "changes the most other answers (default: 0.5 for labels, else 0)",
+        "changes the most other answers (default: 0.5 for labels; an edit of a language model "
+        "follows its question, or with a reach above 0 its subject)",
     )
     flags.switch(
         parser,

@@ -67,6 +67,7 @@ class Wiring:
         thresholds, needed = self._thresholds(fixes, scores, own, gate, earlier)
         layer.silence(gate, earlier, layer.drive(gate, prompts, earlier).amax(0), needed, one)
         kept = (own - thresholds >= CLEAR).nonzero()[:, 0]
+        activations[:, earlier] = 0  # They take over no other neuron's work.
         factor = detectors.whitening(activations, FREEING_RIDGE, room)
         neurons = layer.cheapest(inputs, activations, factor, len(kept))
         kept = kept[: len(neurons)]
