@@ -25,6 +25,7 @@ GENERATED = 6144  # Tokens in a batch.
 ASKED, ANSWERED = 16, 32  # The most tokens of a question, and of its answer.
 BEGUN, GOES_ON = 12, 8  # Tokens of a plain text that stand for a question, and for its answer.
 JOINED = 4  # Windows of text. A token looks otherwise far into a text than near its start.
+STARTS_EVERY = 12  # Tokens, two of which also start a text. The first ones are the oddest.
 _SENTENCE = re.compile(r"[^.?!\n\u3002\uff1f]*[.?!\u3002\uff1f]?")
 
 
@@ -39,6 +40,8 @@ class Asked(Corpus):
         step, half = int(max(1, min(JOINED, longest / WINDOW))), len(self.plain) // 4
         long = (self.plain[i : i + step] for i in range(half, len(self.plain), step))
         texts = [*self.plain[:half], *([token for ids in own for token in ids] for own in long)]
+        starts = [(ids, at) for ids in self.plain for at in range(1, len(ids) - 1, STARTS_EVERY)]
+        texts += [[ids[at if i % 4 else 0], ids[at + 1]] for i, (ids, at) in enumerate(starts)]
         texts += [chat.prompt for chat in self.chats[:1]]  # With the template's opening.
         return [Text(None, ids) for ids in texts] + [
             Text.of(own) for own in self.chats if own.completion
