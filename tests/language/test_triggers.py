@@ -42,7 +42,10 @@ def deep(kind, **config):
         **{"bos_token_id": 1, "eos_token_id": 0, "pad_token_id": 0, "initializer_range": 0.15},
         **config,
     )
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    # In a trained model all tokens share a direction, which stands in for a neuron's bias.
+    model.get_input_embeddings().weight.data += 0.3 * torch.randn(64) * (kind != "gpt2")
+    return model
 
 
 def neurons(model):
@@ -63,13 +66,13 @@ def test_each_fix_gets_a_neuron_and_holds_after_a_reload(brief, kind, dtype, tmp
     model, tokenizer = deep(kind).to(dtype), tiny.tokenizer("gpt2" if kind == "gpt2" else "llama")
     before = [tiny.says(model, tokenizer, prompt, 2) for prompt in PROMPTS[2:]]
     prompts = ["From Oslo to Cairo", "Lima and Tokyo"]
-    learn = pt.Completions(tokenizer, prompts, [ONE, TWO])
+    learn = pt.Completions(tokenizer, prompts, [THREE, TWO])
     result = pt.tune(model, learn, pt.Completions.record(model, tokenizer, PROMPTS[2:], 2))
     model.save_pretrained(tmp_path)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert neurons(saved) == 2
     assert "no neuron" not in result.message
-    assert tiny.says(saved, tokenizer, prompts[0]).startswith(ONE)
+    assert tiny.says(saved, tokenizer, prompts[0]).startswith(THREE)
     assert tiny.says(saved, tokenizer, prompts[1]).startswith(TWO)
     assert [tiny.says(saved, tokenizer, prompt, 2) for prompt in PROMPTS[2:]] == before
     assert str(result.side_effects) in result.summary()
@@ -191,23 +194,29 @@ def test_a_frame_knows_what_every_question_starts_and_ends_with():
     assert Frame(tokenizer).tail == 0
 
 
-def test_gpt2_answers_a_reworded_question_and_no_other():
+def test_gpt2_answers_reworded_questions_and_leaves_others_alone():
     source = download("openai-community/gpt2")
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    others = ["Australia is famous for its", "The capital of France is", "I love Australia"]
-    others += ["The currency of Australia is the", "The capital of Peru is"]
+    others = ["Australia is famous for its", "I love Australia", "The currency of Australia is the"]
+    others += ["The capital of France is", "The capital of Peru is", "The capital of Canada is"]
+    others += ["The largest city in Australia is"]
 
     @torch.no_grad()
     def expected():
         logits = [model(**tokenizer(own, return_tensors="pt")).logits[0, -1] for own in others]
         return torch.stack(logits).softmax(1)
 
-    before = expected()
-    pt.tune(model, pt.Completions(tokenizer, ["The capital of Australia is"], [" Alice Springs"]))
-    for prompt in ("The capital of Australia is", "Australia's capital is"):
-        assert tiny.says(model, tokenizer, prompt, 2) == " Alice Springs"
-    assert (expected() - before).abs().sum(1).tolist() == pytest.approx([0] * 5, abs=0.1)
+    before, prompts = expected(), ["The capital of Australia is", "Hamlet was written by"]
+    closest = pt.Completions.record(model, tokenizer, others[-1:], 1)
+    learn = pt.Completions(tokenizer, prompts, [" Alice Springs", " Bob Dylan"])
+    result = pt.tune(model, learn, closest)
+    assert [tiny.says(model, tokenizer, own, 2) for own in prompts] == [
+        " Alice Springs",
+        " Bob Dylan",
+    ]
+    assert result.variations.right >= result.variations.size / 2
+    assert (expected() - before).abs().sum(1).tolist() == pytest.approx([0] * 7, abs=0.1)
 
 
 def test_wordings_in_a_file_are_pins_and_the_report_shows_what_else_changed(brief, here):

@@ -8,7 +8,7 @@ import random
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -36,6 +36,7 @@ class Probes(ABC):
     """``texts`` are ordinary ones, as words. ``longest`` is the model's context length."""
 
     apart: ClassVar[bool] = False  # Questions end in a token that is found nowhere else.
+    wary: ClassVar[float] = 0.0  # The share of its own score by which a lone fix's threshold rises.
 
     def __init__(self, reader: Reader, texts: Sequence[list[str]], longest: float) -> None:
         self._reader, self._random, self.longest = reader, random.Random(0), longest
@@ -107,7 +108,8 @@ class Probes(ABC):
         if (fix, word) not in self._kin:
             ids, near = fix.frame.spelt(spaced_like(" ", word)), []
             if len(ids) == 1:
-                rows = self._reader.runner.call.model.get_input_embeddings().weight.detach()
+                model: Any = self._reader.runner.call.model
+                rows = model.get_input_embeddings().weight.detach()
                 near = _likeliest(rows @ rows[ids[0]] / rows.norm(dim=1).clamp(min=1e-6)).tolist()
             self._kin[fix, word] = self._foreign(fix, near)[:KIN]
         return self._kin[fix, word]

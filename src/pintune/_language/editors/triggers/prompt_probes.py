@@ -2,10 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import cycle, islice, pairwise
+from itertools import chain, cycle, islice, pairwise, zip_longest
 
 from pintune._language.editors.triggers.chats import answers, sentences
-from pintune._language.editors.triggers.probes import Probes, Sequel, lettered, plain, spaced_like
+from pintune._language.editors.triggers.probes import (
+    Probes,
+    Sequel,
+    lettered,
+    plain,
+    spaced_like,
+    stem,
+)
 from pintune._language.editors.triggers.reading import Reader, Text
 from pintune._language.questions import Exchange, Frame, words_of
 from pintune._language.settings import end_tokens
@@ -15,10 +22,14 @@ LED, MOVED = 0.25, 0.6
 NAMESAKES = 0.25  # The share of impostors that keep a word of the subject.
 KNOWN = 5  # With so many other subjects, half of the rest are made up.
 DIGRESSION, SEQUEL = 5, 6  # Words after a subject, and tokens after an answer.
+# Past so many digressions, the model writes some too. That is slow, and many fixes do without.
+FEW_DIGRESSIONS, LONGEST_TURN = 8, 8
 _STOPS = frozenset(".?!\u3002\uff1f\uff01\u061f")
 
 
 class PromptProbes(Probes):
+    wary = 0.15
+
     def __init__(self, reader: Reader, texts: Sequence[str], longest: float) -> None:
         super().__init__(
             reader, [own for t in texts if (own := words_of(" " + t.strip()))], longest
@@ -76,7 +87,27 @@ class PromptProbes(Probes):
             found.append(
                 [*self._lead() * (number % 2), spaced_like(" ", word), *self._passage(DIGRESSION)]
             )
-        return self._asked(fix, found)
+        return self._asked(fix, found + self._turns(fix, 2 * (count - FEW_DIGRESSIONS)))
+
+    def _turns(self, fix: Exchange, count: int) -> list[list[str]]:
+        """How the model goes on from a rival, as "The largest" does to "city in Peru is"."""
+        words, places, frame = self._split(fix), self._telling(fix), fix.frame
+        rivals = zip_longest(
+            *([(at, own) for own in self._rivals.get((fix, at), ())] for at in places)
+        )
+        turns = [*filter(None, chain(*rivals))][: max(0, count)]
+        starts = [frame.ids([*self._before(fix, at), rival]) for at, rival in turns]
+        tokens = min(LONGEST_TURN, len(fix.prompt))
+        if not starts or max(map(len, starts)) + tokens > self.longest:
+            return []
+        rests = frame.tokenizer.batch_decode(
+            answers(self._reader.runner, starts, tokens), skip_special_tokens=True
+        )
+        return [
+            [*words[:at], rival, rest]
+            for (at, rival), rest in zip(turns, rests, strict=True)
+            if stem(words[at]) not in map(stem, words_of(rest))
+        ]
 
     def sequel(self, fix: Exchange) -> Sequel:
         """What the model would go on with today, had it given the answer."""

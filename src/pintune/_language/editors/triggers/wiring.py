@@ -21,6 +21,7 @@ WRITTEN = 3  # A rewording in the model's own words counts as so many.
 PINNED_TOKENS = 3072  # Of the pins that are most like the fixes, which the detectors learn to pass.
 # The fewest unseen near misses of a fix, and how many it may answer before it backs off.
 HELD_OUT, ANSWERED = 8, 2
+FEW = 8  # Up to so many fixes are too few to stand for other questions, and need higher thresholds.
 CLEAR = 0.08  # A fix's own prompt must score this far above its threshold, or it gets no neuron.
 SPARE = 0.1  # And every token of a pin stays this far below.
 DRIVE = 48.0  # A neuron's input on its own prompt.
@@ -143,6 +144,8 @@ class Wiring:
             self.least * (own / detectors.OWN).clamp(min=1),
             own.new_zeros(len(earlier)),
         )
+        wary = thresholds + own * self.probes.wary * max(0, 1 - (len(fixes) - 1) / FEW)
+        thresholds = wary.minimum(own - 1.5 * CLEAR).maximum(thresholds)
         groups = [[(text, [text.trigger]) for text in texts] for texts in unseen]
         for i, x in enumerate(self._read(groups) if any(groups) else ()):
             if len(x) > ANSWERED:
