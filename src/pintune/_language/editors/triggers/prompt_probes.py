@@ -80,13 +80,14 @@ class PromptProbes(Probes):
         ]
 
     def digressions(self, fix: Exchange, count: int) -> list[Text]:
-        """Ordinary text after the subject. One more has the answer, which mustn't come twice."""
+        """Ordinary text after the subject. In some the question's last word comes between."""
         words, at, found = self._split(fix), _named(fix), []
+        telling = self._telling(fix)
+        last = words[-1:] * (len(words) - 1 not in (at, *telling))
         for number in range(count):
-            word = words[self._random.choice(self._telling(fix)) if at is None else at]
-            found.append(
-                [*self._lead() * (number % 2), spaced_like(" ", word), *self._passage(DIGRESSION)]
-            )
+            word = words[self._random.choice(telling) if at is None else at]
+            start = [*self._lead() * (number % 2), spaced_like(" ", word)]
+            found.append(start + last * (number % 3 == 0) + self._passage(DIGRESSION))
         return self._asked(fix, found + self._turns(fix, 2 * (count - FEW_DIGRESSIONS)))
 
     def _turns(self, fix: Exchange, count: int) -> list[list[str]]:
