@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pintune._language import corpus, decoding, settings
-from pintune._language.corpus import WINDOW, Corpus
+from pintune._language.corpus import Corpus
 from pintune._language.editors.reference import TextReference
 from pintune._language.editors.triggers.opening import Opening
 from pintune._language.editors.triggers.reading import Text
@@ -24,7 +24,7 @@ QUESTIONS, CHATS, UNSEEN = 256, 64, 24  # Those that the model writes, answers, 
 GENERATED = 6144  # Tokens in a batch.
 ASKED, ANSWERED = 16, 32  # The most tokens of a question, and of its answer.
 BEGUN, GOES_ON = 12, 8  # Tokens of a plain text that stand for a question, and for its answer.
-JOINED = 4  # Windows of text. A token looks otherwise far into a text than near its start.
+JOINED = 1024  # Tokens of text. A token looks otherwise far into a text than near its start.
 STARTS_EVERY = 12  # Tokens, two of which also start a text. The first ones are the oddest.
 _SENTENCE = re.compile(r"[^.?!\n\u3002\uff1f]*[.?!\u3002\uff1f]?")
 
@@ -37,9 +37,9 @@ class Asked(Corpus):
 
     def texts(self, longest: float) -> list[Text]:
         """All that a neuron is to stay silent on."""
-        step, half = int(max(1, min(JOINED, longest / WINDOW))), len(self.plain) // 4
-        long = (self.plain[i : i + step] for i in range(half, len(self.plain), step))
-        texts = [*self.plain[:half], *([token for ids in own for token in ids] for own in long)]
+        step, short = int(min(JOINED, longest)), len(self.plain) // 4
+        rest = [token for ids in self.plain[short:] for token in ids]
+        texts = [*self.plain[:short], *(rest[i : i + step] for i in range(0, len(rest), step))]
         starts = [(ids, at) for ids in self.plain for at in range(1, len(ids) - 1, STARTS_EVERY)]
         texts += [[ids[at if i % 4 else 0], ids[at + 1]] for i, (ids, at) in enumerate(starts)]
         texts += [chat.prompt for chat in self.chats[:1]]  # With the template's opening.

@@ -16,7 +16,7 @@ RIDGE = 1.0  # In units of the median diagonal entry of the scatter.
 MISSES = 0.3  # The weight of the scatter of misses, beside that of rewordings.
 # The weights of too high scores: on a question's near misses, on other questions, on other tokens.
 NEAR, ASKED, FAR = 3.0, 10.0, 30.0
-QUIET = -0.75  # Ordinary tokens are to stay below this, since there are so many more than we see.
+QUIET = -1.5  # Ordinary tokens are to stay below this, since there are so many more than we see.
 CEILING = 0.3  # And each single end of another question below this, with the weight of its own.
 # Where questions end in a token of their own, the others lie far apart. These are then the mean
 # score and the weight of the scatter, for ordinary tokens and for the ends of other questions.
