@@ -64,7 +64,7 @@ class Result:
     variations: VariationScore | None = None
     """Of the unseen variations: their ``size``, how many are ``right``, and an ``interval``."""
     side_effects: SideEffects | None = None
-    """Of a chat model's fixes: how many other questions get them, and the answers ``changed``."""
+    """Of a language model's edits: how many questions spill, and the answers ``changed``."""
     served: Mapping[str, Any] = field(default_factory=dict)
     """By runtime, the model that was checked there."""
     served_holdout: Mapping[str, Holdout] = field(default_factory=dict)
