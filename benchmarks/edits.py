@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 from functools import partial
+from itertools import cycle, groupby
 
 import editors
 import torch
@@ -207,19 +208,19 @@ def run(name, args, first):
 
 
 def plot(points, path):
-    """Each method is a line through its settings, from the unedited model."""
-    figure = Figure(figsize=(6.4, 4), layout="constrained")
-    axes, start = figure.subplots(), points.pop("unedited", (0, 0))
+    """A colour for each method, and a shape for each of its settings."""
+    figure = Figure(figsize=(7.6, 4), layout="constrained")
+    axes, names = figure.subplots(), [name for name in points if name != "unedited"]
     axes.axvspan(0, 0.05, color="0.92", label="at most 5% spill")
-    for method in dict.fromkeys(name.partition(",")[0] for name in points):
-        own = {name: point for name, point in points.items() if name.partition(",")[0] == method}
-        axes.plot(*zip(start, *sorted(own.values()), strict=True), "o-", label=method)
-        for name, point in own.items():
-            setting = name.partition(", ")[2] or "default"
-            axes.annotate(setting, point, (6, -3), textcoords="offset points", fontsize=8)
-    axes.set(xlim=(-0.02, 1.1), ylim=(-0.03, 1), ylabel="rewordings that get the new answer")
-    axes.set(xlabel="other questions about the subject that get it")
-    axes.legend(loc="upper left")
+    for colour, (_, own) in enumerate(groupby(names, lambda name: name.partition(",")[0])):
+        for name, shape in zip(own, cycle("os^")):
+            axes.plot(*points[name], shape, color=f"C{colour}", label=name, clip_on=False)
+    axes.set_xscale("symlog", linthresh=0.05)
+    ticks = 0, 0.025, 0.05, 0.1, 0.2, 0.5, 1
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.set(xlim=(0, 1.1), ylim=(0, 1), ylabel="rewordings that get the new answer")
+    axes.set(xlabel="other questions about the subject that get it (logarithmic past 0.05)")
+    figure.legend(loc="outside right upper")
     figure.savefig(path, dpi=150)
 
 
