@@ -8,6 +8,7 @@ import random
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
@@ -108,11 +109,17 @@ class Probes(ABC):
         if (fix, word) not in self._kin:
             ids, near = fix.frame.spelt(spaced_like(" ", word)), []
             if len(ids) == 1:
-                model: Any = self._reader.runner.call.model
-                rows = model.get_input_embeddings().weight.detach()
-                near = _likeliest(rows @ rows[ids[0]] / rows.norm(dim=1).clamp(min=1e-6)).tolist()
+                rows, norms = self._embeddings
+                near = _likeliest(rows @ rows[ids[0]] / norms).tolist()
             self._kin[fix, word] = self._foreign(fix, near)[:KIN]
         return self._kin[fix, word]
+
+    @cached_property
+    def _embeddings(self) -> tuple[Tensor, Tensor]:
+        """With their norms."""
+        model: Any = self._reader.runner.call.model
+        rows = model.get_input_embeddings().weight.detach()
+        return rows, rows.norm(dim=1).clamp(min=1e-6)
 
     def _foreign(self, fix: Exchange, tokens: Sequence[float]) -> list[str]:
         """Those that are telling words, and that the question hasn't in any form."""

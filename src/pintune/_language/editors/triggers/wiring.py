@@ -140,17 +140,17 @@ class Wiring:
         self.reader.progress.stage(
             "checking other questions", sum(map(len, unseen)) + len(self.pins)
         )
-        thresholds, needed = (
-            self.least * (own / detectors.OWN).clamp(min=1),
-            own.new_zeros(len(earlier)),
-        )
-        wary = thresholds + own * self.probes.wary * max(0, 1 - (len(fixes) - 1) / FEW)
-        thresholds = wary.minimum(own - 1.5 * CLEAR).maximum(thresholds)
+        lowest, highest = self.least * (own / detectors.OWN).clamp(min=1), own - 1.5 * CLEAR
+        thresholds = lowest + own * self.probes.wary * max(0, 1 - (len(fixes) - 1) / FEW)
         groups = [[(text, [text.trigger]) for text in texts] for texts in unseen]
         for i, x in enumerate(self._read(groups) if any(groups) else ()):
             if len(x) > ANSWERED:
                 bar = (x @ scores[i]).topk(ANSWERED + 1).values[-1]
-                thresholds[i] = bar.minimum(own[i] - 1.5 * CLEAR).maximum(thresholds[i])
+                thresholds[i] = bar.maximum(thresholds[i])
+        thresholds, needed = (
+            thresholds.minimum(highest).maximum(lowest),
+            own.new_zeros(len(earlier)),
+        )
         new = {tuple(fix.prompt) for fix in fixes}
         for start in range(0, len(self.pins), 256):
             pins = self.pins[start : start + 256]
