@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, islice
 
 import torch
@@ -164,7 +165,10 @@ class Wiring:
     def _steered(
         self, fixes: list[Exchange], neurons: Tensor, level: float, size: float
     ) -> list[Exchange]:
-        """A neuron that doesn't get its own prompt's answer said is left silent."""
+        """A neuron that can't get the answer said on all its wordings tries its own prompt alone.
+
+        One that fails at that too is left silent.
+        """
         reader, layer, goals = self.reader, self.layer, []
         wordings = [self.probes.rewordings(fix, WORDINGS) for fix in fixes]
         texts = [text for own in wordings for text in own] or [Text.of(fixes[0])]
@@ -175,11 +179,16 @@ class Wiring:
             goals.append(
                 [self._goal(fix, texts[k % len(texts)], k % 2 == 0) for k in range(WORDINGS)]
             )
-        steering = Steering(reader, layer, neurons, goals)
-        layer.values[neurons] = reader.runner.budget.fitting(lambda: steering.values(size / level))
-        said = reader.says([*map(Text.of, fixes)])
-        layer.values[neurons[~torch.tensor(said)]] = 0
-        return [fix for fix, right in zip(fixes, said, strict=True) if right]
+        left = [*range(len(fixes))]
+        for tried in goals, [[Goal(Text.of(fix), len(fix.completion))] for fix in fixes]:
+            if left:
+                steering = Steering(reader, layer, neurons[left], [tried[i] for i in left])
+                values = reader.runner.budget.fitting(partial(steering.values, size / level))
+                layer.values[neurons[left]] = values
+                said = reader.says([Text.of(fixes[i]) for i in left])
+                left = [i for i, right in zip(left, said, strict=True) if not right]
+                layer.values[neurons[left]] = 0
+        return [fix for i, fix in enumerate(fixes) if i not in left]
 
     def _goal(self, fix: Exchange, text: Text, goes_on: bool) -> Goal:
         lead, spared = self.probes.sequel(fix)
