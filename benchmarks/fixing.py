@@ -44,14 +44,17 @@ def right(model, x, y):
     return logits(model, x).argmax(1) == y
 
 
-def distilled_replay(model, scene, rate, weight, varied=False):
+def distilled_replay(model, scene, rate, weight, varied=False, log=None, reviewed=None):
     """Replay until clean, plus ``weight`` times the mean squared change of the pins' logits.
 
-    It keeps pintune's promise: fixes get the confidence, and pins that have it keep it.
+    It keeps pintune's promise: fixes get the confidence, and pins that have it keep it. With a
+    ``log``, its rows are distilled in place of the pins. ``reviewed`` rows join the pins.
     """
     (new_x, new_y), (old_x, old_y) = scene.fixes, scene.pins
+    if reviewed is not None:
+        old_x, old_y = map(torch.cat, zip(scene.pins, reviewed, strict=True))
     before = logits(model, old_x)
-    promised = sure(before, old_y)
+    promised, logged = sure(before, old_y), None if log is None else logits(model, log)
     hard_x, hard_y, hard_sure = new_x, new_y, torch.ones_like(new_y, dtype=torch.bool)
     more_x = torch.cat(scene.varied) if varied else new_x[:0]
     more_y = new_y.repeat(len(scene.varied))
@@ -75,7 +78,11 @@ def distilled_replay(model, scene, rate, weight, varied=False):
             continue
         loss = cross_entropy(outputs, torch.cat([hard_y, more_y[more], old_y[old]]))
         optimizer.zero_grad()
-        (loss + weight * (outputs[-scene.mixed :] - before[old]).square().mean()).backward()
+        drift = outputs[-scene.mixed :] - before[old]
+        if log is not None:
+            rows = torch.randint(len(log), (scene.mixed,))
+            drift = model(log[rows]) - logged[rows]
+        (loss + weight * drift.square().mean()).backward()
         optimizer.step()
 
 

@@ -41,6 +41,11 @@ def add_budget(parser: argparse.ArgumentParser, title: str) -> None:
     )
 
 
+def add_max_changed(parser: argparse.ArgumentParser, effect: str) -> None:
+    about = f"a budget such as 1%% on the share of answers that may change: {effect}"
+    parser.add_argument("--max-changed", metavar="SHARE", help=about)
+
+
 def add_serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--serve",

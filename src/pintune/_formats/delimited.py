@@ -3,12 +3,14 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 
+from pintune._formats.draw import Draw
 from pintune._formats.header import SEARCHED_ROWS, best_header, width
-from pintune._formats.table import Row, Wanted
+from pintune._formats.table import MOST_CHARACTERS, Row, Wanted
 
+SNIFFED_LINES = 10_000
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _BREAK = re.compile("[\r\n]")
@@ -18,20 +20,14 @@ def read_delimited(name: str, text: str, wanted: Wanted, verbatim: bool) -> tupl
     """The rows that are not empty, and the separator."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     separator, padded = _layout(text, wanted)
-    # Much TSV is written with no quoting. A writer that quotes leaves no quote in a bare cell.
-    if separator == "\t" and '"' in text:
-        lines, body = _unquoted(text, separator, wanted)
-        if any(str(cell).lstrip().find('"') > 0 for _, cells in body for cell in cells):
-            return lines, separator
+    if _never_quoted(text, separator, wanted):
+        return _unquoted(text, separator, wanted)[0], separator
     try:
         rows = list(_rows(text, separator, skipinitialspace=padded, strict=True))
     except csv.Error as error:
         if separator == "\t":
             return _unquoted(text, separator, wanted)[0], separator
-        raise ValueError(
-            f'{name}, row {error}: a quote is not closed where its cell ends; write " inside '
-            'a quoted cell as ""'
-        ) from None
+        raise _unclosed(name, error) from None
     if '"' in text and any(_BREAK.search(str(cell)) for _, cells in rows for cell in cells):
         body = _unquoted(text, separator, wanted)[1]
         if body and not verbatim and (number := _swallowing(rows, separator)):
@@ -41,6 +37,38 @@ def read_delimited(name: str, text: str, wanted: Wanted, verbatim: bool) -> tupl
                 "text, pass `verbatim=True`"
             )
     return rows, separator
+
+
+def draw_delimited(
+    name: str, lines: Iterator[str], wanted: Wanted, draw: Draw, *, header: bool
+) -> tuple[list[Row], str]:
+    """Like ``read_delimited``, with a draw of the rows below the header. The start decides how."""
+    start = [*islice(lines, SNIFFED_LINES)]
+    csv.field_size_limit(max(csv.field_size_limit(), 8 * MOST_CHARACTERS))
+    separator, padded = _layout(text := "".join(start), wanted)
+    quoting = csv.QUOTE_NONE if _never_quoted(text, separator, wanted) else csv.QUOTE_MINIMAL
+    options = {"skipinitialspace": padded, "strict": True, "quoting": quoting}
+    rows = _rows(chain(start, lines), separator, **options)
+    try:
+        first = [*islice(rows, SEARCHED_ROWS)]
+        (matches, _), position = best_header(first, wanted)
+        top = position + 1 if header or matches else 0
+        return [*first[:top], *draw.of(chain(first[top:], rows))], separator
+    except csv.Error as error:
+        raise _unclosed(name, error) from None
+
+
+def _unclosed(name: str, error: csv.Error) -> ValueError:
+    return ValueError(
+        f'{name}, row {error}: a quote is not closed where its cell ends; write " inside '
+        'a quoted cell as ""'
+    )
+
+
+def _never_quoted(text: str, separator: str, wanted: Wanted) -> bool:
+    """Much TSV is written with no quoting. A writer that quotes leaves no quote in a bare cell."""
+    body = _unquoted(text, separator, wanted)[1] if separator == "\t" and '"' in text else []
+    return any(str(cell).lstrip().find('"') > 0 for _, cells in body for cell in cells)
 
 
 def _swallowing(rows: Sequence[Row], separator: str) -> int | None:
@@ -87,12 +115,14 @@ def _layout(text: str, wanted: Wanted) -> tuple[str, bool]:
     return separator, bool(following) and all(str(cell).startswith(" ") for cell in following)
 
 
-def _rows(text: str, separator: str, **options: object) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, **options)  # type: ignore[arg-type]
+def _rows(text: Iterable[str], separator: str, **options: object) -> Iterator[Row]:
+    """From a text, or from its lines."""
+    lines = io.StringIO(text, newline="") if isinstance(text, str) else text
+    reader = csv.reader(lines, delimiter=separator, **options)  # type: ignore[arg-type]
     number = 0
     try:
         for number, cells in enumerate(reader, 1):
-            if width(cells) and cells != ["```"]:  # the end of a block copied from a chat
+            if "".join(cells).strip() and cells != ["```"]:  # the end of a block copied from a chat
                 yield number, cells
     except csv.Error:
         raise csv.Error(number + 1) from None

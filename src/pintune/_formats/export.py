@@ -9,7 +9,7 @@ from pintune._formats.cells import Cell, text_of
 from pintune._formats.numbers import readings
 from pintune._formats.table import Table
 
-PIN_ID, PREDICTION, SCORE = "pin_id", "prediction", "score"
+PIN_ID, ROW_ID, PREDICTION, SCORE = "pin_id", "review_id", "prediction", "score"
 
 
 def write_csv(rows: Iterable[Sequence[Cell]], stream: TextIO) -> int:
@@ -48,8 +48,8 @@ def with_predictions(
 
 
 def unguarded(table: Table) -> Table:
-    """Take the apostrophes off again, if ``table`` came from ``predict`` or ``pins``."""
-    if not {PREDICTION, PIN_ID} & set(table.columns):
+    """Take the apostrophes off again, if ``table`` came from ``predict``, ``pins`` or a review."""
+    if not {PREDICTION, PIN_ID, ROW_ID} & set(table.columns):
         return table
 
     def original(cell: Cell) -> Cell:

@@ -1,12 +1,15 @@
 """Formats that name their own columns: JSON Lines and Parquet."""
 
 import json
-from collections.abc import Iterator, Mapping
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from pintune._errors import explained
 from pintune._formats.cells import Cell, as_cell, quoted, text_of
+from pintune._formats.draw import Draw
 from pintune._formats.header import width
 from pintune._formats.table import Row
 from pintune._notes import note
@@ -19,6 +22,20 @@ def read_json(name: str, text: str) -> tuple[list[str], list[Row]]:
     else:
         lines = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
         records = [(n, _parsed(name, line, n)) for n, line in lines if line.strip()]
+    return _tabulated(name, records)
+
+
+def draw_json(name: str, lines: Iterator[str], draw: Draw) -> tuple[list[str], list[Row]]:
+    """Only the lines that are drawn are parsed. One array has to be read whole."""
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    first = [*islice(filled, 1)]
+    if first and first[0][1].lstrip().startswith("["):
+        return read_json(name, "\n" * (first[0][0] - 1) + first[0][1] + "".join(lines))
+    drawn = draw.of(chain(first, filled))
+    return _tabulated(name, [(n, _parsed(name, line, n)) for n, line in drawn])
+
+
+def _tabulated(name: str, records: list[tuple[int, Any]]) -> tuple[list[str], list[Row]]:
     records = [(number, _named(record)) for number, record in records]
     for number, record in records:
         if not isinstance(record, dict):
@@ -58,12 +75,17 @@ def structured(cell: Cell, where: str, column: str) -> Any:
         raise ValueError(f"{where}: column {quoted(column)} is not valid JSON") from None
 
 
-def read_parquet(path: Path) -> tuple[list[str], list[Row], dict[str, list[str]]]:
+def read_parquet(
+    path: Path, draw: Draw | None = None
+) -> tuple[list[str], list[Row], dict[str, list[str]]]:
     """With the names of the classes, in the columns for which ``datasets`` wrote those."""
     import pyarrow.parquet as pq
 
     with path.open("rb") as file, explained(f"{path} is not a readable Parquet file"):
-        table = pq.ParquetFile(file).read()
+        parquet = pq.ParquetFile(file)
+        numbers: Sequence[int] = range(parquet.metadata.num_rows)
+        numbers = draw.of(numbers) if draw else numbers
+        table = _taken(parquet, numbers) if draw and numbers else parquet.read()
         about = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
         classes = class_names(about.get("info", {}).get("features", {}))
     names, columns = [], []
@@ -73,8 +95,21 @@ def read_parquet(path: Path) -> tuple[list[str], list[Row], dict[str, list[str]]
             names.append(name.strip())
         except UnicodeDecodeError:
             note(f"{path}: left out {quoted(name)}, whose bytes aren't UTF-8")
-    rows: list[Row] = [row for row in enumerate(zip(*columns, strict=True), 1) if width(row[1])]
-    return names, rows, classes
+    cells = zip(numbers, zip(*columns, strict=True), strict=False)
+    return names, [(number + 1, own) for number, own in cells if width(own)], classes
+
+
+def _taken(parquet: Any, numbers: Sequence[int]) -> Any:
+    """Those rows in that order, with one batch in memory at a time."""
+    import pyarrow as pa
+
+    ordered, batches, start = sorted(numbers), [], 0
+    for batch in parquet.iter_batches():
+        own = ordered[bisect_left(ordered, start) : bisect_left(ordered, start + len(batch))]
+        batches.append(batch.take(pa.array([number - start for number in own], pa.int64())))
+        start += len(batch)
+    table = pa.Table.from_batches(batches, parquet.schema_arrow)
+    return table.take([bisect_left(ordered, number) for number in numbers])
 
 
 def arrow_columns(table: Any) -> Iterator[tuple[str, list[Any]]]:

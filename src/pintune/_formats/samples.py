@@ -79,6 +79,8 @@ class Answer:
     exact: ClassVar[bool] = True
     """Whether a model that meets it says just this, so that a report need not ask the model."""
     numeric: ClassVar[bool] = False
+    categorical: ClassVar[bool] = False
+    """Whether it is one of a few that many inputs share."""
     nothing: ClassVar[str] = ""
     """What a user writes where the right answer is that there is none."""
 
@@ -112,6 +114,10 @@ class Prediction:
     """False if the model was stopped before it had ended."""
     scores: tuple[float, ...] = ()
     """Of the candidates, where the answer is an order."""
+
+    def differs(self, other: "Prediction") -> bool:
+        """A number does once it has moved by more than its tolerance."""
+        return not self.answer.is_met_by(other) if self.answer.numeric else self.text != other.text
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,13 @@
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pintune._errors import explained
 from pintune._formats.cells import Cell, Embedded, as_cell, quoted
+from pintune._formats.draw import Draw
 from pintune._formats.records import arrow_columns, class_names, plain
 from pintune._formats.table import Source, Table
 
@@ -30,6 +32,19 @@ def sources(data: Any, name: str, scratch: Path) -> list[Source]:
         own = sources(part, f"{name}[{number}]", scratch)
         found += [source for source in own if source not in found]
     return found
+
+
+def drawn(data: Any, name: str, scratch: Path, draw: Draw) -> Source:
+    """Of rows in memory, only those that are drawn are converted. A file is left to its reader."""
+    rows = isinstance(data, list | tuple) and data and isinstance(data[0], Mapping)
+    if not (rows or hasattr(data, "iloc") or hasattr(data, "select")):
+        if len(found := sources(data, name, scratch)) != 1:
+            raise ValueError(f"{name} takes one file or table; got {len(found)}")
+        return found[0]
+    numbers = draw.of(range(len(data)))
+    take = data.take if hasattr(data, "iloc") else getattr(data, "select", None)
+    table = _table(take(numbers) if take else [data[i] for i in numbers], name, scratch)
+    return replace(table, rows=[(numbers[at], cells) for at, cells in table.rows])
 
 
 def _table(data: Any, name: str, scratch: Path) -> Table:

@@ -31,6 +31,8 @@ from pintune._runtimes.base import Runtime
 from pintune._tune.methods.base import Method
 from pintune._tune.methods.choice import USUAL_REACH, Request, method_of
 
+RECORDED_TOKENS, RECORDED_REPLY = 8, 64  # Of the answer to a prompt, and to a chat.
+
 
 class Completions(forcing.TeacherForcing, Generations):
     """Pins that hold when greedy decoding of each prompt starts with its completion.
@@ -160,6 +162,17 @@ class Completions(forcing.TeacherForcing, Generations):
     @classmethod
     def _restore(cls, inputs: Inputs, y: Tensor, **given: Any) -> "Completions":
         return from_tensors(cls, inputs, y, **given)
+
+    def _record(self, call: Caller, x: Any) -> PinSet:
+        if self._tokenizer is None:
+            return super()._record(call, x)
+        chat, prompts = any(own and own.frame.chat for own in self._exchanges), [*x]
+        count = RECORDED_REPLY if chat else RECORDED_TOKENS
+        return Completions.record(call.model, self._tokenizer, prompts, count, chat=chat)
+
+    def _shown(self, row: int) -> Any:
+        tokens = [token for token in self.y[row].tolist() if token != NO_TOKEN]
+        return tokens if self._tokenizer is None else self._tokenizer.decode(tokens)
 
     def _fingerprint(self) -> str:
         """Of the template, only a subject that the user gave counts. Saved guards rely on that."""

@@ -70,7 +70,7 @@ class Generations(Leads, PinSet):
 
     headroom = 1.0
     _kept_headroom: ClassVar[float] = 0.1  # Most tokens of free text win by less than a label does.
-    _padding = NO_TOKEN
+    _padding, _writes = NO_TOKEN, True
 
     def margins(self, outputs: Tensor, y: Tensor) -> Tensor:
         return outputs[..., :-1]

@@ -66,6 +66,7 @@ class PinSet(Readout, ABC):
     headroom: ClassVar[float] = 0.5
     _leeway = 0.0  # How far a server's own preprocessing may move a margin.
     _probabilistic = False  # It has `_odds`.
+    _writes: ClassVar[bool] = False  # Its answers are decoded, a token at a time.
     _padding: ClassVar[int] = NOT_PINNED
     _joinable: ClassVar[bool] = False  # `settings` tell all. A subclass must say so again.
     _confidence: Tensor | None = None
@@ -153,6 +154,19 @@ class PinSet(Readout, ABC):
     @classmethod
     def _restore(cls, inputs: Inputs, y: Tensor, **settings: Any) -> "PinSet":
         return cls(inputs, y, **settings)
+
+    def _record(self, call: Caller, x: Any) -> "PinSet":
+        """Pins like these, on what a model answers to ``x``."""
+        raise ValueError(
+            f"for {type(self).__name__}, pass a set of pins that was recorded on the model"
+        )
+
+    def _differs(self, other: "PinSet", row: int) -> bool:
+        """Whether another ``_record`` of the same inputs has another answer there."""
+        return not self._agrees(row, other, row, strict=True)
+
+    def _shown(self, row: int) -> Any:
+        return _unpadded(self, row).tolist()
 
     def _fingerprint(self) -> str:
         """Differs between sets with other inputs or answers."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pintune._checks import require_positive
 from pintune._inputs.inputs import Inputs
 from pintune._model.answers import answers
-from pintune._model.calling import Forward
+from pintune._model.calling import Caller, Forward
 from pintune._model.probe import Traits
 from pintune._model.rows import logarithm
 from pintune._pins.base import PinSet
@@ -60,6 +60,10 @@ class Labels(PinSet):
             return flat[:, 0] > 0 if flat.shape[1] == 1 else flat.argmax(1)
 
         return cls(inputs, answers(model, inputs, forward, decide), recorded=True)
+
+    def _record(self, call: Caller, x: Any) -> "Labels":
+        several = math.prod(self.y.shape[1:]) > 1
+        return Labels.record(call.model, x, forward=call.forward, multi_label=several)
 
     def _refuse(self, bad: Tensor, problem: str) -> None:
         if bad.any():

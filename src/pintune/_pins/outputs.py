@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pintune._checks import require_positive
 from pintune._inputs.inputs import Inputs
 from pintune._model.answers import answers
-from pintune._model.calling import Forward
+from pintune._model.calling import Caller, Forward
 from pintune._model.probe import Traits
 from pintune._model.rows import Rows
 from pintune._pins.base import Clearance, PinSet
@@ -44,6 +44,9 @@ class Outputs(PinSet):
         inputs = Inputs.of(x)
         y = answers(model, inputs, forward)
         return cls(inputs, y, DEFAULT_ATOL[y.dtype] if atol is None else atol, recorded=True)
+
+    def _record(self, call: Caller, x: Any) -> "Outputs":
+        return Outputs.record(call.model, x, self.atol, forward=call.forward)
 
     @property
     def _atol(self) -> float:

@@ -10,7 +10,7 @@ from pintune._checks import require_positive
 from pintune._inputs.arrays import MASK
 from pintune._inputs.inputs import Inputs
 from pintune._model.answers import answers
-from pintune._model.calling import Forward
+from pintune._model.calling import Caller, Forward
 from pintune._model.readout import BY_TOKEN
 from pintune._pins.base import NOT_PINNED, PinSet
 from pintune._pins.confidence import class_odds
@@ -54,6 +54,9 @@ class TokenLabels(PinSet):
 
         y = answers(model, inputs, forward, decide, BY_TOKEN)
         return cls(inputs, y.masked_fill(_masked(inputs, y), NOT_PINNED), recorded=True)
+
+    def _record(self, call: Caller, x: Any) -> "TokenLabels":
+        return TokenLabels.record(call.model, x, forward=call.forward)
 
     def settings(self) -> dict[str, Any]:
         return {"margin": self.margin}

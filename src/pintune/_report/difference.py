@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from pintune._formats.samples import Answer, Prediction, Sample
+from pintune._report.traffic import Logged
 from pintune._tune.holdout import Holdout
 
 WORSE, BETTER, OTHER = "worse", "better", "changed"
@@ -41,6 +43,8 @@ class Difference:
     excess: str | None = None
     """How it is over the budget."""
     confident: Confident | None = None
+    recall: Mapping[str, Any] = field(default_factory=dict)
+    traffic: Logged = field(kw_only=True)
 
     @property
     def rows(self) -> int:

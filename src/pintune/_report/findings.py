@@ -6,6 +6,7 @@ from statistics import median
 from typing import Any
 
 from pintune._formats.samples import Pin, Prediction
+from pintune._report.traffic import Logged, Review
 from pintune._solver.outcome import Iteration
 from pintune._tune.holdout import Estimate, SideEffects, VariationScore
 
@@ -51,6 +52,11 @@ class Findings:
     estimate: Estimate | None = None
     variations: VariationScore | None = None
     side_effects: SideEffects | None = None
+    traffic: Logged | None = None
+    review: Review | None = None
+    reviewed: int = 0
+    """How many rows of a review were pinned."""
+    recall: Mapping[str, Any] = field(default_factory=dict)
     spreads: Mapping[str, Spread] = field(default_factory=dict)
     """For ``fixes``, ``pins`` and ``holdout``, where there are any."""
     calls: Sequence[str] = ()

@@ -16,6 +16,7 @@ from pintune._report.summary import ROLES
 from pintune._runtimes.names import NAMED, not_promised
 from pintune._store.ledger import Ledger
 from pintune._tasks.base import Task
+from pintune._tune.changes import percent
 from pintune._tune.holdout import SURE
 from pintune._version import __version__
 
@@ -78,6 +79,7 @@ def _template(name: str) -> Any:
         level=figures.level,
         points=figures.points,
         shares=figures.shares,
+        at_most=percent,
         short="{:.3g}".format,
         cell=_cell,
         thumbnail=cache(_thumbnail),

@@ -6,6 +6,7 @@ from typing import Any
 from pintune._formats.cells import counted
 from pintune._report import figures
 from pintune._report.findings import Findings
+from pintune._report.traffic import recall_lines
 from pintune._store.ledger import Round
 
 ROLES = {"fixes": "fixes", "pins": "kept pins", "holdout": "held-out rows"}
@@ -15,7 +16,14 @@ def lines(step: Round, found: Findings) -> Iterator[str]:
     if found.warning:
         yield f"WARNING: {found.warning}."
     learned = counted(step.learned, "fix")
+    learned += f" and {counted(found.reviewed, 'reviewed row')}" * bool(found.reviewed)
     yield f"Learned {learned}. {figures.holding(step.pins)} on the saved files{found.promises}."
+    if found.traffic:
+        yield from found.traffic.lines()
+    elif not step.holdout:
+        yield "The effect on other inputs is unmeasured: pass a log as `traffic=`, or `holdout=`."
+    if found.review:
+        yield str(found.review)
     yield from figures.places(["torch", *step.serve], found.calls)
     if found.skipped:
         yield f"Skipped {counted(step.skipped, 'row')} of `keep=` that the model already got wrong."
@@ -43,10 +51,7 @@ def _unpinned(step: Round, found: Findings) -> Iterator[str]:
         yield f"{line}{_unsure(held)}. Intervals are of 95%."
         for name, own in found.served_holdout.items():
             yield f"In {name}: {figures.held_out(own)}{_unsure(own)}."
-        return
-    if found.estimate:
-        yield f"Estimate: {found.estimate}."
-    yield "Inputs without a pin may have changed; measure that with `holdout=`."
+        yield from recall_lines(found.recall)
 
 
 def _unsure(held: Mapping[str, Any]) -> str:

@@ -4,10 +4,10 @@ With ``s`` the log-odds of a sample's answer, and a goal for each,
 
     minimise  Σ max(0, goal − s)²
 
-over the fixes, their variations and the pins. A pin's goal lies a little *above* where it was. So
-every pin resists from the first step, however saturated it is, while a rise costs nothing. Each
-step is a damped Gauss-Newton step on the fixes and a draw of the pins. The hard bounds are left to
-``LeastChange``, which then has little to mend.
+over the fixes, their variations, the pins and any guides from a log. A pin's goal lies a little
+*above* where it was. So every pin resists from the first step, however saturated it is, while a
+rise costs nothing. Each step is a damped Gauss-Newton step on the fixes and a draw of the pins. The
+hard bounds are left to ``LeastChange``, which then has little to mend.
 """
 
 import copy
@@ -35,6 +35,9 @@ ROOM = 0.3  # Fixes aim at least this far past their bounds.
 STRIDE = 2.0  # The most that one step asks of a sample.
 VARIED = 0.5  # Variations aim for this share of what fixes do,
 VARIED_WEIGHT = 1 / 3  # and count this much.
+GUIDE_WEIGHT = 0.3  # So much does a row of a log count.
+MOST_GUIDES, NEAR = 128, 0.5  # In a step: the furthest from their goals, of those so near or worse.
+REVIEWED = 1.0  # The most that a reviewed row aims for. It is a label, and not a lesson.
 SURE_PINS = 0.98  # The quantile of the pins' log-odds that shows how sure this model gets.
 # A reach of 1 aims for this share of that, and no headroom goes further, unless it is below so many
 # logits. A head has its limit, and straining for it drags every other input along.
@@ -76,6 +79,15 @@ class Scores(Readout):
         return values[:, SLACK]
 
 
+@dataclass(frozen=True)
+class Soft:
+    """Samples with goals and no pins."""
+
+    variations: Sequence[Evaluator]
+    guides: Sequence[Evaluator]
+    odds: Tensor  # The guides' goals.
+
+
 @dataclass
 class LeastHarm:
     """Fixes aim for ``headroom``, or for what ``reach`` makes of the log-odds of sure pins."""
@@ -83,7 +95,8 @@ class LeastHarm:
     metric: Metric
     reach: float
     headroom: float
-    variations: Sequence[Evaluator]
+    soft: Soft
+    taught: int  # The pins to learn from here on were only reviewed.
     # Whether each pin that took no part at first had lost its answer by then.
     withheld: Tensor | None = field(default=None, init=False)
 
@@ -93,13 +106,15 @@ class LeastHarm:
         if not len(fixes):
             return
         odds = solver.bound.evaluators.odds
-        descent = _Descent(solver, fixes, self.variations)
+        descent = _Descent(solver, fixes, self.soft)
         start = descent.read(fixes)
         needed = _column(start, ODDS) - start.slack + ROOM
         # The twin of a pin that holds is only mended.
         own = len(solver.bound.original or solver.bound)
-        taught = slack[fixes % own] <= 0
-        descent.goal[fixes] = needed.clamp(min=self._aim(odds[pins])).where(taught, needed + RISE)
+        new, high = slack[fixes % own] <= 0, self._aim(odds[pins])
+        taught = new & (fixes % own < self.taught)
+        aims = torch.where(taught, high, min(high, REVIEWED))
+        descent.goal[fixes] = needed.maximum(aims).where(new, needed + RISE)
         aim = float(descent.goal[fixes[taught] if taught.any() else fixes].median())
         descent.goal[descent.variations] = min(aim, VARIED * aim)
         descent.goal[pins] = slack[pins] + min(RISE, max(aim, ROOM) / 2)
@@ -127,11 +142,12 @@ class LeastHarm:
 
 
 class _Descent:
-    """Samples are numbered through the solver's pins, and then the variations."""
+    """Samples are numbered through the solver's pins, the variations, and then the guides."""
 
-    def __init__(self, solver: Solver, fixes: Tensor, variations: Sequence[Evaluator]) -> None:
+    def __init__(self, solver: Solver, fixes: Tensor, soft: Soft) -> None:
         self._solver, self._fixes, given = solver, fixes, solver.bound.evaluators
-        weighted = [(e, 1.0) for e in given.each] + [(e, VARIED_WEIGHT**0.5) for e in variations]
+        kinds = (given.each, 1.0), (soft.variations, VARIED_WEIGHT), (soft.guides, GUIDE_WEIGHT)
+        weighted = [(e, weight**0.5) for evaluators, weight in kinds for e in evaluators]
         scored = [copy.copy(evaluator) for evaluator, _ in weighted]  # They share the caches.
         for evaluator, (_, weight) in zip(scored, weighted, strict=True):
             evaluator.readout = Scores(evaluator.readout, weight)
@@ -140,8 +156,10 @@ class _Descent:
         self._linearise = Lineariser(evaluators, own.tape, own.metric, own.budget)
         self._generator = torch.Generator().manual_seed(0)
         self.read = partial(read, evaluators)
-        self.variations = torch.arange(len(solver.bound), len(self._weight))
+        others = torch.arange(len(solver.bound), len(self._weight))
+        self.variations, self._guides = others.tensor_split([len(others) - len(soft.odds)])
         self.goal = torch.full_like(self._weight, math.nan)
+        self.goal[self._guides] = soft.odds
         self.pressed = fixes[:0]  # The pins that resisted the last step most.
 
     def shuffled(self, samples: Tensor) -> Tensor:
@@ -160,7 +178,7 @@ class _Descent:
             drawn = pins[chance.multinomial(size, generator=self._generator)] if size else pins
             old, new = torch.cat([self.pressed, drawn]), self.shuffled(self._fixes)[:MOST_DRAWN]
             varied = self.shuffled(self.variations)[: max(len(new), FEWEST_DRAWN // 4)]
-            samples = torch.cat([new, varied, old]).unique()
+            samples = torch.cat([new, varied, old, self._straying()]).unique()
             hard, kept = samples < len(solver.bound), torch.isin(samples, old)
             evaluation = self.read(samples)
             calm = calm + 1 if (evaluation.slack[hard] > 0).all() else 0
@@ -172,6 +190,12 @@ class _Descent:
             solver.log(trial.evaluation.slack[hard], trial.weights)
             force = trial.weights.where(kept, 0).topk(size // 2)
             self.pressed = samples[force.indices[force.values > 0]]
+
+    def _straying(self) -> Tensor:
+        if not len(guides := self._guides):
+            return guides
+        short = self.goal[guides] - _column(self.read(guides), ODDS) / self._weight[guides]
+        return guides[short.topk(min(MOST_GUIDES, int((short > -NEAR).sum()))).indices]
 
     def _step(self, evaluation: Evaluation, fix: Tensor, kept: Tensor) -> Trial | None:
         weight, zeros = self._weight[evaluation.pins], torch.zeros_like(evaluation.slack)

@@ -21,8 +21,9 @@ from pintune._tasks import TASKS
 
 FORMAT, VERSION = "pintune-ledger", 3
 LEDGER, PINS, REPORT = "ledger.json", "pins.jsonl", "report.html"
+GUIDES = "guides.json"
 _PIN_LISTS = ("removed", "raised")
-_APART = (*_PIN_LISTS, "patch", "measures")
+_APART = (*_PIN_LISTS, "patch", "measures", "guides")
 _ROUND_KEYS = [field.name for field in fields(Round) if field.name not in _APART]
 
 
@@ -40,6 +41,8 @@ def write_ledger(ledger: Ledger, home: Path) -> str:
         for role in _PIN_LISTS:
             if pins := getattr(step, role):
                 contents[_round_file(number, f"{role}.jsonl")] = dump_pins(pins)
+        if step.guides:
+            contents[_round_file(number, GUIDES)] = json.dumps([*step.guides]).encode()
         if step.patch:
             contents[_round_file(number, "patch.safetensors")] = step.patch
     for pin in ledger.every_pin:
@@ -101,12 +104,14 @@ def _assembled(
     kind, rounds = index["kind"], []
     for number, record in enumerate(index["rounds"], 1):
         removed, raised = (files.get(_round_file(number, f"{key}.jsonl")) for key in _PIN_LISTS)
+        guides = files.get(_round_file(number, GUIDES))
         rounds.append(
             Round(
                 **{key: record[key] for key in _ROUND_KEYS if key in record},
                 removed=read(removed, kind, files) if removed else (),
                 raised=read(raised, kind, files) if raised else (),
                 patch=files.get(_round_file(number, "patch.safetensors")),
+                guides=json.loads(guides.read_bytes()) if guides else (),
                 measures={key: value for key, value in record.items() if _is_measure(value)},
             )
         )

@@ -42,6 +42,9 @@ class Round:
     patch: Path | None = None
     measures: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """What the task measured, by name: ``before`` and ``after``."""
+    traffic: Mapping[str, Any] | None = None
+    guides: Sequence[str] = ()
+    """The ids of the inputs from a log that guided it. They can give no later bound."""
 
 
 @dataclass(frozen=True)
@@ -107,8 +110,15 @@ class Ledger:
         def others(pins: Sequence[Pin]) -> list[Pin]:
             return [pin for pin in pins if pin.sample.content not in inputs]
 
+        def unlisted(ids: Sequence[str]) -> list[str]:
+            gone = {pin.sample.id for pin in self.every_pin if pin.sample.content in inputs}
+            return [key for key in ids if key not in gone]
+
         rounds = [
-            replace(r, removed=others(r.removed), raised=others(r.raised)) for r in self.rounds
+            replace(
+                r, removed=others(r.removed), raised=others(r.raised), guides=unlisted(r.guides)
+            )
+            for r in self.rounds
         ]
         return replace(self, pins=others(self.pins), rounds=rounds)
 

@@ -57,6 +57,8 @@ class Task(ABC):
     generates: ClassVar[bool] = False
     """Its answers are free texts, so it can't be trained or exported."""
     has_perplexity: ClassVar[bool] = False
+    joins_rows: ClassVar[bool] = False
+    """Several rows of a file may make one input, so a log is read whole before it is sampled."""
     probabilistic = False
     """Whether its answers have probabilities, so that a confidence can be promised."""
     label_column = "label"
@@ -164,6 +166,15 @@ class Task(ABC):
     def stated(self, table: Table, position: int) -> list[Prediction | None]:
         """Another server's predictions, from a column; ``None`` where a row gives none."""
         return [Prediction(a, str(a)) if a else None for a in self.answers(table, position)]
+
+    @property
+    def review_column(self) -> str:
+        return self.label_names[0]
+
+    def reviewed(self, table: Table, position: int) -> list[Pin | None]:
+        """From the answers that a reviewer wrote in that column; ``None`` where there is none."""
+        rows = zip(self.samples(table), self.answers(table, position), strict=True)
+        return [Pin(sample, answer) if answer else None for sample, answer in rows]
 
     def outwardly(self, answer: Answer) -> Answer:
         """What can be seen of ``answer`` in a server's predictions."""

@@ -1,8 +1,9 @@
 """Cross-encoders and embedding models: a positive must score above a negative."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ _TOWERS = (
 class Higher(Answer):
     higher: str
     """The input that scores higher, by its key."""
+    categorical = True
 
     def shown(self, sample: Sample, text: str) -> str:
         return f"{text} first"
@@ -67,6 +69,7 @@ class RankingTask(Task):
 
     def __init__(self, module: Any) -> None:
         self.module, self._embeds = module, hasattr(module, "encode_query")
+        self.probabilistic = not self._embeds
         self.unit = "twentieths of the similarity" if self._embeds else "logits"
 
     @classmethod
@@ -138,6 +141,20 @@ class RankingTask(Task):
             said.append(None if is_blank(cell) else Prediction(Higher(folded(cell)), text_of(cell)))
         return said
 
+    @property
+    def review_column(self) -> str:
+        return "label"
+
+    def reviewed(self, table: Table, position: int) -> list[Pin | None]:
+        """A reviewer names the better document. In a pin, that one is the positive."""
+        pins: list[Pin | None] = []
+        for sample, said in zip(self.samples(table), self.stated(table, position), strict=True):
+            query, *pair = map(sample.inputs.get, COLUMNS)
+            texts = [query, *(pair[::-1] if said and said.answer == Higher(NEGATIVE) else pair)]
+            own = replace(sample, inputs=dict(zip(COLUMNS, texts, strict=True)))
+            pins.append(Pin(own, Higher(POSITIVE)) if said else None)
+        return pins
+
     def pin_set(
         self, samples: Sequence[Sample], answers: Sequence[Any], recorded: bool
     ) -> Rankings:
@@ -149,7 +166,11 @@ class RankingTask(Task):
     def predict(self, samples: Sequence[Sample]) -> list[Prediction]:
         found = self.pin_set(samples, (), False)._scores_of(self.answering).tolist()
         best = ((POSITIVE if a > b else NEGATIVE, (a, b)) for a, b in found)
-        return [Prediction(Higher(key), key, scores=scores) for key, scores in best]
+        return [Prediction(Higher(key), key, self._chance(*own), scores=own) for key, own in best]
+
+    def _chance(self, first: float, second: float) -> float | None:
+        """A cross-encoder's lead is the log-odds of its order."""
+        return 1 / (1 + math.exp(-abs(first - second))) if self.probabilistic else None
 
     def scores(self, samples: Sequence[Sample], said: Sequence[Prediction]) -> list[float | None]:
         return [own.scores[0] - own.scores[1] for own in said]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from pintune._checks import require_between
+from pintune._tune.changes import share_of
 
 if TYPE_CHECKING:
     from pintune._pins.base import PinRef
@@ -23,6 +24,13 @@ def wilson(count: int, size: int) -> tuple[float, float]:
     spread = Z * math.sqrt(count * (size - count) / size + Z**2 / 4)
     middle = count + Z**2 / 2
     return max(0.0, (middle - spread) / (size + Z**2)), min(1.0, (middle + spread) / (size + Z**2))
+
+
+def paired_interval(better: int, worse: int, size: float) -> tuple[float, float]:
+    """For the change of a share, by Bonett and Price's method."""
+    up, down = (better + 1) / (size + 2), (worse + 1) / (size + 2)
+    spread = Z * math.sqrt((up + down - (up - down) ** 2) / (size + 2))
+    return max(-1.0, up - down - spread), min(1.0, up - down + spread)
 
 
 def beyond_chance(worse: int, better: int) -> bool:
@@ -42,12 +50,18 @@ class Limits:
     max_flips: int | str | None = None
     max_drop: float | None = None
     max_perplexity_rise: float | None = None
+    max_changed: float | str | None = None
 
     def __post_init__(self) -> None:
         if self.max_flips is not None:
             allowed_flips(self.max_flips, 0)
         require_between("max_drop", self.max_drop, 0, 100, "points")
         require_between("max_perplexity_rise", self.max_perplexity_rise, 0, unit="percent")
+        share_of(self.max_changed)
+
+    @property
+    def changed(self) -> float | None:
+        return share_of(self.max_changed)
 
     @property
     def on_holdout(self) -> bool:
@@ -71,6 +85,7 @@ class Holdout:
     negative: list[PinRef] = field(repr=False)
     positive: list[PinRef] = field(repr=False)
     unsure: list[PinRef] = field(repr=False, default_factory=list)
+    _held: list[bool] = field(repr=False, default_factory=list)  # Each, before.
 
     @property
     def negative_flips(self) -> int:
@@ -87,11 +102,8 @@ class Holdout:
 
     @property
     def change_interval(self) -> tuple[float, float]:
-        """For ``after − before``, by Bonett and Price's method for paired shares."""
-        size = self.size + 2
-        up, down = (self.positive_flips + 1) / size, (self.negative_flips + 1) / size
-        spread = Z * math.sqrt((up + down - (up - down) ** 2) / size)
-        return max(-1.0, up - down - spread), min(1.0, up - down + spread)
+        """For ``after − before``."""
+        return paired_interval(self.positive_flips, self.negative_flips, self.size)
 
     @property
     def dropped(self) -> bool:

@@ -24,6 +24,7 @@ class Options:
     memory: int = DEFAULT_BYTES
     distributed: bool | Link = False  # Or the link of a longer call, of which this is a part.
     runtimes: Sequence[Served] = ()  # Where the pins must hold, beside each set's own.
+    reviewed: int = 0  # So many of the last sets to learn need only their answers.
     repairing: bool = False  # A longer call has made the promises, and will do the measuring.
 
     def __post_init__(self) -> None:

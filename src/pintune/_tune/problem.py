@@ -56,6 +56,7 @@ class Problem:
         self.model, self.options, self.budget = model, options, Budget(options.memory)
         self.learn, self.keep = as_sets(learn, "learn"), as_sets(keep, "keep")
         self.learned = sum(map(len, self.learn))
+        self.taught = sum(map(len, self.learn[: len(self.learn) - options.reviewed]))
         self.budget.require_room(self.learned + sum(map(len, self.keep)))
         if options.limits.on_holdout and not sum(map(len, as_sets(options.holdout, "holdout"))):
             raise ValueError("max_flips and max_drop are budgets on a held-out set; pass holdout=")
@@ -141,10 +142,15 @@ class Problem:
         confidence = self.options.confidence
         return slack if confidence is None else self._promise(slack, confidence)
 
+    def fixes(self, holds: Tensor) -> Tensor:
+        """Of the wanted pins that don't hold, all but the reviewed ones."""
+        broken = self.wanted[~holds]
+        return broken[(broken < self.taught) | (broken >= self.learned)]
+
     def _promise(self, slack: Tensor, confidence: float) -> Tensor:
         """Of every fix, and of each kept pin that has it now."""
         spare = self._odds["pins"] - logit(confidence)
-        promised = (torch.arange(len(slack)) < self.learned) | (spare > 0)
+        promised = (torch.arange(len(slack)) < self.taught) | (spare > 0)
         self.bound.promise(promised.double() * confidence)
         return slack.minimum(spare).where(promised, slack)
 
@@ -172,7 +178,7 @@ class Problem:
         changes = was & ~now, now & ~was, (before[1] >= sure) & (after[1] < sure)
         worse, better, unsure = (self.unseen.refs(change.nonzero()[:, 0]) for change in changes)
         shares = float(was.double().mean()), float(now.double().mean())
-        return Holdout(len(was), *shares, worse, better, unsure)
+        return Holdout(len(was), *shares, worse, better, unsure, was.tolist())
 
     def _unseen_served(self) -> dict[str, Scores]:
         """In the runtimes as they were last prepared."""

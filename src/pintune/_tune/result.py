@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pintune._runtimes.names import not_promised
 from pintune._solver.outcome import Iteration, Reason, Status
+from pintune._tune.changes import Traffic
 from pintune._tune.holdout import Estimate, Holdout, Perplexity, SideEffects, VariationScore
 
 if TYPE_CHECKING:
@@ -79,6 +80,8 @@ class Result:
     """Of a causal language model on ordinary text: ``before``, ``after`` and their ``rise``."""
     remark: str | None = None
     """What the way to the solution may mean for inputs without a pin."""
+    traffic: Traffic | None = None
+    """Of the log: how many ``rows`` were compared, how many ``changed``, and a ``bound``."""
 
     @property
     def ok(self) -> bool:
@@ -110,6 +113,12 @@ class Result:
         lines.append(
             f"{self.status} in {self.seconds:.2f} s, {len(self.history)} steps: {self.message}"
         )
+        if self.traffic:
+            lines += [own.words(place) for place, own in self.traffic.places.items()]
+            if first := self.traffic.since_first:
+                lines.append(first.words(" since the baseline"))
+        elif self.ok and not self.holdout:
+            lines.append("the effect on other inputs is unmeasured: pass traffic= or holdout=")
         if self.skipped:
             lines.append(f"left out: {len(self.skipped):,} of the kept pins did not hold before")
         if self.replaced and self.ok:
@@ -127,16 +136,13 @@ class Result:
         if self.perplexity:
             lines.append(f"perplexity on ordinary text: {self.perplexity}")
         lines += [f"held out{place}: {held}" for place, held in self._holdouts.items()]
-        if self.estimate and not self.holdout:
-            lines.append(f"estimate: {self.estimate}")
         lines += [f"checked for: {call}" for call in self.calls]
         if self.served:
             lines.append(f"also checked in: {', '.join(self.served)}")
             lines += [f"not promised: {text}" for text in not_promised(list(self.served))]
         lines += [f"caution: {text}" for text in self.cautions]
         if self.ok:
-            advice = "" if self.holdout else "; measure them with holdout="
-            lines.append(f"Nothing is promised about inputs that aren't pinned{advice}.")
+            lines.append("Nothing is promised about inputs that aren't pinned.")
         return "\n".join(lines)
 
 

@@ -180,7 +180,7 @@ def _steps(
         working.slack[problem.wanted] > 0,
         method.stepped(problem),
     )
-    seen, unseen = bind_variations(method.variations, bound, problem.wanted[~holds])
+    seen, unseen = bind_variations(method.variations, bound, problem.fixes(holds))
     attempt = Attempt(problem, working, parameters, holds, ordinary, seen.evaluators.each)
     with widened(problem.model):
         tape, metric = Tape.of(parameters, close=bool(working.goals.banded.any())), Metric()

@@ -14,10 +14,11 @@ from pintune._runtimes.serving import Serve, runtimes
 from pintune._tune.holdout import Limits
 from pintune._tune.link import excused
 from pintune._tune.methods.base import Method
-from pintune._tune.methods.choice import default_method
+from pintune._tune.methods.choice import Request, default_method
 from pintune._tune.options import Options
 from pintune._tune.result import Result
 from pintune._tune.solving import solve
+from pintune._tune.traffic.solving import solve_with_traffic
 from pintune._tune.variations import from_function
 
 
@@ -45,6 +46,10 @@ def tune(
     max_drop: float | None = None,
     serve: Serve = None,
     max_perplexity_rise: float | None = None,
+    traffic: Any = None,
+    max_changed: float | str | None = None,
+    reviewed: Pins = None,
+    baseline: nn.Module | None = None,
 ) -> Result:
     """Change ``model`` in place so that ``learn`` holds, and ``keep`` goes on holding.
 
@@ -86,6 +91,15 @@ def tune(
             ``"int4"``, ``"bf16"``, or a function from a copy of the model to a callable on batches.
         max_perplexity_rise: By how many percent a causal language model's perplexity on ordinary
             text may rise: 5 by default. Past that, the call fails.
+        traffic: Inputs without answers, as in a log. A sample of them is run before and after, and
+            ``result.traffic`` bounds the share whose answers change. For ``Labels``, some also
+            guide the fix. For ``Spans``, ``Rankings`` or your own kind, pass recorded pins.
+        max_changed: A budget on that bound, such as ``0.01`` or ``"1%"``. The call takes the
+            furthest reach that meets it, up to any ``reach`` that you give, or else fails.
+        reviewed: Pins on rows whose answers an earlier fix changed. They must hold, whether or not
+            they do now. Unlike ``learn``, they get no confidence and no variations.
+        baseline: An earlier model with the same outputs, such as the one before all rounds. The
+            traffic is compared with it too, and guides the fix back towards its answers.
 
     Raises:
         TuningError: No solution was found, or none within the budget.
@@ -97,14 +111,18 @@ def tune(
             params=params,
             forward=forward,
             holdout=holdout,
-            limits=Limits(max_flips, max_drop, max_perplexity_rise),
+            limits=Limits(max_flips, max_drop, max_perplexity_rise, max_changed),
             confidence=confidence,
             replace=replace,
             progress=progress,
             memory=memory,
             distributed=distributed,
             runtimes=runtimes(serve),
+            reviewed=len(as_sets(reviewed, "reviewed")),
         )
+        if traffic is None and (max_changed is not None or baseline is not None):
+            raise ValueError("max_changed and baseline are about a log of inputs; pass traffic=")
+        sets = as_sets(learn, "learn") + as_sets(reviewed, "reviewed")
         variations = None if vary is None else from_function(vary, as_sets(learn, "learn"))
         config = Method(
             metric=metric,
@@ -113,8 +131,12 @@ def tune(
             variations=variations,
             shrink=shrink,
         )
-        method = default_method(model, learn, keep, config, reach, confidence)
-    result = solve(model, learn, keep, options, method, check=check)
+        method = default_method(model, sets, keep, config, reach, confidence)
+    if traffic is None:
+        result = solve(model, sets, keep, options, method, check=check)
+    else:
+        request = Request(model, sets + as_sets(keep, "keep"), config, reach, confidence)
+        result = solve_with_traffic(request, len(sets), options, traffic, baseline, check=check)
     if result.patch:
         try:
             if (result.holdout or result.perplexity) and result.warning:

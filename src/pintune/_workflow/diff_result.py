@@ -7,12 +7,20 @@ from typing import Any
 from pintune._formats.cells import counted, printable
 from pintune._report import figures
 from pintune._report.difference import Changed, Confident, Difference
-from pintune._workflow.results import DiffResult, columns_of, row_of
+from pintune._report.traffic import recall_lines
+from pintune._tune.changes import percent
+from pintune._workflow.results import DiffResult, TrafficRecord, columns_of, row_of
 
 LISTED = 50
 
 
-def diff_result(found: Difference, report: Path | None, notes: Sequence[str]) -> DiffResult:
+def diff_result(
+    found: Difference,
+    traffic: TrafficRecord,
+    report: Path | None,
+    review: Path | None,
+    notes: Sequence[str],
+) -> DiffResult:
     listed = [
         f"{own.verdict}: {own.sample}: {printable(own.old.text)} -> {printable(own.new.text)}"
         for own in found.changes[:LISTED]
@@ -29,23 +37,33 @@ def diff_result(found: Difference, report: Path | None, notes: Sequence[str]) ->
         ],
         labelled=found.labelled and figures.scores(found.labelled, None, probabilistic=False),
         confident=found.confident and _confident(found.confident),
+        recall=found.recall or None,
+        traffic=traffic,
+        review=review,
         runtime=found.runtime or "torch",
         report=report,
         measures=found.measures,
         notes=notes,
-        _lines=[*listed, *_lines(found, report)],
+        _lines=[*listed, *_lines(found, report, review)],
         _listed=len(listed),
         _columns=columns_of(found.samples, "verdict", "wanted", "old", "new"),
         _rows=[row_of(own.sample, **_said(own)) for own in found.changes],
     )
 
 
-def _lines(found: Difference, report: Path | None) -> list[str]:
+def _lines(found: Difference, report: Path | None, review: Path | None) -> list[str]:
     rows, where = counted(found.rows, "row"), f" in {found.runtime}" if found.runtime else ""
     lines = [f"{len(found.changes):,} of {rows} answered differently{where}."]
+    log = found.traffic
+    lines += [f"They are a sample of {log.total:,}."] * (log.total > found.rows)
+    lines += log.direction
+    lines.append(
+        f"With 95% confidence, at most {percent(log.traffic.bound)} of such inputs change."
+    )
     if found.labelled:
         scores = figures.scores(found.labelled, None, probabilistic=False)
         lines.append(f"{figures.held_out(scores, 'labelled row')}.")
+    lines += recall_lines(found.recall)
     if sure := found.confident:
         lines.append(
             f"At a confidence of {figures.level(sure.threshold)} or more: "
@@ -55,6 +73,7 @@ def _lines(found: Difference, report: Path | None) -> list[str]:
         )
     lines += figures.measured(found.measures, found.titles)
     lines += [f"Over the budget: {found.excess}."] if found.excess else []
+    lines += [f"To see which changes are right, label {review}"] if review else []
     return [*lines, f"See {report}" if report else "For a page of them, add `report='diff.html'`."]
 
 

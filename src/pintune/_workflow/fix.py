@@ -1,5 +1,6 @@
 """``fix``: one round of learning under the pins."""
 
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,7 +23,7 @@ from pintune._workflow.fix_data import FixData, read_data, read_reference
 from pintune._workflow.fix_result import fix_result
 from pintune._workflow.model import Model
 from pintune._workflow.results import FixResult
-from pintune._workflow.round import reviewed, run_round
+from pintune._workflow.round import completed, run_round
 from pintune._workflow.serving import served
 from pintune._workflow.solving import Plan, solve
 
@@ -31,11 +32,14 @@ LEAST_GIB, MOST_GIB = 0.001, 100_000
 
 def fix(
     model: Folder,
-    learn: Data,
+    learn: Data = None,
     keep: Data = None,
     holdout: Data = None,
     *,
     out: Folder,
+    traffic: Data = None,
+    max_changed: float | str | None = None,
+    reviewed: Data = None,
     history: Folder | None = None,
     replace: bool = False,
     confidence: float | None = None,
@@ -78,6 +82,12 @@ def fix(
             row without an answer is pinned to what the model answers today.
         holdout: Inputs with answers that the solver never sees. They are scored before and after.
         out: A new folder for the model. All that holds your data goes to ``OUT.pintune``.
+        traffic: Inputs without answers, as in a log. A sample of them is run before and after, and
+            the result bounds the share whose answers change. The changed rows go to
+            ``OUT.pintune/review.csv``. For a classifier, some rows also guide the fix.
+        max_changed: A budget on that bound, such as ``0.01`` or ``"1%"``. The call takes the
+            furthest reach that meets it, up to any ``reach`` that you give, or writes nothing.
+        reviewed: A ``review.csv`` with some answers filled in. Those rows become pins.
         history: Where the model's pins are, if not beside it. ``"none"`` does without them.
         replace: Let a fix overrule a stated pin on the same input.
         confidence: The least probability of each fix, such as 0.9. A pin that has it keeps it.
@@ -126,11 +136,17 @@ def fix(
         name, home, target = named(model), history_at(history), Path(named(out, "out"))
         data = {"learn": learn, "keep": keep, "holdout": holdout}
         sources = {role: call.sources(given, role) for role, given in data.items()}
-        if not sources["learn"]:
+        sources["reviewed"] = [] if reviewed is None else [call.source(reviewed, "reviewed")]
+        if not (taught := sources["learn"] + sources["reviewed"]):
             raise ValueError("`learn=` names no data")
+        if traffic is None and max_changed is not None:
+            raise ValueError(
+                "`max_changed=` is a budget on a log of inputs; name it with `traffic=`"
+            )
+        sources["traffic"] = [named(traffic)] if isinstance(traffic, str | os.PathLike) else []
         if not train and (epochs or learning_rate):
             raise ValueError("`epochs=` and `learning_rate=` need `train=True`")
-        limits = Limits(max_flips, max_drop, max_perplexity_rise)
+        limits = Limits(max_flips, max_drop, max_perplexity_rise, max_changed)
         if limits.on_holdout and not sources["holdout"]:
             budget = "max_drop" if max_flips is None else "max_flips"
             raise ValueError(f"`{budget}=` is a budget on held-out rows; name them with `holdout=`")
@@ -150,7 +166,7 @@ def fix(
 
         def prepare() -> tuple[Model, FixData, Plan]:
             ledger = own_ledger(name, home, needed=True)
-            opened = Model.open(name, call, ledger, sources["learn"][0], home)
+            opened = Model.open(name, call, ledger, taught[0], home)
             _require_suitable(opened, plan, reference)
             given = read_data(opened, sources, texts(new_label))
             return opened, given, _settled(opened, plan, serve, confidence, reference)
@@ -158,12 +174,12 @@ def fix(
         if distributed and not leads():
             opened, given, plan = prepare()
             with suppress(TuningError):  # The first process speaks for all.
-                solve(opened, reviewed(opened, given, plan, sources), plan)
+                solve(opened, completed(opened, given, plan, sources), plan)
             return FixResult(status="assisted")
         inputs = [name, home, str(reference) if isinstance(reference, str | Path) else None]
         with staged(target, [*inputs, *chain(*sources.values())]) as draft:
-            step, found = run_round(*prepare(), sources, draft, bare=no_pins)
-        return fix_result(step, found, target, no_pins, call.notes, time.perf_counter() - start)
+            found = run_round(*prepare(), sources, draft, traffic=traffic, bare=no_pins)
+        return fix_result(*found, target, no_pins, call.notes, time.perf_counter() - start)
 
 
 def _require_suitable(model: Model, plan: Plan, reference: object) -> None:

@@ -10,10 +10,12 @@ from pintune._formats.cells import counted, listed, quoted
 from pintune._formats.samples import Pin
 from pintune._formats.table import Source
 from pintune._notes import note
+from pintune._report.traffic import Review
 from pintune._store.history import has_pins, read_history
 from pintune._tasks.batches import predictions
 from pintune._workflow.checking import Checked
 from pintune._workflow.model import Model
+from pintune._workflow.review import read_review
 
 MOST_REFERENCE_CHARACTERS = 2_000_000
 
@@ -28,10 +30,17 @@ class FixData:
     new_labels: Sequence[str]
     grown: Sequence[str]
     """The parameters that grew for the new labels, and are tuned whatever else is."""
+    reviewed: Sequence[Pin] = ()
+    """They must hold like fixes, but only need their answers."""
+    review: Review | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.learn) + len(self.reviewed) + len(self.keep)
 
     def without_pinned_holdout(self, earlier: Sequence[Pin]) -> "FixData":
         """A held-out row that is pinned would flatter the score, and hide a drop."""
-        pinned = {pin.sample.key for pin in (*self.learn, *earlier, *self.keep)}
+        pinned = {pin.sample.key for pin in (*self.learn, *self.reviewed, *earlier, *self.keep)}
         holdout, written = (
             [pin for pin in rows if pin.sample.key not in pinned]
             for rows in (self.holdout, self.written)
@@ -56,7 +65,10 @@ def read_data(
     grown = [key for key, p in named if p.requires_grad and p.shape != shapes[key]]
     written = read_judging(model, sources["holdout"])
     kept = [pin for source in sources["keep"] for pin in _read_keep(model, source)]
-    return FixData(fixes, kept, model.task.prepared(written, "judge"), written, new_labels, grown)
+    held = model.task.prepared(written, "judge")
+    pins, review = read_review(model, *sources["reviewed"]) if sources["reviewed"] else ([], None)
+    reviewed = model.task.prepared(pins, "learn") if pins else ()
+    return FixData(fixes, kept, held, written, new_labels, grown, reviewed, review)
 
 
 def read_reference(model: Model, given: object) -> list[str] | None:

@@ -9,11 +9,18 @@ from pintune._report.findings import Findings
 from pintune._store.history import beside, report_of
 from pintune._store.ledger import Round
 from pintune._store.pin_lines import pin_record
-from pintune._workflow.results import FixResult, row_of
+from pintune._workflow.results import FixResult, TrafficRecord, row_of
+from pintune._workflow.review import REVIEW
 
 
 def fix_result(
-    step: Round, found: Findings, out: Path, bare: bool, notes: Sequence[str], seconds: float
+    step: Round,
+    found: Findings,
+    traffic: TrafficRecord | None,
+    out: Path,
+    bare: bool,
+    notes: Sequence[str],
+    seconds: float,
 ) -> FixResult:
     medians = {
         role: dict(zip(("before", "after"), spread.medians, strict=True))
@@ -43,6 +50,11 @@ def fix_result(
         found.estimate,
         "" if bare else f"; see {report_of(out)}",
     )
+    review = (
+        []
+        if bare or not (traffic and traffic.changed)
+        else [f"To see which changes are right, label {beside(out) / REVIEW} for `reviewed=`."]
+    )
     return FixResult(
         status="solved",
         pins=step.pins,
@@ -53,6 +65,9 @@ def fix_result(
         new_labels=step.new_labels,
         holdout=step.holdout,
         served_holdout=found.served_holdout or None,
+        recall=found.recall or None,
+        traffic=traffic,
+        reviewed=found.review and found.review.record,
         warning=found.warning,
         confidence=step.confidence,
         median_confidence=medians or None,
@@ -73,6 +88,6 @@ def fix_result(
         seconds=seconds,
         measures=step.measures,
         notes=notes,
-        _lines=[*summary.lines(step, found), f"Wrote {out} in {seconds:.0f} s{report}"],
+        _lines=[*summary.lines(step, found), *review, f"Wrote {out} in {seconds:.0f} s{report}"],
         _rows=rows,
     )

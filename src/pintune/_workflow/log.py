@@ -9,6 +9,7 @@ from pintune._report.figures import held_out, level
 from pintune._store.folder import round_record
 from pintune._store.history import read_history
 from pintune._store.ledger import Round
+from pintune._tune.changes import percent
 from pintune._workflow.call import Folder, history_at, named
 from pintune._workflow.results import LogResult
 
@@ -72,8 +73,8 @@ def _scores(holdout: Any) -> dict[str, Any]:
 
 
 def _lines(number: int, step: Round) -> Iterator[str]:
-    counts = {"learned": step.learned, "skipped": step.skipped, "removed": len(step.removed)}
-    changes = [f"{what} {count:,}" for what, count in counts.items() if count]
+    tally = {"learned": step.learned, "skipped": step.skipped, "removed": len(step.removed)}
+    changes = [f"{what} {count:,}" for what, count in tally.items() if count]
     yield f"Round {number}  {step.time}  {step.command} {step.model}"
     if files := [f"{role}: {name}" for role, name in step.files.items() if name != role]:
         yield "  " + ", ".join(files)
@@ -88,5 +89,8 @@ def _lines(number: int, step: Round) -> Iterator[str]:
         yield f"  {'in PyTorch: ' * bool(step.serve)}{held_out(step.holdout)}"
         if step.holdout.get("dropped"):
             yield "  WARNING: that drop is more than chance explains"
+    if log := step.traffic:
+        counts = f"{log['changed']:,} of {log['rows']:,} answers changed"
+        yield f"  traffic: {counts}, which is at most {percent(log['bound'])}"
     for name, change in step.measures.items():
         yield f"  {name} {change['before']:.2f} -> {change['after']:.2f}"

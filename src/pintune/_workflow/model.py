@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from pintune._errors import explained
 from pintune._formats.cells import listed, quoted
+from pintune._formats.draw import Draw
 from pintune._formats.export import unguarded
 from pintune._formats.files import read_table
 from pintune._formats.layouts import require_whole_input, to_be_learnt
@@ -103,11 +105,18 @@ class Model:
         return self.ledger.after(step, [*learn, *keep], gone, options)
 
     def table(
-        self, source: Source, *, labelled: bool = False, main: bool = True, answers: bool = True
+        self,
+        source: Source,
+        *,
+        labelled: bool = False,
+        main: bool = True,
+        answers: bool = True,
+        draw: Draw | None = None,
     ) -> Table:
         """A call's ``main`` data must have the columns that keywords name, so that a slip in one
         is noticed. Other data may use the usual names instead. Without ``answers``, the call
-        wants the input of every row, whatever the file says of its answer.
+        wants the input of every row, whatever the file says of its answer. With a ``draw``, it
+        wants only some rows.
         """
         task, given = self.task, self.call.options
         required, optional = task.columns()
@@ -116,8 +125,9 @@ class Model:
             named = {given.text_column, given.pair_column, given.image_column, given.label_column}
             required = [names[:1] if names[0] in named else names for names in required]
         wanted = Wanted(required, optional, advice=task.advice)
+        early = None if task.joins_rows else draw
         table = task.own_table(source, labelled) if isinstance(source, str) else None
-        table = table or read_table(source, wanted, task.options, whole=not answers)
+        table = table or read_table(source, wanted, task.options, whole=not answers, draw=early)
         table = unguarded(table.ignoring(given.ignore or ()))
         if labelled:
             table.position(task.label_names)
@@ -129,7 +139,8 @@ class Model:
         if answers and label is not None:
             table, notes = to_be_learnt(table, inputs, label, written=task.generates)
             note(*notes)
-        return task.arranged(table, answers=answers)
+        table = task.arranged(table, answers=answers)
+        return replace(table, rows=draw.of(table.rows)) if draw and draw.total is None else table
 
     def rows(self, table: Table, *, aloud: bool = False) -> list[tuple[Sample, Answer | None]]:
         """``aloud``, it tells the user what it took the file for."""

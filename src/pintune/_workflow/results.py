@@ -24,7 +24,22 @@ class Record(dict[str, Any]):
         return self[key]
 
 
+class TrafficRecord(Record):
+    """With the rows of ``review.csv``, which are no part of the JSON."""
+
+    def __init__(self, values: Mapping[str, Any], columns: Sequence[str], review: Any) -> None:
+        super().__init__(values)
+        self.columns, self.review = columns, review
+
+    def to_pandas(self) -> "DataFrame":
+        import pandas
+
+        return pandas.DataFrame(self.review, columns=self.columns)
+
+
 def _recorded(value: Any) -> Any:
+    if isinstance(value, Record):
+        return value
     if isinstance(value, Mapping):
         return Record(value)
     return [*map(_recorded, value)] if isinstance(value, list | tuple) else value
@@ -105,6 +120,18 @@ class FixResult(Outcome):
     below ``threshold``."""
     served_holdout: Any = None
     """The same, by runtime."""
+    recall: Any = None
+    """For each class of the held-out rows: its ``rows``, and the shares that are right ``before``
+    and ``after``."""
+    traffic: Any = None
+    """With a log: its ``total`` of rows, how many ``rows`` were compared and ``changed``, and the
+    ``bound`` on that share, which rests on the ``unseen`` ones. ``moves`` count the rows that went
+    from one class to another, and ``reach`` is the one that met the budget. ``served`` and
+    ``since_first`` have the first figures again. ``to_pandas()`` gives the rows to review."""
+    reviewed: Any = None
+    """What the labelled ``rows`` of a review show of the fix that it was for: how many it
+    ``mended``, how many are ``broken``, and the ``change`` of accuracy with its
+    ``change_interval``."""
     warning: str | None = None
     """Says that a measure got worse, within your budget."""
     confidence: float | None = None
@@ -119,7 +146,7 @@ class FixResult(Outcome):
     answer; and of ``unrelated`` ones, those whose answers ``changed``."""
     estimate: Any = None
     """Without held-out rows: how many ``pins`` were withheld at first, their ``flips``, the
-    ``share`` and its ``interval``."""
+    ``share`` and its ``interval``. It is rough, and often several times too high."""
     perplexity: Any = None
     """Of a causal language model on ordinary text, ``before`` and ``after``."""
     runtimes: Sequence[str] = ()
@@ -144,6 +171,8 @@ class Refusal(Outcome):
     """The pins at fault, each as a history stores it."""
     holdout: Any = None
     """As in ``FixResult``, if the held-out rows were over their budget."""
+    traffic: Any = None
+    """Likewise."""
     error: str
     """The message."""
 
@@ -178,6 +207,12 @@ class DiffResult(Outcome):
     """The scores on the rows that have answers, as in ``FixResult.holdout``."""
     confident: Any
     """At a ``threshold``: how many rows are ``answered``, and how many of them are ``wrong``."""
+    recall: Any
+    """By class, as in ``FixResult``."""
+    traffic: Any
+    """As in ``FixResult``: the ``bound`` on the share that changes, and the rows to review."""
+    review: Path | None
+    """The file of those rows that was written."""
     runtime: str
     """Where both models ran."""
     report: Path | None

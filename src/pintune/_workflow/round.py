@@ -11,17 +11,28 @@ from pintune._store.folder import patch_path
 from pintune._store.history import has_pins
 from pintune._store.ledger import Round
 from pintune._store.staging import Draft, writing
+from pintune._workflow.call import Data
 from pintune._workflow.comparing import compared, spreads
 from pintune._workflow.fix_data import FixData
 from pintune._workflow.measuring import PERPLEXITY, TaskScores
 from pintune._workflow.model import Model
 from pintune._workflow.publishing import SavedModel
+from pintune._workflow.results import TrafficRecord
+from pintune._workflow.review import REVIEW, traffic_record, write_review
 from pintune._workflow.solving import Plan, Solution, solve
+from pintune._workflow.traffic import solve_with_traffic
 
 
-def reviewed(model: Model, given: FixData, plan: Plan, sources: dict[str, list[Source]]) -> FixData:
-    given = replace(given, keep=[*given.keep, *model.task.review(given.learn)])
-    if not (sources["keep"] or model.ledger.pins or any(map(has_pins, sources["learn"]))):
+def completed(
+    model: Model, given: FixData, plan: Plan, sources: dict[str, list[Source]]
+) -> FixData:
+    given = replace(given, keep=[*given.keep, *model.task.review([*given.learn, *given.reviewed])])
+    if not (
+        sources["keep"]
+        or given.reviewed
+        or model.ledger.pins
+        or any(map(has_pins, sources["learn"]))
+    ):
         note("only the fixes are pinned; name what must not change with `keep=`")
     if plan.training and plan.reach:
         note("`reach=` has no effect with `train=True`, where `epochs=` decides how far it goes")
@@ -35,27 +46,37 @@ def run_round(
     sources: dict[str, list[Source]],
     draft: Draft,
     *,
+    traffic: Data,
     bare: bool,
-) -> tuple[Round, Findings]:
+) -> tuple[Round, Findings, TrafficRecord | None]:
     task, confidence, notes = model.task, plan.options.confidence, list[str]()
     with listening(notes.append):
-        given = reviewed(model, given, plan, sources)
+        given = completed(model, given, plan, sources)
         task_scores = TaskScores(task, given)
-        solution = solve(model, given, plan)
-        result, held = solution.result, len(given.learn) + len(given.keep) + len(model.ledger.pins)
+        solution, logged = (
+            (solve(model, given, plan), None)
+            if traffic is None
+            else solve_with_traffic(model, traffic, given, plan)
+        )
+        result, held = solution.result, given.size + len(model.ledger.pins)
         measures, worse = task_scores.again(plan.options.limits, held)
         note(*filter(None, [result.remark]))
     measures |= {PERPLEXITY: asdict(result.perplexity)} if result.perplexity else {}
     step = replace(_step(model, given, plan, solution, sources), measures=measures)
+    record = traffic_record(task, logged) if logged else None
+    step = replace(step, traffic=record, guides=logged.guides) if logged else step
     if not bare:
         with writing(draft.out):
             step = replace(
                 step, patch=(path := patch_path(draft.history, len(model.ledger.rounds) + 1))
             )
             solution.patch.save(path)
+            if record:
+                write_review(draft.history / REVIEW, record, model.call.scratch)
     dropped = set(map(id, (*solution.skipped, *solution.replaced)))
     kept = [pin for pin in given.keep if id(pin) not in dropped]
-    ledger = model.ledger_after(step, given.learn, [*kept, *solution.promised], solution.replaced)
+    taught = [*given.learn, *given.reviewed]
+    ledger = model.ledger_after(step, taught, [*kept, *solution.promised], solution.replaced)
     saved = SavedModel(model, ledger, draft, bare=bare)
     found = Findings(
         skipped=solution.skipped,
@@ -67,6 +88,10 @@ def run_round(
         warning=result.warning or worse,
         estimate=None if given.holdout else result.estimate,
         variations=result.variations,
+        traffic=logged,
+        review=given.review,
+        reviewed=len(given.reviewed),
+        recall=solution.recall,
         side_effects=result.side_effects,
         spreads=spreads(model, given, solution),
         promises=promises(ledger.pins),
@@ -79,7 +104,7 @@ def run_round(
     found = compared(found, given, solution, task, saved.task, confidence)
     if not bare:
         saved.report(found)
-    return ledger.rounds[-1], found
+    return ledger.rounds[-1], found, record
 
 
 def _step(

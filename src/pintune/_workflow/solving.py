@@ -14,6 +14,7 @@ from pintune._model import parameters
 from pintune._notes import note
 from pintune._pins.base import PinRef, PinSet
 from pintune._protect.training import TrainingConfig, train
+from pintune._report.traffic import recalls
 from pintune._solver.outcome import Reason
 from pintune._tasks.base import Task
 from pintune._tune.holdout import Perplexity
@@ -54,6 +55,8 @@ class Solution:
     """The pins that have a confidence now, each with it."""
     probabilities: Mapping[int, tuple[float, float]]
     """Of a pin's answer before and after, by its ``id``, where the model gives any."""
+    recall: Mapping[str, Any]
+    """Of the held-out rows, by class."""
 
     @property
     def patch(self) -> Patch:
@@ -89,6 +92,7 @@ def solve(model: Model, given: FixData, plan: Plan) -> Solution:
 def _attempt(model: Model, given: FixData, plan: Plan) -> Solution:
     task, options, config = model.task, plan.options, plan.config
     parts = {role: groups(task, getattr(given, role)) for role in ("holdout", "learn", "keep")}
+    parts["learn"] += (reviewed := groups(task, given.reviewed))
     unseen, learn, keep = ([group.pin_set for group in part] for part in parts.values())
     if plan.vary and plan.reach != 0 and task.probabilistic and _varies(task, given.learn):
         config = replace(config, variations=partial(_variations, task, parts["learn"]))
@@ -100,7 +104,7 @@ def _attempt(model: Model, given: FixData, plan: Plan) -> Solution:
     limits, earlier = options.limits, _earlier_rises(model)
     if limits.max_perplexity_rise is None and math.prod(earlier) > 1:
         limits = replace(limits, max_perplexity_rise=Perplexity(1, math.prod(earlier)).remaining())
-    own = replace(options, params=patterns, holdout=unseen, limits=limits)
+    own = replace(options, params=patterns, holdout=unseen, limits=limits, reviewed=len(reviewed))
     try:
         if plan.training:
             training = replace(plan.training, params=patterns if options.params else ())
@@ -133,7 +137,7 @@ def _refusal(
     parts: Mapping[str, Sequence[Group]],
     earlier: Sequence[float],
 ) -> TuningError:
-    failed, options, held = error.result, plan.options, len(given.learn) + len(given.keep)
+    failed, options, held = error.result, plan.options, given.size
     if failed and failed.reason is Reason.OVER_BUDGET:
         for place, over in failed._holdouts.items():
             if over.objection(options.limits):
@@ -147,7 +151,7 @@ def _refusal(
     if failed is None or not failed.conflicts:
         return refused(str(error.status), str(error), "", held)
     at_fault = _pins_at(failed.conflicts, [*parts["learn"], *parts["keep"]])
-    return failures.no_solution(failed, at_fault, given.learn, held, options)
+    return failures.no_solution(failed, at_fault, [*given.learn, *given.reviewed], held, options)
 
 
 def _varies(task: Task, learn: Sequence[Pin]) -> bool:
@@ -173,7 +177,12 @@ def _solution(result: Result, parts: Mapping[str, Sequence[Group]]) -> Solution:
     changes = (held.negative, held.positive, held.unsure) if held else ((), (), ())
     worse, better, unsure = (_pins_at(places, parts["holdout"]) for places in changes)
     result = replace(result, pins=(), served={})  # They hold the inputs, caches and models.
-    return Solution(result, skipped, replaced, worse, better, unsure, promised, probabilities)
+    was, flipped = held._held if held else [], {*map(id, (*worse, *better))}
+    now = [right != (id(pin) in flipped) for pin, right in zip(pins["holdout"], was, strict=True)]
+    recall = recalls([pin.answer for pin in pins["holdout"]], was, now)
+    return Solution(
+        result, skipped, replaced, worse, better, unsure, promised, probabilities, recall
+    )
 
 
 def _variations(

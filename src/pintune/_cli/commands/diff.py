@@ -17,6 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--report", "--out", type=Path, metavar="FILE", help="also write a page, such as diff.html"
     )
+    parser.add_argument(
+        "--review",
+        type=Path,
+        metavar="FILE",
+        help="write the changed rows, to label for fix --reviewed (default: beside the report)",
+    )
+    flags.add_max_changed(parser, "past it, the exit status is 1")
     flags.add_history(parser, "NEW")
     flags.add_runtime(parser)
     parser.add_argument(

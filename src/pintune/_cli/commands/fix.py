@@ -13,7 +13,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL)
     parser.add_argument(
         "--learn",
-        required=True,
         action="append",
         metavar="FILE",
         help="inputs with the answers that they must get, or a folder whose pins must hold. "
@@ -27,6 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--holdout", action="append", metavar="FILE", help="labelled inputs to measure on, unpinned"
+    )
+    parser.add_argument(
+        "--traffic",
+        action=flags.Once,
+        metavar="FILE",
+        help="a log of inputs without answers, to bound how many answers change and to harm less",
+    )
+    flags.add_max_changed(parser, "take the furthest reach that meets it, or write nothing")
+    parser.add_argument(
+        "--reviewed",
+        action=flags.Once,
+        metavar="FILE",
+        help="a review.csv with answers filled in; those rows become pins",
     )
     flags.switch(parser, "--replace", "let a fix overrule a stated pin on the same input")
     flags.add_out(parser)

@@ -54,7 +54,7 @@ def _f1(pins: Sequence[Pin], said: Sequence[Prediction]) -> float:
 
 class TokenTask(Labelling):
     auto = models.AutoModelForTokenClassification
-    noun = "token classifier"
+    noun, joins_rows = "token classifier", True
     answer_types, sample_type, input_names = (WordTags,), Sentence, ({TOKENS}, {TOKENS, RAW})
     advice = (
         "Name them with `text_column=` and `label_column=`, or end a CoNLL file's name in .conll."

@@ -19,14 +19,13 @@ from pintune._formats.table import Names, ReadOptions, Row, Table, preferring
 from pintune._formats.wordings import SUBJECT, WORDINGS, with_wordings
 from pintune._huggingface.checkpoint import Checkpoint
 from pintune._language import decoding, settings
-from pintune._language.completions import Completions
+from pintune._language.completions import RECORDED_REPLY, RECORDED_TOKENS, Completions
 from pintune._language.prompts import Encoded, Prompt, Tools, glued, with_fixed_date
 from pintune._tasks.base import located
 from pintune._tasks.generation.base import Completion, Generator
 
 # A sample's one input is named for how it reaches the model: as it is, or by the chat template.
 PLAIN, CHAT = "prompt", "message"
-RECORDED_TOKENS, RECORDED_REPLY = 8, 64
 _TURNS = re.compile(
     r"""\s*\[\s*\{\s*["'](role|content|from|value)["']"""
 )  # A conversation, in any column.

@@ -24,6 +24,7 @@ class Tags(Answer):
     """All the classes that a multi-label model must give."""
 
     labels: tuple[str, ...]
+    categorical = True
 
     def __str__(self) -> str:
         return "|".join(self.labels) or "(none)"

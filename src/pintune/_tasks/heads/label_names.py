@@ -20,6 +20,7 @@ class Label(Answer):
 
     label: str
     index: int
+    categorical = True
 
     def __str__(self) -> str:
         return self.label

@@ -14,6 +14,7 @@ from pintune._inputs.inputs import Inputs
 from pintune._jacobian.metric import Metric, whitened
 from pintune._model.evaluator import Evaluator
 from pintune._model.parameters import last_block
+from pintune._pins.base import PinSet
 from pintune._pins.bound import blaming
 from pintune._solver.objective import LeastChange, Objective
 from pintune._solver.shrink import Shrink
@@ -28,6 +29,9 @@ UNMEASURABLE = (
     "`max_perplexity_rise=` needs Completions of a causal language model, and text to measure on: "
     "the model's own, or a reference with a second half"
 )
+
+Guidance = tuple[Sequence[PinSet], Tensor]
+"""Rows of a log with the answers that they should end with, and the log-odds to aim for."""
 
 
 class Reference:
@@ -68,6 +72,7 @@ class Method:
     reference: Any = None
     headroom: float | None = None
     variations: Variations | None = None
+    guidance: Guidance | None = None
     shrink: bool = False
     choose: Choice = last_block
     among: Set[nn.Parameter] | None = None  # If the solver's steps are to change only these.

@@ -25,6 +25,18 @@ class Request:
     reach: float | None = None
     confidence: float | None = None
 
+    @property
+    def method(self) -> Method:
+        require_between("reach", self.reach, 0, 1)
+        found = (method_of(pins, self) for pins in self.sets)
+        return next(filter(None, found), None) or self.usual()
+
+    @property
+    def has_dial(self) -> bool:
+        """Whether a lower reach makes a gentler change of the same sort."""
+        stated = self.config.headroom is not None or self.config.shrink
+        return not stated and all(pins._probabilistic for pins in self.sets if len(pins))
+
     def usual(self) -> Method:
         """The least harm where every answer has a probability, and else the least change."""
         config, sets = self.config, [pins for pins in self.sets if len(pins)]
@@ -38,7 +50,7 @@ class Request:
             any(aim > pins.headroom for pins in sets),
             config.variations and self.reach != 0,
         )
-        if not (reach or wide or varied or self.confidence):
+        if not (reach or wide or varied or self.confidence or config.guidance):
             return config
         return config.extended(LeastHarmMethod, reach=reach, aim=aim, headroom=None)
 
@@ -62,7 +74,5 @@ def default_method(
     reach: float | None = None,
     confidence: float | None = None,
 ) -> Method:
-    require_between("reach", reach, 0, 1)
     sets = as_sets(learn, "learn") + as_sets(keep, "keep")
-    request = Request(model, sets, config or Method(), reach, confidence)
-    return next(filter(None, (method_of(pins, request) for pins in sets)), None) or request.usual()
+    return Request(model, sets, config or Method(), reach, confidence).method

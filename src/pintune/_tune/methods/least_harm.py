@@ -10,9 +10,10 @@ from torch import Tensor
 
 from pintune._jacobian.metric import Metric
 from pintune._model.precision import widened
+from pintune._pins.bound import BoundPins, named
 from pintune._pins.confidence import logit
 from pintune._solver.ceiling import ceiling
-from pintune._solver.harm import LeastHarm
+from pintune._solver.harm import LeastHarm, Soft
 from pintune._solver.objective import Objective
 from pintune._tune.holdout import Estimate
 from pintune._tune.methods.base import Attempt, Method
@@ -32,9 +33,15 @@ class LeastHarmMethod(Method):
     @contextmanager
     def objectives(self, attempt: Attempt, metric: Metric) -> Iterator[list[Objective]]:
         problem = attempt.problem
+        sets, odds = self.guidance or ([], torch.empty(0).double())
         with widened(problem.model):
-            require_within_reach(problem, problem.wanted[~attempt.holds])
-        harm = LeastHarm(metric, self.reach, self.aim, attempt.variations)
+            require_within_reach(problem, problem.fixes(attempt.holds))
+            bound = problem.bound
+            guides = BoundPins(bound.evaluators.runner, named("traffic", [*sets]), bound.progress)
+            guides.evaluators.add_caches()
+            guides.evaluators.hasten()
+        soft = Soft(attempt.variations, guides.evaluators.each, odds)
+        harm = LeastHarm(metric, self.reach, self.aim, soft, problem.taught)
         with super().objectives(attempt, metric) as exact:
             yield [harm, *exact]
         if harm.withheld is not None:

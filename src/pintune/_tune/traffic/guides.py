@@ -1,0 +1,168 @@
+"""Rows of a log as goals for a classifier: each should end on the side that the teacher gives it.
+
+Holding them all to today's answers would freeze the log's mistakes, and cancel what a fix carries
+over. So a row is held only if the teacher is sure enough of its old answer, and the reach says how
+sure that is.
+"""
+
+import math
+import random
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from pintune._inputs.inputs import Inputs
+from pintune._model.answers import answers
+from pintune._model.budget import Budget
+from pintune._model.calling import Caller
+from pintune._model.evaluator import Evaluator, Runner
+from pintune._model.precision import widened
+from pintune._model.rows import logarithm
+from pintune._model.state import borrowed
+from pintune._pins.base import PinSet
+from pintune._pins.confidence import class_odds
+from pintune._pins.labels import Labels
+from pintune._progress import Progress
+from pintune._tune.methods.base import Guidance, draw
+from pintune._tune.methods.choice import USUAL_REACH
+from pintune._tune.traffic.log import Log
+from pintune._tune.traffic.teacher import second_opinion
+
+# In logits. A row is left alone if the teacher's odds are within DOUBT of even. No goal is higher
+# than HIGHEST, and each unit of reach below the usual one favours the old answer by CAUTION.
+DOUBT, HIGHEST, CAUTION, DARING = 1.0, 1.5, 8.0, 2.0
+MOST_LEARNT, MOST_KEPT = 400, 600  # Labelled rows that the teacher sees.
+
+T = TypeVar("T")
+
+
+def can_guide(sets: Sequence[PinSet]) -> bool:
+    """Only where each input has one class. For other answers no gain has been measured."""
+    return all(type(pins) is Labels and pins.y.shape[1:].numel() == 1 for pins in sets)
+
+
+@dataclass(frozen=True)
+class Guides:
+    inputs: Sequence[Inputs]
+    old: Tensor  # Log-probabilities, `(rows, classes)`, through all the inputs.
+    advised: Tensor  # The teacher's.
+
+    @staticmethod
+    def labelled(learn: Sequence[T], keep: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
+        """As many as ``of`` has use for, from a caller for whom encoding them all is a cost."""
+        first, second = (
+            random.Random(0).sample(rows, min(most, len(rows)))
+            for rows, most in ((learn, MOST_LEARNT), (keep, MOST_KEPT))
+        )
+        return first, second
+
+    @classmethod
+    def of(
+        cls,
+        log: Log,
+        rows: Sequence[PinSet],
+        learn: Sequence[PinSet],
+        keep: Sequence[PinSet],
+        tuned: Iterable[nn.Parameter],
+    ) -> "Guides":
+        """``rows`` are the log's guides. With a baseline, the old answers are that model's."""
+        model, options = log.model, log.options
+        sets = [*_some(learn, MOST_LEARNT), *_some(keep, MOST_KEPT)]
+        inputs, y = [own._inputs for own in (*sets, *rows)], [own.y.flatten() for own in sets]
+        runner, tuned = Runner(Caller(model, options.forward), Budget(options.memory)), [*tuned]
+        with borrowed(model, tuned), widened(model), Progress(options.progress) as bar:
+            bar.stage("reading the traffic", sum(map(len, inputs)))
+            evaluators = [*map(runner.evaluator, inputs)]
+            read = [runner.budget.fitting(partial(_read, own, bar)) for own in evaluators]
+        features, outputs = map(torch.cat, zip(*read, strict=True))
+        now = old = _logits(outputs, evaluators[0])
+        if log.baseline:
+            with log.baseline() as first:
+                outputs = torch.cat([answers(first, own, options.forward) for own in inputs])
+            old = _logits(outputs, evaluators[0])
+        labels, count = torch.cat(y), sum(map(len, y))
+        if old.shape != now.shape or int(labels.max()) >= now.shape[1]:
+            raise ValueError(f"the model has {now.shape[1]} classes, and the pins or baseline more")
+        advised = second_opinion(features, (old + now) / 2, labels)
+        return cls(inputs[len(sets) :], old[count:], advised)
+
+    def goals(self, reach: float | None) -> Guidance:
+        """At a reach of 0, every row is held."""
+        below = USUAL_REACH - (USUAL_REACH if reach is None else reach)
+        favour = math.inf if reach == 0 else below * (CAUTION if below > 0 else DARING)
+        old = self.old.argmax(1, keepdim=True)
+        rival = self.advised.scatter(1, old, -math.inf).argmax(1, keepdim=True)
+        held = (self.advised.gather(1, old) - self.advised.gather(1, rival))[:, 0] + favour
+        # No row is asked to be surer than it was, or than the teacher is.
+        was, advised = class_odds(self.old, old), class_odds(self.advised, rival) - min(0, favour)
+        odds = held.abs().minimum(was.where(held > 0, advised))
+        y, chosen = old[:, 0].where(held > 0, rival[:, 0]), held.abs() > DOUBT
+        sizes = [*map(len, self.inputs)]
+        parts = zip(self.inputs, y.split(sizes), chosen.split(sizes), strict=True)
+        sets = [Labels(x, own)[rows] for x, own, rows in parts if rows.any()]
+        return sets, odds[chosen].clamp(max=HIGHEST)
+
+
+def _some(sets: Sequence[PinSet], most: int) -> list[PinSet]:
+    share = most / max(1, sum(map(len, sets)))
+    return [
+        own[draw(torch.arange(len(own)), torch.ones(len(own)), math.ceil(share * len(own)))]
+        for own in sets
+        if len(own)
+    ]
+
+
+def _logits(outputs: Tensor, evaluator: Evaluator) -> Tensor:
+    """One logit stands for two classes."""
+    flat = outputs.reshape(len(outputs), -1).double()
+    if flat.shape[1] == 1:
+        return torch.cat([torch.zeros_like(flat), flat], 1).log_softmax(1)
+    return (logarithm(flat) if evaluator.traits.probabilities else flat).log_softmax(1).clamp(-100)
+
+
+def _read(evaluator: Evaluator, progress: Progress) -> tuple[Tensor, Tensor]:
+    """The rows' features, and their outputs.
+
+    Features are the inputs of the last tuned layer but one. In a transformer that is the stream
+    before the feed-forward layer, on which the teacher did better than on any later layer.
+    """
+    rows, found = torch.arange(len(evaluator.inputs)), []
+    owned = (
+        (own, vars(own)["_parameters"].get("weight")) for own in evaluator.call.model.modules()
+    )
+    layers = [own for own, w in owned if w is not None and w.requires_grad and w.ndim > 1]
+    calls: list[tuple[Tensor, Tensor, bool]] = []
+
+    def see(layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if args and args[0].is_floating_point() and len(args[0]) == len(at):
+            calls[:] = [*calls[-1:], (args[0].detach(), output, hasattr(layer, "kernel_size"))]
+
+    for at in evaluator.batches(rows, max(1, evaluator.tokens // 2)):
+        with ExitStack() as stack, torch.enable_grad():
+            for layer in layers:
+                stack.enter_context(layer.register_forward_hook(see))
+            outputs = evaluator.uncached(at)
+            features = _pooled(*calls[0], outputs) if calls else outputs.reshape(len(at), -1)
+        found.append((at, features.detach().float().cpu(), outputs.detach().cpu()))
+        calls.clear()
+        progress.advance(len(at))
+    positions, features, outputs = map(torch.cat, zip(*found, strict=True))
+    return features[positions.argsort()].nan_to_num(0, 0, 0), outputs[positions.argsort()]
+
+
+def _pooled(inputs: Tensor, result: Tensor, convolves: bool, outputs: Tensor) -> Tensor:
+    """Over a row's tokens, each by how much the outputs depend on it. Padding gets no weight."""
+    if convolves:
+        return inputs.flatten(2).mean(2)
+    tokens = inputs.reshape(len(inputs), -1, inputs.shape[-1])
+    if tokens.shape[1] == 1 or not (result.requires_grad and outputs.requires_grad):
+        return tokens.mean(1)
+    top = outputs.reshape(len(outputs), -1).amax(1).sum()
+    (gradient,) = torch.autograd.grad(top, result, materialize_grads=True)
+    weights = gradient.reshape(*tokens.shape[:2], -1).norm(dim=2, keepdim=True) + 1e-20
+    return (tokens * weights).sum(1) / weights.sum(1)
