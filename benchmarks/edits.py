@@ -3,13 +3,16 @@
 import json
 import sys
 import tempfile
+from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, groupby
+from pathlib import Path
 
 import editors
 import torch
 from common import Table, arguments, isolated, timed
 from matplotlib.figure import Figure
+from safetensors.torch import load_model, save_model
 from texts import by_length
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -183,6 +186,22 @@ METHODS = {
 USUAL = ("unedited", "pintune", "pintune, reach 0.5", "fine-tuning", "null-space editor")
 
 
+@contextmanager
+def resumed(folder, edit):
+    """Whether a round of pintune's is in ``folder`` already. If not, it is put there."""
+    if not (folder and isinstance(edit, Pinned)):
+        yield False
+    elif (pins := folder / "pins.safetensors").exists():
+        load_model(edit.model, folder / "model.safetensors")
+        edit.pins = pt.load_pins(pins)
+        yield True
+    else:
+        yield False
+        folder.mkdir(parents=True, exist_ok=True)
+        save_model(edit.model, folder / "model.safetensors")
+        pt.save_pins(edit.pins, pins)
+
+
 def run(name, args, first):
     torch.manual_seed(0)
     cases, each = cases_of(args.data, args.facts), args.edits
@@ -197,7 +216,8 @@ def run(name, args, first):
     old, edit = judge.says(model, pinned, 1), METHODS[name](model, judge.tokenizer, pinned)
     for start in range(0, len(cases), each):
         own = [(c["prompt"], " " + c["target_new"], c["subject"]) for c in cases[start:][:each]]
-        seconds += timed(edit, *map(list, zip(*own, strict=True)))[1]
+        with resumed(args.work and args.work / f"{name}-{first}-{start}", edit) as done:
+            seconds += 0 if done else timed(edit, *map(list, zip(*own, strict=True)))[1]
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         model = AutoModelForCausalLM.from_pretrained(folder)
@@ -233,6 +253,7 @@ def main():
     parser.add_argument("--first", type=int, nargs="+", default=[0], help="cases to start from")
     parser.add_argument("--method", choices=METHODS, action="append")
     parser.add_argument("--untimed", action="store_true", help="on a machine that is busy")
+    parser.add_argument("--work", type=Path, help="keep pintune's rounds here, to resume a run")
     parser.add_argument("--plot", help="a file for a plot of rewordings against spills")
     args, table, points = parser.parse_args(), None, {}
     for first in args.first:

@@ -78,6 +78,16 @@ def test_each_fix_gets_a_neuron_and_holds_after_a_reload(brief, kind, dtype, tmp
     assert str(result.side_effects) in result.summary()
 
 
+def test_a_neuron_in_a_full_layer_gives_way_to_a_new_answer(brief, monkeypatch):
+    monkeypatch.setattr("pintune._language.editors.neurons.MOST_TAKEN", 1 / 256)
+    model, tokenizer, prompt = deep("gpt2"), tiny.tokenizer("gpt2"), "From Oslo to Cairo"
+    first = pt.tune(model, pt.Completions(tokenizer, [prompt], [THREE]))
+    assert neurons(model) == 1
+    pt.tune(model, pt.Completions(tokenizer, [prompt], [TWO]), first.pins, replace=True)
+    assert neurons(model) == 0
+    assert tiny.says(model, tokenizer, prompt).startswith(TWO)
+
+
 def test_a_new_answer_retires_the_neuron_of_the_old_one(brief):
     model, tokenizer = deep("gpt2"), tiny.tokenizer("gpt2")
     pt.tune(model, pt.Completions(tokenizer, PROMPTS[:2], [ONE, TWO]))

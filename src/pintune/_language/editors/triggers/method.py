@@ -144,8 +144,12 @@ class TriggerEdit(Method):
         threshold = THRESHOLD + (USUAL_REACH - self.reach) / 2
         for probes in dict.fromkeys(fixes.values()):
             left = [fix for fix in fixes if fixes[fix] is probes]
-            for layer in self._ready(problem):
-                wiring = Wiring(reader, layer, probes, ordinary, pins, threshold)
+            layers = self._ready(problem)
+            wirings = [Wiring(reader, own, probes, ordinary, pins, threshold) for own in layers]
+            for wiring in wirings:  # A full layer too, or its neurons would outshout the new ones.
+                with suppress(Unusable):
+                    wiring.make_way(left)
+            for wiring in wirings:
                 while left and (room := min(AT_ONCE, wiring.room)) > 0:
                     sizes = accumulate(len(fix.prompt) for fix in left[:room])
                     count = max(1, sum(size <= TOKENS_AT_ONCE for size in sizes))

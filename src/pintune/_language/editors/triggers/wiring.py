@@ -28,6 +28,7 @@ SPARE = 0.1  # And every token of a pin stays this far below.
 DRIVE = 48.0  # A neuron's input on its own prompt.
 STRENGTH = 20.0  # What it writes there, beside the whole stream. A norm makes any excess harmless.
 WORDINGS = 3  # That its value is found on.
+SOME = 32  # Ordinary texts that show which neurons are taken.
 FREEING_RIDGE = 0.1  # In units of the median diagonal entry.
 
 Located = tuple[Text, Sequence[int]]  # With some of its places.
@@ -48,6 +49,33 @@ class Wiring:
         some = [(text, text.places) for text in self.ordinary[:4]]
         return self.layer.capacity - len(self.layer.taken(next(self._read([some]))))
 
+    def make_way(self, fixes: Sequence[Exchange]) -> None:
+        """Keep earlier fixes' neurons from firing on these, as far as their own pins allow."""
+        layer, some = self.layer, self.ordinary[:SOME]
+        modules, places = [layer.readers[0], layer.writer], [text.places for text in some]
+        inputs, activations = self.reader.inputs(modules, some, places)
+        earlier = layer.taken(inputs)
+        if not len(earlier) or (gate := layer.rectified(inputs, activations)) is None:
+            return
+        (own,) = self._read([[(text, text.places) for text in map(Text.of, fixes)]])
+        if not ((unwanted := layer.drive(gate, own, earlier).amax(0)) > 0).any():
+            return
+        new, needed, ends = {tuple(fix.prompt) for fix in fixes}, torch.zeros_like(unwanted), []
+        for pin, x in self._each_pin():
+            if tuple(pin.prompt) not in new:
+                needed = needed.maximum(layer.drive(gate, x, earlier).amax(0))
+                ends.append(x[pin.trigger - len(pin.start)][None])
+        rows = torch.cat([detectors.evened(inputs), own, *ends])
+        one = detectors.constant(rows, self.reader.runner.budget.jacobian)
+        layer.silence(gate, earlier, unwanted, needed, one)
+        self.reader.forget()
+
+    def _each_pin(self) -> Iterator[tuple[Text, Tensor]]:
+        """With the layer's inputs at its places."""
+        for start in range(0, len(self.pins), 256):
+            pins = self.pins[start : start + 256]
+            yield from zip(pins, self._read([[(pin, pin.places)] for pin in pins]), strict=True)
+
     def wire(self, fixes: Sequence[Exchange]) -> list[Exchange]:
         """Change the weights. Returns the fixes that got a neuron."""
         layer, room = self.layer, self.reader.runner.budget.jacobian
@@ -66,8 +94,7 @@ class Wiring:
         )
         prompts = torch.stack([x.same[0] for x in examples])
         own, earlier = (prompts * scores).sum(1), layer.taken(inputs)
-        thresholds, needed = self._thresholds(fixes, scores, own, gate, earlier)
-        layer.silence(gate, earlier, layer.drive(gate, prompts, earlier).amax(0), needed, one)
+        thresholds = self._thresholds(fixes, scores, own)
         kept = (own - thresholds >= CLEAR).nonzero()[:, 0]
         activations[:, earlier] = 0  # They take over no other neuron's work.
         factor = detectors.whitening(activations, FREEING_RIDGE, room)
@@ -132,10 +159,7 @@ class Wiring:
         ordinary = detectors.evened(torch.cat([ordinary, found[~ends]]))
         return Others(found[ends], foreign[ends], ordinary, self.probes.apart)
 
-    def _thresholds(
-        self, fixes: Sequence[Exchange], scores: Tensor, own: Tensor, gate: int, earlier: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Also the most that any other pin drives each of the ``earlier`` fixes' neurons."""
+    def _thresholds(self, fixes: Sequence[Exchange], scores: Tensor, own: Tensor) -> Tensor:
         count = max(HELD_OUT, _probe_count(fixes) // 3)
         unseen = [[t for kind in self.probes.misses(fix, count) for t in kind] for fix in fixes]
         self.reader.progress.stage(
@@ -148,19 +172,11 @@ class Wiring:
             if len(x) > ANSWERED:
                 bar = (x @ scores[i]).topk(ANSWERED + 1).values[-1]
                 thresholds[i] = bar.maximum(thresholds[i])
-        thresholds, needed = (
-            thresholds.minimum(highest).maximum(lowest),
-            own.new_zeros(len(earlier)),
-        )
-        new = {tuple(fix.prompt) for fix in fixes}
-        for start in range(0, len(self.pins), 256):
-            pins = self.pins[start : start + 256]
-            for pin, x in zip(pins, self._read([[(pin, pin.places)] for pin in pins]), strict=True):
-                rival = [fix.completion != pin.rest for fix in fixes]
-                thresholds[rival] = thresholds.maximum((x @ scores.T).amax(0) + SPARE)[rival]
-                if tuple(pin.prompt) not in new:
-                    needed = needed.maximum(self.layer.drive(gate, x, earlier).amax(0))
-        return thresholds, needed
+        thresholds = thresholds.minimum(highest).maximum(lowest)
+        for pin, x in self._each_pin():
+            rival = [fix.completion != pin.rest for fix in fixes]
+            thresholds[rival] = thresholds.maximum((x @ scores.T).amax(0) + SPARE)[rival]
+        return thresholds
 
     def _steered(
         self, fixes: list[Exchange], neurons: Tensor, level: float, size: float
