@@ -37,7 +37,7 @@ VARIED = 0.5  # Variations aim for this share of what fixes do,
 VARIED_WEIGHT = 1 / 3  # and count this much.
 GUIDE_WEIGHT = 0.3  # So much does a row of a log count.
 MOST_GUIDES, NEAR = 128, 0.5  # In a step: the furthest from their goals, of those so near or worse.
-REVIEWED = 1.0  # The most that a reviewed row aims for. It is a label, and not a lesson.
+REVIEWED = 2.0  # The most that a reviewed row aims for.
 SURE_PINS = 0.98  # The quantile of the pins' log-odds that shows how sure this model gets.
 # A reach of 1 aims for this share of that, and no headroom goes further, unless it is below so many
 # logits. A head has its limit, and straining for it drags every other input along.

@@ -26,7 +26,7 @@ from pintune._tune.changes import Change
 from pintune._tune.methods.choice import Request
 from pintune._tune.patch import Patch
 from pintune._tune.traffic.division import MOST_GUIDES, Division, sample_size
-from pintune._tune.traffic.guides import Guides, can_guide
+from pintune._tune.traffic.guides import MOST_LABELLED, Guides, can_guide
 from pintune._tune.traffic.log import Baseline, Log, furthest, reaches_for
 from pintune._workflow.call import Data
 from pintune._workflow.fix_data import FixData
@@ -122,11 +122,11 @@ def solve_with_traffic(
 ) -> tuple[Solution, Logged]:
     log, budget, guides = SampleLog(model, data, given, plan), plan.options.limits.changed, None
     if rows := log.division.guides:
-        pins = [*given.learn, *given.reviewed], [*model.ledger.pins, *given.keep]
-        learn, keep = Guides.labelled(*pins)
-        learnt, kept = ([own.pin_set for own in groups(model.task, p)] for p in (learn, keep))
+        roles = given.reviewed, given.learn, [*model.ledger.pins, *given.keep]
+        some = (Draw(most).of(pins) for pins, most in zip(roles, MOST_LABELLED, strict=True))
+        labelled = [[own.pin_set for own in groups(model.task, pins)] for pins in some]
         tuned = parameters.choose(log.model, plan.options.params, log.request.method.parameters)
-        guides = Guides.of(log, log.recorded(rows), learnt, kept, tuned.values())
+        guides = Guides.of(log, log.recorded(rows), labelled, tuned.values())
 
     def attempt(reach: float | None) -> Solution:
         config = replace(plan.config, guidance=guides.goals(reach) if guides else None)

@@ -6,12 +6,11 @@ sure that is.
 """
 
 import math
-import random
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,14 +30,17 @@ from pintune._progress import Progress
 from pintune._tune.methods.base import Guidance, draw
 from pintune._tune.methods.choice import USUAL_REACH
 from pintune._tune.traffic.log import Log
-from pintune._tune.traffic.teacher import second_opinion
+from pintune._tune.traffic.teacher import TRUST, second_opinion
 
-# In logits. A row is left alone if the teacher's odds are within DOUBT of even. No goal is higher
-# than HIGHEST, and each unit of reach below the usual one favours the old answer by CAUTION.
-DOUBT, HIGHEST, CAUTION, DARING = 1.0, 1.5, 8.0, 2.0
-MOST_LEARNT, MOST_KEPT = 400, 600  # Labelled rows that the teacher sees.
-
-T = TypeVar("T")
+# In logits. A row is left alone if the teacher's odds are within DOUBT of even. One that is to
+# change aims for the teacher's odds, up to HIGHEST.
+DOUBT, HIGHEST = 1.0, 1.5
+# Each unit of reach below the usual one favours the old answer by CAUTION, and each above it the
+# new one by DARING. So does PILED with a baseline, since every round adds its harm to the last.
+CAUTION, DARING, PILED = 8.0, 2.0, 2.0
+# Nor is a row held if the teacher leaves it less than this share of its lead: it is like the fixes.
+UNSHAKEN = 0.6
+MOST_LABELLED = 300, 200, 600  # Reviewed, new and kept pins that the teacher sees.
 
 
 def can_guide(sets: Sequence[PinSet]) -> bool:
@@ -51,28 +53,23 @@ class Guides:
     inputs: Sequence[Inputs]
     old: Tensor  # Log-probabilities, `(rows, classes)`, through all the inputs.
     advised: Tensor  # The teacher's.
-
-    @staticmethod
-    def labelled(learn: Sequence[T], keep: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
-        """As many as ``of`` has use for, from a caller for whom encoding them all is a cost."""
-        first, second = (
-            random.Random(0).sample(rows, min(most, len(rows)))
-            for rows, most in ((learn, MOST_LEARNT), (keep, MOST_KEPT))
-        )
-        return first, second
+    piled: float
 
     @classmethod
     def of(
         cls,
         log: Log,
         rows: Sequence[PinSet],
-        learn: Sequence[PinSet],
-        keep: Sequence[PinSet],
+        labelled: Sequence[Sequence[PinSet]],
         tuned: Iterable[nn.Parameter],
     ) -> "Guides":
-        """``rows`` are the log's guides. With a baseline, the old answers are that model's."""
+        """``rows`` are the log's guides, and ``labelled`` the reviewed, new and kept pins.
+
+        With a baseline, the old answers are that model's.
+        """
         model, options = log.model, log.options
-        sets = [*_some(learn, MOST_LEARNT), *_some(keep, MOST_KEPT)]
+        parts = [*map(_some, labelled, MOST_LABELLED)]
+        sets = [own for part in parts for own in part]
         inputs, y = [own._inputs for own in (*sets, *rows)], [own.y.flatten() for own in sets]
         runner, tuned = Runner(Caller(model, options.forward), Budget(options.memory)), [*tuned]
         with borrowed(model, tuned), widened(model), Progress(options.progress) as bar:
@@ -88,8 +85,8 @@ class Guides:
         labels, count = torch.cat(y), sum(map(len, y))
         if old.shape != now.shape or int(labels.max()) >= now.shape[1]:
             raise ValueError(f"the model has {now.shape[1]} classes, and the pins or baseline more")
-        advised = second_opinion(features, (old + now) / 2, labels)
-        return cls(inputs[len(sets) :], old[count:], advised)
+        advised = second_opinion(features, old, labels, sum(map(len, parts[0])))
+        return cls(inputs[len(sets) :], old[count:], advised, PILED * bool(log.baseline))
 
     def goals(self, reach: float | None) -> Guidance:
         """At a reach of 0, every row is held."""
@@ -97,15 +94,17 @@ class Guides:
         favour = math.inf if reach == 0 else below * (CAUTION if below > 0 else DARING)
         old = self.old.argmax(1, keepdim=True)
         rival = self.advised.scatter(1, old, -math.inf).argmax(1, keepdim=True)
-        held = (self.advised.gather(1, old) - self.advised.gather(1, rival))[:, 0] + favour
-        # No row is asked to be surer than it was, or than the teacher is.
-        was, advised = class_odds(self.old, old), class_odds(self.advised, rival) - min(0, favour)
-        odds = held.abs().minimum(was.where(held > 0, advised))
-        y, chosen = old[:, 0].where(held > 0, rival[:, 0]), held.abs() > DOUBT
+        lead = (self.advised.gather(1, old) - self.advised.gather(1, rival))[:, 0] + favour
+        was = class_odds(self.old, old)
+        held = lead + self.piled > (UNSHAKEN * TRUST * was).clamp(min=DOUBT)
+        pushed = (lead < -DOUBT) & ~held
+        # Held only just on its side, a row would let the unseen ones around it cross.
+        odds = was.where(held, class_odds(self.advised, rival).clamp(0, HIGHEST))
+        y, chosen = old[:, 0].where(held, rival[:, 0]), held | pushed
         sizes = [*map(len, self.inputs)]
         parts = zip(self.inputs, y.split(sizes), chosen.split(sizes), strict=True)
         sets = [Labels(x, own)[rows] for x, own, rows in parts if rows.any()]
-        return sets, odds[chosen].clamp(max=HIGHEST)
+        return sets, odds[chosen]
 
 
 def _some(sets: Sequence[PinSet], most: int) -> list[PinSet]:

@@ -45,7 +45,9 @@ def solve_with_traffic(
         guides = None
         if rows := log.division.guides:
             tuned = parameters.choose(model, options.params, request.method.parameters)
-            guides = Guides.of(log, [log.today[rows]], learn, keep, tuned.values())
+            taught = learnt - options.reviewed
+            labelled = learn[taught:], learn[:taught], keep
+            guides = Guides.of(log, [log.today[rows]], labelled, tuned.values())
 
     def attempt(reach: float | None) -> Result:
         config = replace(request.config, guidance=guides.goals(reach) if guides else None)

@@ -19,12 +19,16 @@ MOST_WRONG = 0.15
 STEPS, LENGTHS, SETTLED = 30, (1, 0.5, 0.2, 0.05, 0.01), 0.05  # Of Newton's method.
 
 
-def second_opinion(features: Tensor, logits: Tensor, y: Tensor) -> Tensor:
-    """Logits for the log's rows. The labelled rows, whose classes are ``y``, come before those."""
+def second_opinion(features: Tensor, logits: Tensor, y: Tensor, reviewed: int = 0) -> Tensor:
+    """Logits for the log's rows. The labelled rows, whose classes are ``y``, come before those.
+
+    The first of them were ``reviewed``, and so picked without a look at their labels.
+    """
     count, prior = len(y), TRUST * logits.double()
     x = features.double() - features[count:].double().mean(0)
     x = x / x.square().sum(1).mean().sqrt().clamp(min=1e-12)
-    lacking = int((prior[:count].argmax(1) != y).sum() / MOST_WRONG) - count
+    wrong = (prior[:count].argmax(1) != y)[reviewed:]
+    lacking = int(wrong.sum() / MOST_WRONG) - len(wrong)
     y = torch.cat([y, prior[count:][: max(0, lacking)].argmax(1)])
     kernel, found, pairs = x @ x[: len(y)].T + SHARED, prior, y.new_empty(0, 2)
     for _ in range(2):  # With each row's rival at first, and then with any that came up.
