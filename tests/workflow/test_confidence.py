@@ -142,12 +142,12 @@ def test_a_drop_writes_nothing_unless_a_budget_allows_it_and_is_then_the_first_l
     assert contents("w")["model.safetensors"] == contents("v")["model.safetensors"]
 
 
-def test_without_a_held_out_file_the_harm_is_estimated(base, first):
+def test_without_a_held_out_file_the_report_claims_nothing(base, first):
     keep = write("k.csv", "text", [[text] for text in texts(100, 6)])
     answer = run("fix", base, "--learn", first.learn, "--keep", keep, "--out", "v", "--json").json
     assert answer["estimate"]["pins"] == 20
     page = Path("v.pintune/report.html").read_text()
-    assert "withheld at first" in page
+    assert "Not measured" in page
     assert "<h1>All 104 pins hold" in page
     assert "right answers" not in page
     assert answer["warning"] is None

@@ -48,7 +48,7 @@ def differing(old, new):
 
 
 def test_the_review_loop_over_two_rounds(given, base):
-    flags = "--traffic", "log.csv", "--confidence", 0.9, "--out", "a", "--json"
+    flags = "--traffic", "log.csv", "--confidence", 0.9, "--reach", 1, "--out", "a", "--json"
     traffic = run("fix", *given, *flags).json["traffic"]
     rows = sheet("a.pintune/review.csv")
     assert {(r["text"], r["before"], r["after"]) for r in rows} == differing(base, "a")
@@ -107,7 +107,8 @@ def test_diff_is_a_gate_without_answers_and_spares_a_filled_review(first, base):
     models, count = (base, first.folder, "log.csv"), len(differing(base, first.folder))
     outcome = run("diff", *models, "--max-changed", "1%", "--report", "r/d.html", "--json", code=1)
     assert (outcome.json["status"], outcome.json["traffic"]["changed"]) == ("over_budget", count)
-    assert len(rows := sheet("r/review.csv")) == count
+    rows = sheet("r/review.csv")
+    assert len(rows) == count
     assert pt.diff(*models, max_changed=outcome.json["traffic"]["bound"])
     rows[0]["label"] = "Positive"
     fill(rows, "r/review.csv")
