@@ -1,4 +1,4 @@
-"""The commands on large files: a table at two sizes, and 20,000 pinned images."""
+"""The commands on large files: a table at two sizes, long logs, and 20,000 pinned images."""
 
 import tempfile
 from pathlib import Path
@@ -10,6 +10,7 @@ from common import Table, arguments, command
 from PIL import Image
 
 ROWS, IMAGES, FIXES = (20_000, 200_000), 20_000, 10
+LOGS = (10_000, 1_000_000, 10_000_000)
 
 
 def letters(data, count, path, noise=0.1):
@@ -35,6 +36,18 @@ def tables(data, folder):
         yield count, "rows", ("predict", second, table)
 
 
+def logs(data, folder):
+    fixes = letters(data, FIXES, folder / "fixes.csv", noise=2)
+    flags = "--target", "letter", "--model", "mlp", "--epochs", 10
+    command("fit", letters(data, 2000, folder / "old.csv"), *flags, "--out", folder / "fit")
+    header, rows = letters(data, LOGS[0], folder / "log.csv").read_text().split("\n", 1)
+    for count in LOGS:
+        with (folder / "log.csv").open("w") as file:
+            file.writelines([f"{header}\n", *[rows] * (count // LOGS[0])])
+        files = "--learn", fixes, "--traffic", folder / "log.csv"
+        yield count, "rows of a log", ("fix", folder / "fit", *files, "--out", folder / f"{count}")
+
+
 def images(data, folder):
     """A small untrained ViT: the memory in question is that of the pixels, at 224 × 224.
 
@@ -55,11 +68,11 @@ def images(data, folder):
 
 def main():
     parser = arguments(__doc__, seeds=0)
-    parser.add_argument("--only", choices=("tables", "images"))
+    parser.add_argument("--only", choices=("tables", "logs", "images"))
     parser.add_argument("--untimed", action="store_true", help="on a machine that is busy")
     args = parser.parse_args()
     table = Table("input", "command", "peak memory", *["time"] * (not args.untimed))
-    for cases in (tables, images):
+    for cases in (tables, logs, images):
         if args.only in (None, cases.__name__):
             with tempfile.TemporaryDirectory() as folder:
                 for count, unit, words in cases(args.data, Path(folder)):

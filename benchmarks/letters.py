@@ -22,12 +22,16 @@ def trained(x, y):
     return model
 
 
-def main():
-    args = arguments(__doc__).parse_args()
-    lines = (args.data / "tabular" / "letter-recognition.data").read_text().split()
+def read(data):
+    lines = (data / "tabular" / "letter-recognition.data").read_text().split()
     y = torch.tensor([ord(line[0]) - ord("A") for line in lines])
     x = torch.tensor([[float(cell) for cell in line.split(",")[1:]] for line in lines])
-    x = (x - x.mean(0)) / x.std(0)
+    return (x - x.mean(0)) / x.std(0), y
+
+
+def main():
+    args = arguments(__doc__).parse_args()
+    x, y = read(args.data)
 
     def scene(seed):
         torch.manual_seed(seed)
