@@ -1,6 +1,7 @@
 """DistilBERT learns 20 failures from each of three CheckList tests, with film reviews pinned."""
 
 import csv
+from functools import partial
 
 import fixing
 import texts
@@ -18,7 +19,9 @@ RATES = (3e-5, 1e-4, 3e-4)
 
 
 def main():
-    args = arguments(__doc__).parse_args()
+    parser = arguments(__doc__)
+    parser.add_argument("--log", action="store_true", help="give every method a log of other rows")
+    args = parser.parse_args()
     model, tokenizer = texts.load()
     tail = texts.Tail(model)
 
@@ -27,12 +30,13 @@ def main():
 
     with (args.data / "checklist" / "mft.csv").open(encoding="utf-8", newline="") as file:
         suite = list(csv.DictReader(file))
-    tests = {}
+    tests, logged = {}, []
     for name, start in TESTS.items():
         cases = {
             r["text"]: r["expected"] != "negative" for r in suite if r["test"].startswith(start)
         }
         rows = list(cases)[:ROWS]
+        logged += list(cases)[ROWS : 2 * ROWS]
         tests[name] = rows, *encoded(rows, map(cases.get, rows))
     films, labels = texts.read(args.data / "sentiment" / "sst2_train.csv")
     films = encoded(films[: 3 * PINS // 2], labels[: 3 * PINS // 2])
@@ -56,7 +60,16 @@ def main():
         fixes = tuple(map(torch.cat, zip(*fixes, strict=True)))
         return fixing.Scene(tail, fixes, (films[0][pins], films[1][pins]), held_out, varied, others)
 
-    fixing.compare(map(scene, range(args.seeds)), RATES).print([*TESTS, "passed before"])
+    scenes, others = map(scene, range(args.seeds)), [*TESTS, "passed before"]
+    if not args.log:
+        return fixing.compare(scenes, RATES).print(others)
+    runs, log = fixing.Runs(), texts.Tail.inputs(model, tokenizer, logged)
+    methods = fixing.peers(RATES[1:], log=log)
+    for reach in (0.5, 1):
+        methods[f"pintune, reach {reach}"] = partial(fixing.by_pintune, traffic=log, reach=reach)
+    for seed, own in enumerate(scenes):
+        runs.add(own, methods, seed)
+    runs.print(others, timed=False)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,6 @@ from tasks.peer import distilled_replay
 TASKS = {
     "entities": "entities:Entities",
     "answers": "answers:Answers",
-    "cross-encoder": "rankings:CrossEncoder",
     "embedder": "rankings:Embedder",
     "translation": "translation:Translation",
     "speech": "speech:Speech",

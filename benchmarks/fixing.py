@@ -4,6 +4,7 @@ import copy
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from statistics import mean
 
@@ -93,13 +94,11 @@ def by_pintune(model, scene, confidence=CONFIDENCE, varied=True, **options):
     return pt.tune(model, learn, keep, params=params, confidence=confidence, vary=vary, **options)
 
 
-def peers(rates):
-    """Three rates and three weights."""
+def peers(rates, **given):
+    """Each rate, with three weights."""
     return {
-        f"distilled replay, rate {rate:g}, weight {weight:g}": (
-            lambda model, scene, rate=rate, weight=weight: distilled_replay(
-                model, scene, rate, weight
-            )
+        f"distilled replay, rate {rate:g}, weight {weight:g}": partial(
+            distilled_replay, rate=rate, weight=weight, **given
         )
         for rate, weight in product(rates, WEIGHTS)
     }
@@ -159,17 +158,22 @@ class Runs(defaultdict):
         )
         return list(dict.fromkeys(best))
 
-    def print(self, others=()):
-        """Of the grid, only the best."""
+    def print(self, others=(), timed=True):
+        """Of the grid, only the best, unless the runs weren't ``timed``."""
         counts = "broken", "worse", "better", "unsure"
-        table = Table("method", "time", "fixes' confidence", *counts, "held-out accuracy", *others)
+        first = "method", *["time"] * timed, "fixes' confidence"
+        table = Table(*first, *counts, "held-out accuracy", *others)
         for name, runs in self.items():
-            if name.startswith("distilled replay, rate") and name not in self.best_peers():
+            if (
+                name.startswith("distilled replay, rate")
+                and timed
+                and name not in self.best_peers()
+            ):
                 continue
             time = self.mean(name, "time")
             table.row(
                 name,
-                "" if math.isnan(time) else f"{time:.1f} s",
+                *["" if math.isnan(time) else f"{time:.1f} s"] * timed,
                 f"{self.mean(name, 'confidence'):.2f}",
                 sum(run["broken"] for run in runs),
                 ", ".join(str(run["worse"]) for run in runs),

@@ -16,6 +16,7 @@ ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 FILES = "old/train", "updated/train_added", "updated/test"
 INTENTS, REGRESSION, EPOCHS = 60, 1000, 8
 STRENGTHS, OLD_SHARES = (0.1, 0.3, 1), (0.2, 0.4, 0.5, 0.6, 0.7, 0.8)
+DISTIL_SHARES = (0.5, 0.8)
 
 
 class Tail(torch.nn.Module):
@@ -117,7 +118,10 @@ def updates(old, training, labelled):
     pinned = right(old, *labelled)
     yield "pintune repairs retrained, without the set", repair(retrained, *labelled, pinned)
     yield "pintune repairs retrained", repair(full, *labelled, pinned)
-    yield "pintune repairs retrained, reach 1", repair(full, *labelled, pinned, reach=1)
+    for name, model in {"retrained, without the set": retrained, "retrained": full}.items():
+        for share in DISTIL_SHARES:
+            repaired = repair(model, *labelled, pinned, distil_from=old, distil_share=share)
+            yield f"pintune distils and repairs {name}, share {share}", repaired
     yield "pintune repairs distillation, strength 1", repair(distilled[1], *labelled, pinned)
     mixed, every = interpolate(full, old, 0.6), torch.ones_like(pinned)
     yield "pintune repairs interpolation, 60% old", repair(mixed, *labelled, pinned)

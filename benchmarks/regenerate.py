@@ -22,6 +22,7 @@ PICTURES = {
     "trajectories-16-of-64.png": "control-trajectories.png",
     "regions-16-of-64.png": "control-regions.png",
     "reach.png": "reach.png",
+    "review.png": "review.png",
     "edits.png": "edits.png",
     "lasa.png": "control-lasa.png",
     "unicycles.png": "control-unicycles.png",

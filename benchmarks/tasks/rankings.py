@@ -22,6 +22,10 @@ class CrossEncoder(Task):
     )
 
     def split(self, draw):
+        old, unseen = self.triples(draw)
+        return *self.sorted_out(old, 20, 200), unseen
+
+    def triples(self, draw):
         folder = self.data / "scifact"
         corpus = lines(gzip.open(folder / "corpus.jsonl.gz"))  # noqa: SIM115
         texts = {row["id"]: f"{row['title']} {row['text']}" for row in corpus}
@@ -34,7 +38,7 @@ class CrossEncoder(Task):
                 others = [ids[i] for i in order[:30] if ids[i] not in query["relevant"]]
                 row = {"query": query["query"], "positive": texts[query["relevant"][0]]}
                 parts[-1] += [row | {"negative": texts[key]} for key in others[:negatives]]
-        return *self.sorted_out(parts[0], 20, 200), parts[1]
+        return parts
 
     def load(self, name):
         return st.CrossEncoder(name, device="cpu"), None

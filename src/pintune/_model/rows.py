@@ -47,3 +47,11 @@ class Rows:
     def slack(self, values: Tensor) -> Tensor:
         """How far each value lies inside its bounds."""
         return torch.minimum(values - self.low, self.high - values)
+
+
+def class_logits(outputs: Tensor, *, probabilities: bool) -> Tensor:
+    """Log-probabilities, ``(rows, classes)``. One output stands for two classes."""
+    flat = outputs.reshape(len(outputs), -1).double()
+    if flat.shape[1] == 1:
+        return torch.cat([torch.zeros_like(flat), flat], 1).log_softmax(1)
+    return (logarithm(flat) if probabilities else flat).log_softmax(1).clamp(-100)

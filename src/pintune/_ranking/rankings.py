@@ -32,6 +32,7 @@ from pintune._ranking.rankers import DOCUMENT, QUERY, Ranker, Tokens
 from pintune._runtimes.base import Runtime
 from pintune._tune.methods.base import Method
 from pintune._tune.methods.choice import Request, method_of
+from pintune._tune.methods.least_harm import LeastHarmMethod
 
 REAL, EMBEDDING = "real", "sentence_embedding"
 
@@ -255,9 +256,16 @@ class _Apart(Runtime):
         return 4 * rankers.SCALE * evaluator.traits.noise
 
 
+class _NarrowHarm(LeastHarmMethod):
+    """A wrong order is mostly particular to its query. Carried far, its fix breaks other queries
+    faster than it mends them, and so does widening the leads of the pins."""
+
+    mild, rise, share = False, 0.0, 0.15
+
+
 @method_of.register
 def _(pins: Rankings, request: Request) -> Method:
-    return request.without_reference(_query_block)
+    return request.without_reference(_query_block, _NarrowHarm)
 
 
 def _query_block(model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:

@@ -97,6 +97,8 @@ class LeastHarm:
     headroom: float
     soft: Soft
     taught: int  # The pins to learn from here on were only reviewed.
+    rise: float
+    share: float  # Of the sure pins' log-odds, at a reach of 1.
     # Whether each pin that took no part at first had lost its answer by then.
     withheld: Tensor | None = field(default=None, init=False)
 
@@ -117,7 +119,7 @@ class LeastHarm:
         descent.goal[fixes] = needed.maximum(aims).where(new, needed + RISE)
         aim = float(descent.goal[fixes[taught] if taught.any() else fixes].median())
         descent.goal[descent.variations] = min(aim, VARIED * aim)
-        descent.goal[pins] = slack[pins] + min(RISE, max(aim, ROOM) / 2)
+        descent.goal[pins] = slack[pins] + min(self.rise, max(aim, ROOM) / 2)
         way = float((descent.goal[fixes] - _column(start, ODDS)).max())
         steps = STEPS + min(math.ceil(way / STRIDE), STEPS)
         steps = math.ceil(steps * math.sqrt(max(1, len(fixes) / MOST_DRAWN)))
@@ -136,7 +138,7 @@ class LeastHarm:
     def _aim(self, odds: Tensor) -> float:
         """Below zero for a model that is seldom sure of one class in many."""
         sure = float(odds.sort().values[int(SURE_PINS * len(odds))]) if len(odds) else 0.0
-        aim = sure if sure < 0 else math.sqrt(self.reach) * HIGHEST_SHARE * sure
+        aim = sure if sure < 0 else math.sqrt(self.reach) * self.share * sure
         headroom = min(self.headroom, max(HIGHEST_SHARE * sure, HIGHEST))
         return max(aim, headroom) if headroom else aim
 

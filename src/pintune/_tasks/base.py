@@ -124,6 +124,11 @@ class Task(ABC):
         """A file's rows, with what their answers mean for this model's tokens."""
         return pins
 
+    @property
+    def classes(self) -> Sequence[Answer]:
+        """In the order of the logits, if each input gets exactly one."""
+        return ()
+
     def translate(self, answer: Answer) -> Answer | None:
         """Another model's answer in this one's terms; ``None`` if this one cannot give it."""
         return answer

@@ -47,6 +47,10 @@ class Classifier(Task):
     def answers(self, table: Table, position: int) -> Sequence[Answer | None]:
         return self.head.answers(table, position, self.options)
 
+    @property
+    def classes(self) -> Sequence[Answer]:
+        return self.head.classes
+
     def translate(self, answer: Answer) -> Answer | None:
         return self.head.translate(answer)
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from pintune._jacobian.linearise import Lineariser
 from pintune._jacobian.metric import Metric
 from pintune._jacobian.tape import Tape
-from pintune._model.precision import is_half, widened
-from pintune._model.state import borrowed
+from pintune._model.precision import is_half, rounded, widened
+from pintune._model.state import borrowed, read, write
 from pintune._pins.base import Pins
 from pintune._pins.clashes import equal_targets
 from pintune._pins.twins import with_twins
@@ -155,8 +155,18 @@ def _minimise(
 def _attempt(
     problem: Problem, method: Method, slack: Tensor, reference: Reference, confirm: bool
 ) -> None:
-    bound, working = problem.bound, _working_set(problem, slack, method.headroom)
-    if not (len(working.pins) or ((method.shrink or bound.served) and len(working.wanted))):
+    bound, now = problem.bound, slack
+    if method.distillation:
+        with widened(problem.model):
+            runner = bound.evaluators.runner
+            method.distillation.teach(runner, parameters := method.stepped(problem), bound.progress)
+            point = read(parameters)
+        write(parameters, rounded(point, parameters))
+        with widened(problem.model):
+            now = bound.slack(torch.arange(len(bound)))
+    working = _working_set(problem, now, method.headroom)
+    always = method.shrink or method.distillation or bound.served
+    if not (len(working.pins) or (always and len(working.wanted))):
         return
     ordinary, rescues = reference.read(), 0 if method.fallback else RESCUES  # That will have them.
     with method.begun(problem, slack[problem.wanted] > 0, ordinary) as rest:

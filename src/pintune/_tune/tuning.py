@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -11,6 +12,7 @@ from pintune._model.budget import DEFAULT_BYTES
 from pintune._model.calling import Forward
 from pintune._pins.base import Pins, as_sets
 from pintune._runtimes.serving import Serve, runtimes
+from pintune._tune.distillation import MOST_ROWS, UNSUITABLE, USUAL_SHARE, Distillation, lessons_of
 from pintune._tune.holdout import Limits
 from pintune._tune.link import excused
 from pintune._tune.methods.base import Method
@@ -18,6 +20,7 @@ from pintune._tune.methods.choice import Request, default_method
 from pintune._tune.options import Options
 from pintune._tune.result import Result
 from pintune._tune.solving import solve
+from pintune._tune.traffic.guides import can_guide, some_of
 from pintune._tune.traffic.solving import solve_with_traffic
 from pintune._tune.variations import from_function
 
@@ -50,6 +53,8 @@ def tune(
     max_changed: float | str | None = None,
     reviewed: Pins = None,
     baseline: nn.Module | None = None,
+    distil_from: nn.Module | None = None,
+    distil_share: float = USUAL_SHARE,
 ) -> Result:
     """Change ``model`` in place so that ``learn`` holds, and ``keep`` goes on holding.
 
@@ -100,6 +105,9 @@ def tune(
             they do now. Unlike ``learn``, they get no confidence and no variations.
         baseline: An earlier model with the same outputs, such as the one before all rounds. The
             traffic is compared with it too, and guides the fix back towards its answers.
+        distil_from: The classifier that a retrained one replaces. Before the pins are mended, the
+            logits are moved towards that model's, on the pins and on some of the traffic.
+        distil_share: How much of the way they move, from 0 to 1.
 
     Raises:
         TuningError: No solution was found, or none within the budget.
@@ -124,18 +132,25 @@ def tune(
             raise ValueError("max_changed and baseline are about a log of inputs; pass traffic=")
         sets = as_sets(learn, "learn") + as_sets(reviewed, "reviewed")
         variations = None if vary is None else from_function(vary, as_sets(learn, "learn"))
+        distillation, pins = None, sets + as_sets(keep, "keep")
+        if distil_from is not None:
+            if not (pins and can_guide(pins)):
+                raise ValueError(UNSUITABLE)
+            ask = partial(lessons_of, distil_from, forward)
+            distillation = Distillation(ask, some_of(pins, MOST_ROWS), distil_share)
         config = Method(
             metric=metric,
             reference=reference,
             headroom=headroom,
             variations=variations,
+            distillation=distillation,
             shrink=shrink,
         )
         method = default_method(model, sets, keep, config, reach, confidence)
     if traffic is None:
         result = solve(model, sets, keep, options, method, check=check)
     else:
-        request = Request(model, sets + as_sets(keep, "keep"), config, reach, confidence)
+        request = Request(model, pins, config, reach, confidence)
         result = solve_with_traffic(request, len(sets), options, traffic, baseline, check=check)
     if result.patch:
         try:

@@ -13,12 +13,14 @@ from pintune._checks import require_between, texts
 from pintune._protect.training import TrainingConfig
 from pintune._store.history import own_ledger
 from pintune._store.staging import staged
+from pintune._tune.distillation import USUAL_SHARE
 from pintune._tune.holdout import Limits
 from pintune._tune.link import excused, leads
 from pintune._tune.methods.base import Method
 from pintune._tune.options import Options
 from pintune._tune.result import TuningError
 from pintune._workflow.call import Data, Folder, calling, history_at, named
+from pintune._workflow.distilling import distillation
 from pintune._workflow.fix_data import FixData, read_data, read_reference
 from pintune._workflow.fix_result import fix_result
 from pintune._workflow.model import Model
@@ -40,6 +42,8 @@ def fix(
     traffic: Data = None,
     max_changed: float | str | None = None,
     reviewed: Data = None,
+    distil_from: Folder | None = None,
+    distil_share: float = USUAL_SHARE,
     history: Folder | None = None,
     replace: bool = False,
     confidence: float | None = None,
@@ -88,6 +92,9 @@ def fix(
         max_changed: A budget on that bound, such as ``0.01`` or ``"1%"``. The call takes the
             furthest reach that meets it, up to any ``reach`` that you give, or writes nothing.
         reviewed: A ``review.csv`` with some answers filled in. Those rows become pins.
+        distil_from: The classifier that a retrained one replaces. Before the pins are mended, the
+            logits are moved towards that model's, on the pins and on some of the traffic.
+        distil_share: How much of the way they move, from 0 to 1.
         history: Where the model's pins are, if not beside it. ``"none"`` does without them.
         replace: Let a fix overrule a stated pin on the same input.
         confidence: The least probability of each fix, such as 0.9. A pin that has it keeps it.
@@ -146,6 +153,9 @@ def fix(
         sources["traffic"] = [named(traffic)] if isinstance(traffic, str | os.PathLike) else []
         if not train and (epochs or learning_rate):
             raise ValueError("`epochs=` and `learning_rate=` need `train=True`")
+        if train and distil_from is not None:
+            raise ValueError("`distil_from=` is for a model that is trained already; drop `train=`")
+        old = None if distil_from is None else named(distil_from, "distil_from")
         limits = Limits(max_flips, max_drop, max_perplexity_rise, max_changed)
         if limits.on_holdout and not sources["holdout"]:
             budget = "max_drop" if max_flips is None else "max_flips"
@@ -169,14 +179,15 @@ def fix(
             opened = Model.open(name, call, ledger, taught[0], home)
             _require_suitable(opened, plan, reference)
             given = read_data(opened, sources, texts(new_label))
-            return opened, given, _settled(opened, plan, serve, confidence, reference)
+            settled = _settled(opened, plan, serve, confidence, reference)
+            return opened, given, _distilling(opened, settled, old, given, distil_share)
 
         if distributed and not leads():
             opened, given, plan = prepare()
             with suppress(TuningError):  # The first process speaks for all.
                 solve(opened, completed(opened, given, plan, sources), plan)
             return FixResult(status="assisted")
-        inputs = [name, home, str(reference) if isinstance(reference, str | Path) else None]
+        inputs = [name, home, old, str(reference) if isinstance(reference, str | Path) else None]
         with staged(target, [*inputs, *chain(*sources.values())]) as draft:
             found = run_round(*prepare(), sources, draft, traffic=traffic, bare=no_pins)
         return fix_result(*found, target, no_pins, call.notes, time.perf_counter() - start)
@@ -210,3 +221,8 @@ def _settled(
     options = replace(plan.options, confidence=promised, runtimes=model.runtimes(model.serve))
     config = replace(plan.config, reference=read_reference(model, reference))
     return replace(plan, options=options, config=config)
+
+
+def _distilling(model: Model, plan: Plan, old: str | None, given: FixData, share: float) -> Plan:
+    found = None if old is None else distillation(model, old, given, share)
+    return replace(plan, config=replace(plan.config, distillation=found))

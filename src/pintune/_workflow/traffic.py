@@ -113,15 +113,19 @@ class SampleLog(Log):
         return self.recorded(self.division.rows[:4])[0]
 
     def recorded(self, rows: Sequence[int]) -> list[PinSet]:
-        pins = [Pin(self.samples[i], self._today[i].answer, recorded=True) for i in rows]
-        return [own.pin_set for own in groups(self._task, pins)]
+        return [own.pin_set for own in groups(self._task, self.pinned(rows))]
+
+    def pinned(self, rows: Sequence[int]) -> list[Pin]:
+        return [Pin(self.samples[i], self._today[i].answer, recorded=True) for i in rows]
 
 
 def solve_with_traffic(
     model: Model, data: Data, given: FixData, plan: Plan
 ) -> tuple[Solution, Logged]:
     log, budget, guides = SampleLog(model, data, given, plan), plan.options.limits.changed, None
-    if rows := log.division.guides:
+    if (rows := log.division.guides) and plan.config.distillation:
+        plan = replace(plan, config=plan.config.distilling(log.pinned(rows)))
+    elif rows:
         roles = given.reviewed, given.learn, [*model.ledger.pins, *given.keep]
         some = (Draw(most).of(pins) for pins, most in zip(roles, MOST_LABELLED, strict=True))
         labelled = [[own.pin_set for own in groups(model.task, pins)] for pins in some]

@@ -40,6 +40,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a review.csv with answers filled in; those rows become pins",
     )
+    parser.add_argument(
+        "--distil-from",
+        metavar="MODEL",
+        help="the classifier that this retrained one replaces; fewer of its right answers are lost",
+    )
+    parser.add_argument(
+        "--distil-share",
+        type=float,
+        default=0.5,
+        metavar="S",
+        help="how much of the way the logits move towards that model's (default: 0.5)",
+    )
     flags.switch(parser, "--replace", "let a fix overrule a stated pin on the same input")
     flags.add_out(parser)
     flags.add_history(parser)

@@ -49,6 +49,10 @@ class Head(ABC):
         self, table: Table, position: int, options: ReadOptions
     ) -> Sequence[Answer | None]: ...
 
+    @property
+    def classes(self) -> Sequence[Answer]:
+        return ()
+
     @abstractmethod
     def translate(self, answer: Answer) -> Answer | None: ...
 

@@ -54,6 +54,10 @@ class Classes(Head):
         self.labels.require_clear((cells[position], table.where(n)) for n, cells in table.rows)
         return [answer(cells[position], number) for number, cells in table.rows]
 
+    @property
+    def classes(self) -> Sequence[Answer]:
+        return [Label(name, index) for index, name in enumerate(self.names)]
+
     def translate(self, answer: Answer) -> Answer | None:
         index = self.labels.index(answer) if isinstance(answer, Label) else None
         return None if index is None else Label(self.names[index], index)

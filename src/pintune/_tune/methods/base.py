@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
 import torch
@@ -19,6 +19,7 @@ from pintune._pins.bound import blaming
 from pintune._solver.objective import LeastChange, Objective
 from pintune._solver.shrink import Shrink
 from pintune._solver.working import WorkingSet
+from pintune._tune.distillation import Distillation
 from pintune._tune.problem import Choice, Problem
 from pintune._tune.variations import Variations
 
@@ -73,6 +74,7 @@ class Method:
     headroom: float | None = None
     variations: Variations | None = None
     guidance: Guidance | None = None
+    distillation: Distillation | None = None
     shrink: bool = False
     choose: Choice = last_block
     among: Set[nn.Parameter] | None = None  # If the solver's steps are to change only these.
@@ -82,6 +84,12 @@ class Method:
     def __post_init__(self) -> None:
         require_among("metric", self.metric, ("whitened", "euclidean"))
         require_positive("headroom", self.headroom, zero=True)
+
+    def distilling(self, rows: Sequence[Any]) -> "Method":
+        """On these rows too."""
+        assert self.distillation is not None
+        more = replace(self.distillation, rows=[*self.distillation.rows, *rows])
+        return replace(self, distillation=more)
 
     def parameters(self, model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:
         """Those to tune, unless the user names some."""

@@ -37,7 +37,7 @@ class Request:
         stated = self.config.headroom is not None or self.config.shrink
         return not stated and all(pins._probabilistic for pins in self.sets if len(pins))
 
-    def usual(self) -> Method:
+    def usual(self, gentle: type[Method] = LeastHarmMethod) -> Method:
         """The least harm where every answer has a probability, and else the least change."""
         config, sets = self.config, [pins for pins in self.sets if len(pins)]
         if other := next((pins for pins in sets if not pins._probabilistic), None):
@@ -52,13 +52,13 @@ class Request:
         )
         if not (reach or wide or varied or self.confidence or config.guidance):
             return config
-        return config.extended(LeastHarmMethod, reach=reach, aim=aim, headroom=None)
+        return config.extended(gentle, reach=reach, aim=aim, headroom=None)
 
-    def without_reference(self, choose: Choice) -> Method:
+    def without_reference(self, choose: Choice, gentle: type[Method] = LeastHarmMethod) -> Method:
         """The usual method on other parameters, for a kind whose inputs are not tensors."""
         if self.config.reference is not None:
             raise ValueError("reference: this kind of pin takes none; record pins on those inputs")
-        return replace(self.usual(), choose=choose)
+        return replace(self.usual(gentle), choose=choose)
 
 
 @singledispatch

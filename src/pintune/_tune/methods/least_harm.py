@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from pintune._model.precision import widened
 from pintune._pins.bound import BoundPins, named
 from pintune._pins.confidence import logit
 from pintune._solver.ceiling import ceiling
-from pintune._solver.harm import LeastHarm, Soft
+from pintune._solver.harm import HIGHEST_SHARE, RISE, LeastHarm, Soft
 from pintune._solver.objective import Objective
 from pintune._tune.holdout import Estimate
 from pintune._tune.methods.base import Attempt, Method
@@ -29,6 +30,8 @@ class LeastHarmMethod(Method):
     """In logits. Unlike ``headroom`` it may be missed, since forcing it wrecks a model."""
 
     mild = True
+    rise: ClassVar[float] = RISE
+    share: ClassVar[float] = HIGHEST_SHARE
 
     @contextmanager
     def objectives(self, attempt: Attempt, metric: Metric) -> Iterator[list[Objective]]:
@@ -41,7 +44,7 @@ class LeastHarmMethod(Method):
             guides.evaluators.add_caches()
             guides.evaluators.hasten()
         soft = Soft(attempt.variations, guides.evaluators.each, odds)
-        harm = LeastHarm(metric, self.reach, self.aim, soft, problem.taught)
+        harm = LeastHarm(metric, self.reach, self.aim, soft, problem.taught, self.rise, self.share)
         with super().objectives(attempt, metric) as exact:
             yield [harm, *exact]
         if harm.withheld is not None:

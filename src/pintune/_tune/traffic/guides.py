@@ -16,17 +16,17 @@ import torch
 from torch import Tensor, nn
 
 from pintune._inputs.inputs import Inputs
-from pintune._model.answers import answers
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.evaluator import Evaluator, Runner
 from pintune._model.precision import widened
-from pintune._model.rows import logarithm
+from pintune._model.rows import class_logits
 from pintune._model.state import borrowed
 from pintune._pins.base import PinSet
 from pintune._pins.confidence import class_odds
 from pintune._pins.labels import Labels
 from pintune._progress import Progress
+from pintune._tune.distillation import logits_of
 from pintune._tune.methods.base import Guidance, draw
 from pintune._tune.methods.choice import USUAL_REACH
 from pintune._tune.traffic.log import Log
@@ -68,7 +68,7 @@ class Guides:
         With a baseline, the old answers are that model's.
         """
         model, options = log.model, log.options
-        parts = [*map(_some, labelled, MOST_LABELLED)]
+        parts = [*map(some_of, labelled, MOST_LABELLED)]
         sets = [own for part in parts for own in part]
         inputs, y = [own._inputs for own in (*sets, *rows)], [own.y.flatten() for own in sets]
         runner, tuned = Runner(Caller(model, options.forward), Budget(options.memory)), [*tuned]
@@ -77,11 +77,10 @@ class Guides:
             evaluators = [*map(runner.evaluator, inputs)]
             read = [runner.budget.fitting(partial(_read, own, bar)) for own in evaluators]
         features, outputs = map(torch.cat, zip(*read, strict=True))
-        now = old = _logits(outputs, evaluators[0])
+        now = old = class_logits(outputs, probabilities=evaluators[0].traits.probabilities)
         if log.baseline:
             with log.baseline() as first:
-                outputs = torch.cat([answers(first, own, options.forward) for own in inputs])
-            old = _logits(outputs, evaluators[0])
+                old = torch.cat([logits_of(first, own, options.forward) for own in inputs])
         labels, count = torch.cat(y), sum(map(len, y))
         if old.shape != now.shape or int(labels.max()) >= now.shape[1]:
             raise ValueError(f"the model has {now.shape[1]} classes, and the pins or baseline more")
@@ -107,21 +106,14 @@ class Guides:
         return sets, odds[chosen]
 
 
-def _some(sets: Sequence[PinSet], most: int) -> list[PinSet]:
+def some_of(sets: Sequence[PinSet], most: int) -> list[PinSet]:
+    """A fixed draw of about so many pins."""
     share = most / max(1, sum(map(len, sets)))
     return [
         own[draw(torch.arange(len(own)), torch.ones(len(own)), math.ceil(share * len(own)))]
         for own in sets
         if len(own)
     ]
-
-
-def _logits(outputs: Tensor, evaluator: Evaluator) -> Tensor:
-    """One logit stands for two classes."""
-    flat = outputs.reshape(len(outputs), -1).double()
-    if flat.shape[1] == 1:
-        return torch.cat([torch.zeros_like(flat), flat], 1).log_softmax(1)
-    return (logarithm(flat) if evaluator.traits.probabilities else flat).log_softmax(1).clamp(-100)
 
 
 def _read(evaluator: Evaluator, progress: Progress) -> tuple[Tensor, Tensor]:

@@ -42,8 +42,10 @@ def solve_with_traffic(
         kind = PinLog if isinstance(traffic, PinSet) else InputLog
         lent = None if baseline is None else lambda: nullcontext(baseline)
         log = kind(model, options, lent, traffic, learn, keep, guided=can_guide(request.sets))
-        guides = None
-        if rows := log.division.guides:
+        guides, rows = None, log.division.guides
+        if rows and request.config.distillation:  # Guides would hold the answers that it changes.
+            request = replace(request, config=request.config.distilling([log.today[rows]]))
+        elif rows:
             tuned = parameters.choose(model, options.params, request.method.parameters)
             taught = learnt - options.reviewed
             labelled = learn[taught:], learn[:taught], keep
