@@ -34,6 +34,7 @@ nav:
   - tutorial.md
   - How to:
       - harm.md
+      - traffic.md
       - rounds.md
       - updates.md
       - serving.md

@@ -14,4 +14,5 @@ def reviews():
     write(folder / "mistakes.csv", "text,label", wrong(model, texts(2, 1)))
     write(folder / "regression.csv", "text,label", right(model, texts(8, 2)))
     write(folder / "holdout.csv", "text,label", right(model, texts(8, 3)))
+    write(folder / "log.csv", "text", zip(texts(120, 4)))
     return model

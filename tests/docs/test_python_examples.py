@@ -1,5 +1,6 @@
 """Every example of Python in the docs runs, given the names that its page leaves to the reader."""
 
+import copy
 import re
 import shutil
 from pathlib import Path
@@ -15,8 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset
 
 import pintune as pt
-from tests import kit
-from tests.kit import contents, texts, write, wrong
+from tests.kit import contents, texts, wrong
 from tests.language import tiny as language
 from tests.protect.kit import blobs, right, scene
 from tests.tasks import tiny as tasks
@@ -34,6 +34,7 @@ EXAMPLES |= {
     "index": 1,
     "tutorial": 8,
     "harm": 2,
+    "traffic": 3,
     "rounds": 5,
     "files": 1,
     "api-workflow": 1,
@@ -82,14 +83,17 @@ def test_the_readme_in_under_ten_lines(reviews):
 
 
 def test_the_tutorial(reviews):
-    """The stand-in carries little over, so a trial fix finds a held-out row that will break."""
-    files = [f"examples/reviews/{name}.csv" for name in ("mistakes", "regression", "holdout")]
-    pt.fix(reviews, *files[:2], confidence=0.9, out="trial")
-    rows = kit.right(reviews, texts(300, 3))
-    changes = pt.diff(reviews, "trial", write("many.csv", "text,label", rows)).to_pandas()
-    calm = [row for row in rows if row[0] not in set(changes.text)]
-    write(files[2], "text,label", [*calm[:8], rows[changes.row[0] - 2]])
     assert "Round 2" in pt.log(whole("tutorial")["again"].out).summary()
+
+
+def test_a_log(reviews):
+    names = {own.stem: pd.read_csv(own) for own in Path("examples/reviews").iterdir()}
+    names = run("traffic", 1, **run("traffic", 0, model=reviews, pd=pd, **names))
+    assert names["again"].reviewed.mended == 3
+    model, keep, (x, y) = scene()
+    given = {"learn": pt.Labels(x[:2], y[:2]), "keep": keep, "x_log": blobs([0, 1, 2], 300)[0]}
+    names = run("traffic", 2, model=model, first_model=copy.deepcopy(model), **given)
+    assert names["result"].traffic.since_first.rows == 300
 
 
 @pytest.mark.parametrize("page", ["harm", "rounds", "files", "api-workflow", "index"])

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,8 @@ def test_the_command_line(reviews):
     write("penguins.csv", columns, plants(40, 0))
     write("more-penguins.csv", columns, plants(2, 1))
     run_all(commands("command-line") + commands("updates") + commands("tables"))
+    shutil.copy("examples/reviews/log.csv", ".")
+    run_all(commands("traffic"))
     assert Path("diff.html").is_file()
     assert run("verify", "repaired", "--json").json["pins"] == 10
 

@@ -52,7 +52,7 @@ def test_the_review_loop_over_two_rounds(given, base):
     traffic = run("fix", *given, *flags).json["traffic"]
     rows = sheet("a.pintune/review.csv")
     assert {(r["text"], r["before"], r["after"]) for r in rows} == differing(base, "a")
-    assert (traffic["rows"], traffic["changed"]) == (400, len(rows))
+    assert (traffic["total"], traffic["rows"], traffic["changed"]) == (400, 400, len(rows))
     assert sum(move["rows"] for move in traffic["moves"]) == len(rows) > 8
     assert not any(row["label"] for row in rows)
     assert not any(LOG[0].encode() in path.read_bytes() for path in Path("a").iterdir())

@@ -4,6 +4,7 @@ import heapq
 import random
 from collections.abc import Iterable
 from itertools import count
+from operator import itemgetter
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -20,6 +21,6 @@ class Draw:
     def of(self, rows: Iterable[T]) -> list[T]:
         """In a random order."""
         numbers, lots = count(), iter(random.Random(0).random, None)
-        drawn = heapq.nsmallest(self.size, zip(lots, numbers, rows, strict=False))
-        self.total = next(numbers) - 1
-        return [row for *_, row in drawn]
+        drawn = heapq.nsmallest(self.size, zip(rows, lots, numbers, strict=False), itemgetter(1))
+        self.total = next(numbers)
+        return [row for row, *_ in drawn]

@@ -15,8 +15,8 @@ ROLES = {"fixes": "fixes", "pins": "kept pins", "holdout": "held-out rows"}
 def lines(step: Round, found: Findings) -> Iterator[str]:
     if found.warning:
         yield f"WARNING: {found.warning}."
-    learned = counted(step.learned, "fix")
-    learned += f" and {counted(found.reviewed, 'reviewed row')}" * bool(found.reviewed)
+    counts = {"fix": step.learned, "reviewed row": found.reviewed}
+    learned = " and ".join(counted(n, what) for what, n in counts.items() if n) or "0 fixes"
     yield f"Learned {learned}. {figures.holding(step.pins)} on the saved files{found.promises}."
     if found.traffic:
         yield from found.traffic.lines()

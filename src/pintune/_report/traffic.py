@@ -28,8 +28,9 @@ def direction(found: Sequence[Move]) -> list[str]:
     if not found:
         return []
     named = [f"{count:,} from {quoted(a)} to {quoted(b)}" for a, b, count in found[:NAMED]]
+    named[0] = named[0].replace(" from ", " went from ", 1)
     others = sum(count for *_, count in found[NAMED:])
-    return [f"They went {', '.join(named)}{f', and {others:,} other ways' * bool(others)}."]
+    return [f"Of those, {', '.join(named)}{f', and {others:,} other ways' * bool(others)}."]
 
 
 def recalls(wanted: Sequence[Answer], was: Sequence[bool], now: Sequence[bool]) -> dict[str, Any]:

@@ -51,8 +51,9 @@ def compared(
     unsure.sort(key=lambda pin: known[id(pin)][AFTER])
     lists = solution.negative, solution.positive, unsure
     shown = [pin for rows in lists for pin in rows]
-    before = said(old, [*given.learn, *shown], BEFORE)
+    before = said(old, [*given.learn, *given.reviewed, *shown], BEFORE)
     held = {id(pin): _holds(pin, before[id(pin)], confidence) for pin in given.learn}
+    held |= {id(pin): _holds(pin, before[id(pin)], None) for pin in given.reviewed}
     fixes = sorted(given.learn, key=lambda pin: held[id(pin)])
     after = {
         id(pin): Prediction(pin.answer, str(pin.answer), known.get(id(pin), (None, None))[AFTER])
