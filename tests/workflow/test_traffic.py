@@ -65,7 +65,8 @@ def test_the_review_loop_over_two_rounds(given, base):
 
     for number, row in enumerate(rows[:8]):
         row["label"] = row["before" if number < 3 else "after"].upper()
-    result = pt.fix("a", reviewed=fill(rows), traffic="log.csv", confidence=0.9, out="b")
+    total = dict.fromkeys(rows[0], "") | {"text": "Total", "copies": len(rows)}
+    result = pt.fix("a", reviewed=fill([*rows, total]), traffic="log.csv", confidence=0.9, out="b")
     assert plain_labels("b", [r["text"] for r in rows[:8]]) == [
         r["label"].title() for r in rows[:8]
     ]

@@ -5,6 +5,8 @@ import hashlib
 import json
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +110,11 @@ def _score(task: Task, table: Table, position: int, pins: Sequence[Pin | None]) 
         table.find((_APART + name, name)) for name in (BEFORE, AFTER, COPIES, OUT_OF)
     )
     if old is None or new is None:
+        return None
+    ours = [not (is_blank(cells[old]) and is_blank(cells[new])) for _, cells in table.rows]
+    # The others were added by hand, as a total is.
+    table, pins = replace(table, rows=[*compress(table.rows, ours)]), [*compress(pins, ours)]
+    if not pins:
         return None
     weights, sizes = (
         [None] * len(pins) if at is None else Numbers(table).column(at) for at in (copies, out_of)
