@@ -73,6 +73,8 @@ def test_a_folder_is_distilled_by_the_names_of_its_labels(here):
         scores[name] = centred(torch.tensor([[row[k] for k in "abc"] for row in said]).log())
     assert scores["near"].dist(scores[old]) < 0.75 * scores[new].dist(scores[old])
     assert plain_labels("near", texts(3, 1)) == plain_labels(old, texts(3, 1))
+    again = write("again.csv", "text,label", right("near", texts(1, 8)))
+    assert pt.fix("near", again, traffic="log.csv", out="next").traffic.since_first is None
     text_model("other", ["x", "y"])
     refusal = run("fix", *flags, "--distil-from", "other", "--out", "no", code=2)
     assert "nothing to distil" in refusal.err

@@ -264,3 +264,14 @@ def test_without_a_log_the_summary_says_so_at_once(task):
     assert "unmeasured" in pt.tune(*task).summary().splitlines()[1]
     with pytest.raises(ValueError, match="pass traffic="):
         pt.tune(*task, max_changed=0.1)
+
+
+def test_a_reach_of_zero_leaves_what_earlier_rounds_carried_over(task):
+    (model, learn, keep), log = task, torch.randn(2000, 6)
+    first = copy.deepcopy(model)
+    earlier = pt.tune(model, learn, keep, reach=1, traffic=log)
+    x = log[said(model, log) != truth(log)][:1]
+    later = pt.tune(
+        model, pt.Labels(x, truth(x)), earlier.pins, reach=0, traffic=log, baseline=first
+    )
+    assert later.traffic.changed < earlier.traffic.changed / 4

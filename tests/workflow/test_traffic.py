@@ -2,6 +2,8 @@
 
 import csv
 import json
+import random
+from dataclasses import replace
 from pathlib import Path
 
 import datasets
@@ -83,9 +85,39 @@ def test_the_review_loop_over_two_rounds(given, base):
 
 
 def test_a_review_in_full_gives_the_exact_change_of_accuracy():
-    record = Review(rows=50, mended=30, broken=10, changed=50, out_of=1000).record
+    record = Review([(1, 1)] * 30 + [(-1, 1)] * 10 + [(0, 1)] * 10, changed=50, out_of=1000).record
     assert record["change"] == pytest.approx(0.02)
     assert record["change_interval"] == pytest.approx((0.0073, 0.0326), abs=1e-4)
+
+
+@pytest.mark.parametrize("copies", [[60] + [1] * 140, [1] * 200, [10] * 20 + [1] * 50])
+def test_a_review_in_part_covers_the_true_change_whatever_repeats(copies):
+    draw, misses = random.Random(0), 0
+    verdicts = [1 if count > 1 or at % 7 < 2 else -1 for at, count in enumerate(copies)]
+    rows = [at for at, count in enumerate(copies) for _ in range(count)]
+    truth = sum(verdicts[at] for at in rows) / 2000
+    for _ in range(300):
+        top = [*dict.fromkeys(draw.sample(rows, len(rows)))][:20]
+        review = Review([(verdicts[at], copies[at]) for at in top], len(rows), 2000)
+        low, high = review.record["change_interval"]
+        misses += not low <= truth <= high
+    assert misses <= 21
+    assert replace(review, fair=False).record["change"] is None
+
+
+def test_rows_that_an_earlier_round_took_from_the_log_stay_in_the_bound(given, base):
+    run("fix", *given, "--traffic", "log.csv", "--confidence", 0.9, "--reach", 1, "--out", "a")
+    rows = [row | {"label": row["before"]} for row in sheet("a.pintune/review.csv")]
+    write("keep.csv", "text,label", right(base, LOG[:100]))
+    pt.fix(base, reviewed=fill(rows), keep="keep.csv", out="b")
+    write("gaps.csv", "id,text", [*enumerate(["", *LOG])])
+    found = pt.diff(base, "b", "gaps.csv", max_changed=0.9)
+    assert (found.traffic.rows, found.traffic.unseen) == (400, 400 - len(rows))
+    assert found.traffic.bound > len(rows) / 400
+    later = pt.fix(
+        "b", write("l.csv", "text,label", right(base, texts(1, 7))), traffic="log.csv", out="c"
+    )
+    assert any("the bound counts" in note for note in later.notes)
 
 
 def test_a_budget_is_met_in_the_served_file_too_or_nothing_is_written(given, base):

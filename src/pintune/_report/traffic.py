@@ -115,26 +115,49 @@ def _likeness(old: Prediction, new: Prediction) -> float:
 
 @dataclass(frozen=True)
 class Review:
-    """Of ``changed`` rows among ``out_of``, ``rows`` were labelled. Copies count."""
+    """Of ``changed`` rows among ``out_of``, some were labelled.
 
-    rows: int
-    mended: int
-    broken: int
+    Each labelled input has a verdict, which is 1 if it was mended and -1 if it was broken, and its
+    number of copies. They are a ``fair`` sample if they came in the order of a shuffled log.
+    """
+
+    verdicts: Sequence[tuple[int, int]]
     changed: int
     out_of: int | None
+    fair: bool = True
+
+    @property
+    def rows(self) -> int:
+        return sum(copies for _, copies in self.verdicts)
+
+    @property
+    def mended(self) -> int:
+        return sum(copies for verdict, copies in self.verdicts if verdict > 0)
+
+    @property
+    def broken(self) -> int:
+        return sum(copies for verdict, copies in self.verdicts if verdict < 0)
 
     @property
     def record(self) -> dict[str, Any]:
         """Two models differ in accuracy only where they differ in answer.
 
-        So labelling a share of those rows is like labelling that share of the whole log.
+        The labelled rows' part of that is known. For the other changed rows, each labelled input
+        counts once: one with many copies was that much likelier to come early.
         """
         counts = {"rows": self.rows, "mended": self.mended, "broken": self.broken}
-        if not self.out_of:
+        rest = self.changed - self.rows
+        if not self.out_of or (rest and not self.fair):
             return counts | {"change": None, "change_interval": None}
-        size = self.out_of * self.rows / self.changed
-        interval = paired_interval(self.mended, self.broken, size)
-        return counts | {"change": (self.mended - self.broken) / size, "change_interval": interval}
+        parts: list[tuple[int, int, float]] = [(self.mended, self.broken, self.out_of)]
+        if rest:
+            each = [verdict for verdict, _ in self.verdicts]
+            parts.append((each.count(1), each.count(-1), self.out_of * len(each) / rest))
+        # Their errors are from the same labels, so they add up in full.
+        ends = zip(*(paired_interval(*part) for part in parts), strict=True)
+        interval = tuple(max(-1.0, min(1.0, sum(own))) for own in ends)
+        change = sum((up - down) / size for up, down, size in parts)
+        return counts | {"change": change, "change_interval": interval}
 
     def __str__(self) -> str:
         record, neither = self.record, self.rows - self.mended - self.broken

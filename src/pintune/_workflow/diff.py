@@ -28,7 +28,14 @@ from pintune._workflow.results import DiffResult
 from pintune._workflow.review import REVIEW, may_replace, traffic_record, write_review
 from pintune._workflow.running import attempts
 from pintune._workflow.serving import as_served, one_runtime
-from pintune._workflow.traffic import answered_otherwise, drawn_source, guided_before
+from pintune._workflow.traffic import (
+    answered_otherwise,
+    drawn_source,
+    guided_before,
+    picked_before,
+    picked_words,
+    with_inputs,
+)
 
 GATED = 20_000  # Rows. A gate runs once, so it can afford a tighter bound than a search.
 PEEKED = 10  # Rows in memory, which show what task the data is for.
@@ -126,8 +133,12 @@ def _compared(
         raise ValueError(f"`threshold=` is for models that choose labels, and {new.name} does not")
     table, total = _table(new, data, size)
     samples, wanted = zip(*new.rows(table), strict=True)
-    keys, seen = [sample.key for sample in samples], guided_before(new, samples)
-    division = Division.of(keys, limits.changed, seen=seen)
+    keys = [sample.key for sample in samples]
+    picked = picked_before(new) & {*keys}
+    division = Division.of(keys, limits.changed, seen=guided_before(new, samples) | picked)
+    division = replace(division, taught=len(picked))
+    if picked and limits.changed:
+        note(picked_words(division))
     rows = [row for row, answer in enumerate(wanted) if answer is not None]
     if not rows and limits.on_holdout:
         raise ValueError(
@@ -175,6 +186,7 @@ def _table(model: Model, data: Data, size: int | None) -> tuple[Table, int]:
         table = model.table(model.call.source(data, "data"))
         return table, len(table.rows)
     table = model.table(drawn_source(model, data, "data", draw := Draw(size)), draw=draw)
+    table = with_inputs(model, table)
     return replace(table, rows=sorted(table.rows, key=lambda row: row[0])), draw.total or 0
 
 

@@ -124,9 +124,10 @@ def _score(task: Task, table: Table, position: int, pins: Sequence[Pin | None]) 
     for pin, count, right, *given in zip(pins, counts, *said, strict=True):
         if pin and right:
             was, now = (bool(own and task.is_right(right.answer, own)) for own in given)
-            verdicts += [now - was] * count
+            verdicts.append((now - was, count))
     size = {*sizes} - {None}  # Rows from several logs have no one size.
     rows = max(sum(counts), round(size.pop() or 0)) if len(size) == 1 else None
     if not verdicts:
         raise ValueError(f"{table.name}: {counted(len(pins), 'row')}, and none can be scored")
-    return Review(len(verdicts), verdicts.count(1), verdicts.count(-1), sum(counts), rows)
+    shuffled = all(pin.answer.categorical for pin in pins if pin)
+    return Review(verdicts, sum(counts), rows, shuffled)

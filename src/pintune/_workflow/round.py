@@ -117,7 +117,7 @@ def _step(
     }  # With a folder of the same descent.
     names = {role: [Path(str(s)).resolve().name for s in own] for role, own in sources.items()}
     return Round(
-        "fix --train" if plan.training else "fix",
+        "fix" + " --train" * bool(plan.training) + " and distil" * bool(plan.config.distillation),
         model.name,
         {role: ", ".join(own) for role, own in names.items() if own},
         learned=sum((pin.sample.key, str(pin.answer)) not in shared for pin in given.learn),

@@ -1,10 +1,11 @@
 """The log of ``fix``: rows of a file, answered as ``predict`` would answer them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -48,24 +49,27 @@ def drawn_source(model: Model, data: Data, name: str, draw: Draw) -> Source:
 def read_log(model: Model, data: Data, size: int) -> tuple[list[Sample], int]:
     """Up to ``size`` of its inputs in a random order, and how many rows it has."""
     source = drawn_source(model, data, "traffic", draw := Draw(size))
-    return _inputs(
-        model, model.table(source, main=False, answers=False, draw=draw)
-    ), draw.total or 0
+    table = with_inputs(model, model.table(source, main=False, answers=False, draw=draw))
+    return model.task.samples(table), draw.total or 0
 
 
-def _inputs(model: Model, table: Table) -> list[Sample]:
+def with_inputs(model: Model, table: Table) -> Table:
     """A log has the odd empty row. If most are no inputs, it is being misread."""
-    samples, faults = [], []
+    with suppress(ValueError):
+        model.task.samples(table)
+        return table
+    rows, faults = [], []
     for row in table.rows:
         try:
-            samples += model.task.samples(replace(table, rows=[row]))
+            model.task.samples(replace(table, rows=[row]))
+            rows.append(row)
         except ValueError as fault:
             faults.append(fault)
-    if len(faults) > len(samples):
+    if len(faults) > len(rows):
         raise faults[0]
     if faults:
         note(f"left out {counted(len(faults), 'row')} of the traffic. One is {faults[0]}")
-    return samples
+    return replace(table, rows=rows)
 
 
 def answered_otherwise(before: Any, after: Any, rows: Sequence[int]) -> list[Change]:
@@ -76,6 +80,24 @@ def guided_before(model: Model, samples: Sequence[Sample]) -> set[object]:
     """The keys of those that guided any of its rounds."""
     known = {key for step in model.ledger.rounds for key in step.guides}
     return {sample.key for sample in samples if known and sample.id in known}
+
+
+def picked_before(model: Model) -> set[object]:
+    """The keys of the inputs that its rounds took as fixes, or from a review."""
+    kept = {
+        number: step.files.get("keep", "").split(", ")
+        for number, step in enumerate(model.ledger.rounds, 1)
+        if step.command.startswith("fix")
+    }
+    pins = (pin for pin in model.ledger.pins if pin.round in kept and not pin.recorded)
+    return {pin.sample.key for pin in pins if Path(pin.sample.source).name not in kept[pin.round]}
+
+
+def picked_words(division: Division) -> str:
+    return (
+        f"the bound counts {counted(division.taught, 'row')} of the traffic as changed, since "
+        "they were picked to be learnt or reviewed; a fresh log gives a tighter one"
+    )
 
 
 class SampleLog(Log):
@@ -93,7 +115,7 @@ class SampleLog(Log):
         self.division = Division.of(
             [sample.key for sample in samples],
             budget,
-            taught={pin.sample.key for pin in taught},
+            taught={pin.sample.key for pin in taught} | picked_before(model),
             pinned={pin.sample.key for pin in (*model.ledger.pins, *given.keep)},
             seen=guided_before(model, samples),
             guides=guides,
@@ -139,13 +161,10 @@ def solve_with_traffic(
     dial = log.request.has_dial and not (plan.training or plan.options.distributed)
     solution, traffic = furthest(log, attempt, reaches_for(budget, plan.reach, dial=dial), budget)
     found = Logged(traffic, log.samples, log.total, budget, [log.samples[i].id for i in rows])
+    picked = [picked_words(log.division)] if log.division.taught else []
     if excess := traffic.excess(budget):
-        raise _over_budget(model, found, excess, given)
-    if log.division.taught:
-        note(
-            f"the bound counts {counted(log.division.taught, 'row')} of the traffic as changed, "
-            "since they were picked to be learnt or reviewed; a fresh log gives a tighter one"
-        )
+        raise _over_budget(model, found, "; ".join([excess, *picked]), given)
+    note(*picked)
     return solution, found
 
 
@@ -163,7 +182,7 @@ def _over_budget(model: Model, found: Logged, excess: str, given: FixData) -> Ex
 
 
 def _first_model(model: Model, given: FixData) -> Baseline | None:
-    """From before the last run of plain fixes. Training is meant to change much, and stays."""
+    """From before the last run of plain fixes. Training and distilling are meant to stay."""
     rounds = takewhile(
         lambda step: not step.patch or (step.command == "fix" and not step.new_labels),
         reversed(model.ledger.rounds),

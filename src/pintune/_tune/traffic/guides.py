@@ -36,7 +36,7 @@ from pintune._tune.traffic.teacher import TRUST, second_opinion
 # change aims for the teacher's odds, up to HIGHEST.
 DOUBT, HIGHEST = 1.0, 1.5
 # Each unit of reach below the usual one favours the old answer by CAUTION, and each above it the
-# new one by DARING. So does PILED with a baseline, since every round adds its harm to the last.
+# new one by DARING. PILED favours a baseline's answer, since each round adds to the harm.
 CAUTION, DARING, PILED = 8.0, 2.0, 2.0
 # Nor is a row held if the teacher leaves it less than this share of its lead: it is like the fixes.
 UNSHAKEN = 0.6
@@ -51,7 +51,8 @@ def can_guide(sets: Sequence[PinSet]) -> bool:
 @dataclass(frozen=True)
 class Guides:
     inputs: Sequence[Inputs]
-    old: Tensor  # Log-probabilities, `(rows, classes)`, through all the inputs.
+    now: Tensor  # Log-probabilities, `(rows, classes)`, through all the inputs.
+    first: Tensor  # The baseline's, if there is one.
     advised: Tensor  # The teacher's.
     piled: float
 
@@ -65,7 +66,7 @@ class Guides:
     ) -> "Guides":
         """``rows`` are the log's guides, and ``labelled`` the reviewed, new and kept pins.
 
-        With a baseline, the old answers are that model's.
+        With a baseline, the teacher starts from that model's answers.
         """
         model, options = log.model, log.options
         parts = [*map(some_of, labelled, MOST_LABELLED)]
@@ -85,20 +86,24 @@ class Guides:
         if old.shape != now.shape or int(labels.max()) >= now.shape[1]:
             raise ValueError(f"the model has {now.shape[1]} classes, and the pins or baseline more")
         advised = second_opinion(features, old, labels, sum(map(len, parts[0])))
-        return cls(inputs[len(sets) :], old[count:], advised, PILED * bool(log.baseline))
+        return cls(
+            inputs[len(sets) :], now[count:], old[count:], advised, PILED * bool(log.baseline)
+        )
 
     def goals(self, reach: float | None) -> Guidance:
-        """At a reach of 0, every row is held."""
+        """At a reach of 0, every row is held at today's answer."""
         below = USUAL_REACH - (USUAL_REACH if reach is None else reach)
         favour = math.inf if reach == 0 else below * (CAUTION if below > 0 else DARING)
-        old = self.old.argmax(1, keepdim=True)
-        rival = self.advised.scatter(1, old, -math.inf).argmax(1, keepdim=True)
-        lead = (self.advised.gather(1, old) - self.advised.gather(1, rival))[:, 0] + favour
-        was = class_odds(self.old, old)
-        held = lead + self.piled > (UNSHAKEN * TRUST * was).clamp(min=DOUBT)
+        old, first = self.now.argmax(1, keepdim=True), self.first.argmax(1, keepdim=True)
+        same = (old == first)[:, 0]
+        advised = self.advised.scatter_add(1, first, self.piled * (old != first).double())
+        rival = advised.scatter(1, old, -math.inf).argmax(1, keepdim=True)
+        lead = (advised.gather(1, old) - advised.gather(1, rival))[:, 0] + favour
+        was = class_odds(self.first, old).where(same, class_odds(self.now, old))
+        held = lead + self.piled * same > (UNSHAKEN * TRUST * was).clamp(min=DOUBT)
         pushed = (lead < -DOUBT) & ~held
         # Held only just on its side, a row would let the unseen ones around it cross.
-        odds = was.where(held, class_odds(self.advised, rival).clamp(0, HIGHEST))
+        odds = was.where(held, class_odds(advised, rival).clamp(0, HIGHEST))
         y, chosen = old[:, 0].where(held, rival[:, 0]), held | pushed
         sizes = [*map(len, self.inputs)]
         parts = zip(self.inputs, y.split(sizes), chosen.split(sizes), strict=True)
