@@ -32,8 +32,9 @@ from pintune._tune.methods.choice import USUAL_REACH
 from pintune._tune.problem import Problem
 
 # The blocks that give neurons, in twelfths of the stack, in the order that they fill up. Lower ones
-# know less of the question, and above higher ones too few are left to spell out an answer.
-DEPTHS, FEWEST_BLOCKS = (7, 8, 6), 6
+# know less of the question, and above higher ones too few are left to spell out an answer. The
+# order must descend: above a neuron that fires, the stream is so odd that it sets off any new one.
+DEPTHS, FEWEST_BLOCKS = (7, 6, 5), 6
 THRESHOLD = 0.45  # Of a detector, which gives 1 for rewordings and 0 for near misses.
 MOST_WORDS = 100  # Of a question that gets a neuron. Each of its probes costs as much as it does.
 AT_ONCE, TOKENS_AT_ONCE = 128, 16384  # Fixes that are wired together, and their prompts.
