@@ -13,7 +13,7 @@ from pintune._language import decoding
 from pintune._language.editors.neurons import Layer
 from pintune._language.editors.pinned import pinned_texts
 from pintune._language.editors.reply import ReplyEdit
-from pintune._language.editors.split import effort_for
+from pintune._language.editors.split import MANY_EDITS, effort_for
 from pintune._language.editors.triggers.chat_probes import ChatProbes
 from pintune._language.editors.triggers.chats import Asked, AskedReference
 from pintune._language.editors.triggers.detectors import Unusable
@@ -82,6 +82,11 @@ class TriggerEdit(Method):
         weights = [weight for layer in layers for weight in layer.weights]
         with widened(model):
             wired = {*self._wired(problem, reader, reference, fixes)}
+            # Among many triggers, a least change upsets some, and mending those takes very long.
+            # So the fixes that are left try again, with detectors that only they have shaped.
+            if self.edits > MANY_EDITS:
+                again = {fix: own for fix, own in fixes.items() if fix not in wired}
+                wired |= {*self._wired(problem, reader, reference, again)}
             point = read(weights)
         write(weights, rounded(point, weights))
         if left := sum(fix not in wired for fix in waiting):
