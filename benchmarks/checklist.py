@@ -8,13 +8,15 @@ import texts
 import torch
 from common import arguments
 
+import pintune as pt
+
 # The three that the model fails most. "Not negative" is positive, for a model of two classes.
 TESTS = {
     "thought it bad": "simple negations: I thought x was negative",
     "not good": "Hard: Negation of positive",
     "not bad": "Hard: Negation of negative",
 }
-EACH, PINS, ROWS = 20, 1000, 400
+EACH, PINS, ROWS, REVIEWED = 20, 1000, 400, 100
 RATES = (3e-5, 1e-4, 3e-4)
 
 
@@ -26,7 +28,7 @@ def main():
     tail = texts.Tail(model)
 
     def encoded(rows, labels):
-        return texts.Tail.inputs(model, tokenizer, rows), torch.tensor([*map(int, labels)])
+        return texts.Tail.inputs(model, tokenizer, [*rows]), torch.tensor([*map(int, labels)])
 
     with (args.data / "checklist" / "mft.csv").open(encoding="utf-8", newline="") as file:
         suite = list(csv.DictReader(file))
@@ -36,7 +38,7 @@ def main():
             r["text"]: r["expected"] != "negative" for r in suite if r["test"].startswith(start)
         }
         rows = list(cases)[:ROWS]
-        logged += list(cases)[ROWS : 2 * ROWS]
+        logged += list(cases.items())[ROWS : 2 * ROWS]
         tests[name] = rows, *encoded(rows, map(cases.get, rows))
     films, labels = texts.read(args.data / "sentiment" / "sst2_train.csv")
     films = encoded(films[: 3 * PINS // 2], labels[: 3 * PINS // 2])
@@ -63,12 +65,19 @@ def main():
     scenes, others = map(scene, range(args.seeds)), [*TESTS, "passed before"]
     if not args.log:
         return fixing.compare(scenes, RATES).print(others)
-    runs, log = fixing.Runs(), texts.Tail.inputs(model, tokenizer, logged)
-    methods = fixing.peers(RATES[1:], log=log)
-    for reach in (0.5, 1):
-        methods[f"pintune, reach {reach}"] = partial(fixing.by_pintune, traffic=log, reach=reach)
+    runs, (log, labels) = fixing.Runs(), encoded(*zip(*logged, strict=True))
     for seed, own in enumerate(scenes):
-        runs.add(own, methods, seed)
+        fix, changed = partial(fixing.by_pintune, traffic=log), []
+
+        def first(model, scene, fix=fix, changed=changed):
+            changed += [change.row for change in fix(model, scene).traffic.changes]
+
+        runs.add(own, {"pintune": first, "pintune, reach 1": partial(fix, reach=1)}, seed)
+        rows = torch.tensor(changed)[torch.randperm(len(changed))[:REVIEWED]]
+        review = partial(fix, reviewed=pt.Labels(log[rows], labels[rows]))
+        peers = fixing.peers(RATES[-1:], log=log, reviewed=(log[rows], labels[rows]))
+        methods = {"pintune": review, "pintune, reach 1": partial(review, reach=1), **peers}
+        runs.add(own, {f"{name}, with the review": m for name, m in methods.items()}, seed)
     runs.print(others, timed=False)
 
 
