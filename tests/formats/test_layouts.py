@@ -45,7 +45,7 @@ def read(model, file, *flags):
     args = build_parser().parse_args(["fix", "m", "--learn", "l", "--out", "o", *flags])
     options = {key: value for key, value in keywords(args).items() if key in READ_OPTIONS}
     with calling("cpu", options) as call:
-        sources = {"learn": [str(file)], "keep": [], "holdout": []}
+        sources = {"learn": [str(file)], "keep": [], "holdout": [], "reviewed": []}
         data = read_data(Model.open(str(model), call), sources, ())
     assert not data.new_labels
     return [(*pin.sample.texts, str(pin.answer)) for pin in data.learn]

@@ -156,3 +156,11 @@ def test_predictions_with_their_leads_are_verified():
         [[*run("predict", "v", "a.csv").rows[0].values(), 2.5]],
     )
     assert run("verify", "--pins", "v", "--predictions", "said.csv", "--json").json["ok"]
+
+
+def test_a_servers_lead_is_held_to_the_confidence():
+    write("a.csv", COLUMNS, [row := swapped(triples(cross_encoder(), 1, 0))[0]])
+    run("fix", "base", "--learn", "a.csv", "--confidence", 0.6, "--out", "v")
+    for lead, code in {0.41: 0, 0.4: 1}.items():  # The sigmoid is 0.6 at 0.405.
+        write("said.csv", f"{COLUMNS},prediction,score", [[*row, "positive", lead]])
+        run("verify", "--pins", "v", "--predictions", "said.csv", code=code)

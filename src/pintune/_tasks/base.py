@@ -162,6 +162,10 @@ class Task(ABC):
             raise ValueError("`scores=True` is for models that choose an answer; this one does not")
         return [prediction.probability for prediction in said]
 
+    def probability_of(self, score: float) -> float:
+        """That of the prediction beside it, from one of those ``scores``."""
+        return score
+
     # Verdicts.
 
     def is_right(self, answer: Answer, said: Prediction) -> bool:

@@ -175,6 +175,9 @@ class RankingTask(Task):
     def scores(self, samples: Sequence[Sample], said: Sequence[Prediction]) -> list[float | None]:
         return [own.scores[0] - own.scores[1] for own in said]
 
+    def probability_of(self, score: float) -> float:
+        return 1 / (1 + math.exp(-abs(score)))
+
     def review(self, learn: Sequence[Pin]) -> list[Pin]:
         if self._embeds:
             note(_TOWERS if self._two_towers else _STALE)

@@ -25,7 +25,7 @@ def broken_in(model: Model, name: Source) -> list[Broken]:
     table = _on_pins(model, table, ids := _ids(model, table))
     said = task.stated(table, table.position((PREDICTION,)))
     pinned = {pin.sample.id for pin in pins}
-    said = _scored(table, said) if task.probabilistic else said
+    said = _scored(model, table, said) if task.probabilistic else said
     found = dict(zip((own for own in ids if own in pinned), said, strict=True))
     if lacking := [pin for pin in pins if found.get(pin.sample.id) is None]:
         raise ValueError(
@@ -61,10 +61,13 @@ def _on_pins(model: Model, table: Table, ids: Sequence[str]) -> Table:
     return replace(table, rows=list(rows.values()))
 
 
-def _scored(table: Table, said: Sequence[Prediction | None]) -> list[Prediction | None]:
+def _scored(
+    model: Model, table: Table, said: Sequence[Prediction | None]
+) -> list[Prediction | None]:
     if (position := table.find((SCORE,))) is None:
         return list(said)
-    scores = Numbers(table).column(position)
+    given = Numbers(table).column(position)
+    scores = [None if own is None else model.task.probability_of(own) for own in given]
     for (number, _), score in zip(table.rows, scores, strict=True):
         if score is not None and not 0 <= score <= 1:
             raise ValueError(f"{table.where(number)}: the {SCORE} {score:g} is no probability")
