@@ -1,7 +1,7 @@
-"""The one loop of training: AdamW over one cycle of the learning rate."""
+"""Descent: the one loop of training, and the pieces of loops that mustn't write ``.grad``."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,10 @@ def descend(
     decay: float,
     clip: bool = True,
 ) -> Iterator[int]:
-    """Yields each step's number, from 1, after taking it. ``losses()`` add up to a step's loss."""
+    """AdamW over one cycle of the learning rate. ``losses()`` add up to a step's loss.
+
+    Yields each step's number, from 1, after taking it.
+    """
     parameters = list(parameters)
     optimizer = torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
     for step in range(steps):
@@ -37,3 +40,16 @@ def shuffled(rows: Tensor, size: int, draw: torch.Generator | None = None) -> It
     while True:
         order = torch.randperm(len(rows), generator=draw)
         yield from rows[order].tensor_split(math.ceil(len(rows) / size))
+
+
+def scaled_adam(point: Sequence[Tensor], rate: float) -> torch.optim.Adam:
+    """``rate`` is in units of each tensor's mean size."""
+    groups = [{"params": own, "lr": rate * (float(own.abs().mean()) or 0.01)} for own in point]
+    return torch.optim.Adam(groups)
+
+
+def add_gradients(totals: Sequence[Tensor], loss: Tensor, parameters: Sequence[Tensor]) -> None:
+    """Entries that aren't finite count as zero."""
+    grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    for total, grad in zip(totals, grads, strict=True):
+        total += grad.to_dense().nan_to_num(0, 0, 0)

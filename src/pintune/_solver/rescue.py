@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pintune._model.descent import add_gradients, scaled_adam
 from pintune._model.state import read, write
 from pintune._solver.working import WorkingSet
 
@@ -43,9 +44,7 @@ def _descend(
     floor = goals.floor[pins]
     goal = goals.aim[pins].where(goals.banded[pins], floor + ROOM)
     best, point = read(parameters), read(parameters)
-    rates = [RATE * (float(own.abs().mean()) or 0.01) for own in point]
-    groups = [{"params": own, "lr": rate} for own, rate in zip(point, rates, strict=True)]
-    optimizer, shortfalls = torch.optim.Adam(groups), [math.inf]
+    optimizer, shortfalls = scaled_adam(point, RATE), [math.inf]
     for step in range(steps):
         bound.progress.stage("trying gradient descent", steps, step)
         shortfall = 0.0
@@ -57,9 +56,7 @@ def _descend(
             if not loss.requires_grad:
                 return math.inf, math.inf
             shortfall += float((floor[batch.at] - batch.slack).relu().sum())
-            grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
-            for total, grad in zip(totals, grads, strict=True):
-                total += grad.to_dense().nan_to_num(0, 0, 0)
+            add_gradients(totals, loss, parameters)
         if shortfall < shortfalls[-1]:
             best = read(parameters)
         shortfalls.append(min(shortfalls[-1], shortfall))

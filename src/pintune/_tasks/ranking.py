@@ -170,7 +170,7 @@ class RankingTask(Task):
 
     def _chance(self, first: float, second: float) -> float | None:
         """A cross-encoder's lead is the log-odds of its order."""
-        return 1 / (1 + math.exp(-abs(first - second))) if self.probabilistic else None
+        return self.probability_of(first - second) if self.probabilistic else None
 
     def scores(self, samples: Sequence[Sample], said: Sequence[Prediction]) -> list[float | None]:
         return [own.scores[0] - own.scores[1] for own in said]

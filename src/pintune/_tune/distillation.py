@@ -20,6 +20,7 @@ from pintune._inputs.inputs import Inputs
 from pintune._model.answers import answers
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller, Forward
+from pintune._model.descent import add_gradients, scaled_adam
 from pintune._model.evaluator import Evaluators, Runner
 from pintune._model.rows import class_logits
 from pintune._model.state import borrowed, read, write
@@ -105,15 +106,13 @@ def _descend(
     progress: Progress,
 ) -> None:
     point, generator = read(parameters), torch.Generator().manual_seed(0)
-    groups = [{"params": own, "lr": RATE * (float(own.abs().mean()) or 0.01)} for own in point]
-    optimizer = torch.optim.Adam(groups)
+    optimizer = scaled_adam(point, RATE)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
     passes = range(math.ceil(STEPS * BATCH / len(goal)))
     orders = (torch.randperm(len(goal), generator=generator) for _ in passes)
 
     def gradients(drawn: Tensor) -> None:
-        for own in point:
-            own.grad = torch.zeros_like(own)
+        totals = [torch.zeros_like(own) for own in point]
         for evaluator, positions, rows in evaluators.split(drawn):
             for at in evaluator.batches(rows, max(1, evaluator.tokens // 2)):
                 with torch.enable_grad():
@@ -121,9 +120,9 @@ def _descend(
                     logits = class_logits(outputs, probabilities=evaluator.traits.probabilities)
                     loss = _loss(logits, goal[drawn[positions[at]]], known)
                 if loss.requires_grad:
-                    grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
-                    for own, grad in zip(point, grads, strict=True):
-                        own.grad += grad.to_dense().nan_to_num(0, 0, 0)  # type: ignore[operator]
+                    add_gradients(totals, loss, parameters)
+        for own, total in zip(point, totals, strict=True):
+            own.grad = total
 
     for step, drawn in enumerate(torch.cat([*orders]).split(BATCH)[:STEPS]):
         progress.stage("distilling", STEPS, step)

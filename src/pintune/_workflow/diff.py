@@ -186,7 +186,7 @@ def _table(model: Model, data: Data, size: int | None) -> tuple[Table, int]:
         table = model.table(model.call.source(data, "data"))
         return table, len(table.rows)
     table = model.table(drawn_source(model, data, "data", draw := Draw(size)), draw=draw)
-    table = with_inputs(model, table)
+    table, _ = with_inputs(model, table)
     return replace(table, rows=sorted(table.rows, key=lambda row: row[0])), draw.total or 0
 
 

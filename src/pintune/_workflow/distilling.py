@@ -37,10 +37,10 @@ def _lessons(
     task: Task, old: Task, columns: Mapping[int, int], pins: Sequence[Pin]
 ) -> list[Lesson]:
     """``columns`` gives the old model's position of each class that both have."""
-    lessons = []
+    lessons, any_class = [], old.classes[0]
     for group in groups(task, pins):
         logits = torch.full((len(group.pins), len(task.classes)), math.nan).double()
-        for rows, own in chunks(old, [Pin(pin.sample, old.classes[0]) for pin in group.pins]):
+        for rows, own in chunks(old, [Pin(pin.sample, any_class) for pin in group.pins]):
             said = logits_of(old.module, own.pin_set._inputs)
             logits[torch.tensor(rows)[:, None], [*columns]] = said[:, [*columns.values()]]
         lessons.append((group.pin_set._inputs, logits))

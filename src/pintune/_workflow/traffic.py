@@ -49,19 +49,21 @@ def drawn_source(model: Model, data: Data, name: str, draw: Draw) -> Source:
 def read_log(model: Model, data: Data, size: int) -> tuple[list[Sample], int]:
     """Up to ``size`` of its inputs in a random order, and how many rows it has."""
     source = drawn_source(model, data, "traffic", draw := Draw(size))
-    table = with_inputs(model, model.table(source, main=False, answers=False, draw=draw))
-    return model.task.samples(table), draw.total or 0
+    _, samples = with_inputs(model, model.table(source, main=False, answers=False, draw=draw))
+    return samples, draw.total or 0
 
 
-def with_inputs(model: Model, table: Table) -> Table:
-    """A log has the odd empty row. If most are no inputs, it is being misread."""
+def with_inputs(model: Model, table: Table) -> tuple[Table, list[Sample]]:
+    """The rows that have an input, and those inputs.
+
+    A log has the odd empty row. If most are no inputs, it is being misread.
+    """
     with suppress(ValueError):
-        model.task.samples(table)
-        return table
-    rows, faults = [], []
+        return table, model.task.samples(table)
+    rows, samples, faults = [], [], []
     for row in table.rows:
         try:
-            model.task.samples(replace(table, rows=[row]))
+            samples += model.task.samples(replace(table, rows=[row]))
             rows.append(row)
         except ValueError as fault:
             faults.append(fault)
@@ -69,7 +71,7 @@ def with_inputs(model: Model, table: Table) -> Table:
         raise faults[0]
     if faults:
         note(f"left out {counted(len(faults), 'row')} of the traffic. One is {faults[0]}")
-    return replace(table, rows=rows)
+    return replace(table, rows=rows), samples
 
 
 def answered_otherwise(before: Any, after: Any, rows: Sequence[int]) -> list[Change]:
