@@ -46,13 +46,13 @@ def add_max_changed(parser: argparse.ArgumentParser, effect: str) -> None:
     parser.add_argument("--max-changed", metavar="SHARE", help=about)
 
 
-def add_serve(parser: argparse.ArgumentParser) -> None:
+def add_serve(parser: argparse.ArgumentParser, more: str = "") -> None:
     parser.add_argument(
         "--serve",
         action="append",
         metavar="RUNTIME",
-        help=f"the pins must hold there too: {', '.join(NAMED)}. Repeat it for more. A folder "
-        "remembers its runtimes, and none drops those",
+        help=f"the pins must hold there too: {', '.join(NAMED)}{more}. Repeat it for more. "
+        "A folder remembers its runtimes, and none drops those",
     )
 
 

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -67,6 +68,7 @@ class Completions(forcing.TeacherForcing, Generations):
     _texts: Sequence[Any] = ()  # The completions as given, by their first rows.
     _flaws: Sequence[str | None] = ()  # Likewise, what is wrong with each prompt's template.
     _exchanges: Sequence[Exchange | None] = ()  # Likewise, with their questions as texts.
+    _prompts: Mapping[tuple[int, ...], Encoded] = MappingProxyType({})  # By their tokens.
     _whole = False  # They are the assistant's messages, whether or not an end token follows.
     _sampling: Sampling | None = None  # The model's, as `_for` finds it, if any chance is promised.
 
@@ -117,6 +119,7 @@ class Completions(forcing.TeacherForcing, Generations):
         PinSet.__init__(self, *_tensors([own.ids for _, own, _ in rows], answers, templates))
         self._tokenizer, self._texts = tokenizer, [completions[row] for row, _, _ in rows]
         self._flaws, self._exchanges = [own.flaw for _, own, _ in rows], exchanges
+        self._prompts = {tuple(own.ids): own for _, own, _ in rows}
 
     @classmethod
     def record(
@@ -157,6 +160,7 @@ class Completions(forcing.TeacherForcing, Generations):
                     answers[row] = tokens[: last + 1]
         pins = from_tensors(cls, *_tensors(ids, answers, [[]] * len(ids)), recorded=True)
         pins._tokenizer, pins._flaws = tokenizer, [prompt.flaw for prompt in encoded]
+        pins._prompts = {tuple(own.ids): own for own in encoded}
         return pins
 
     @classmethod
@@ -169,6 +173,11 @@ class Completions(forcing.TeacherForcing, Generations):
         chat, prompts = any(own and own.frame.chat for own in self._exchanges), [*x]
         count = RECORDED_REPLY if chat else RECORDED_TOKENS
         return Completions.record(call.model, self._tokenizer, prompts, count, chat=chat)
+
+    def _absorb(self, other: Any) -> None:
+        self._prompts = {**self._prompts, **other._prompts}
+        self._endings |= other._endings
+        self._tokenizer = other._tokenizer if self._tokenizer is None else self._tokenizer
 
     def _shown(self, row: int) -> Any:
         tokens = [token for token in self.y[row].tolist() if token != NO_TOKEN]

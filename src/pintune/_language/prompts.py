@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import count
 from typing import Any
 
 from pintune._errors import Caution
@@ -66,6 +67,15 @@ class Encoded:
             raise ValueError("the prompt is empty")
         date = _date(tokenizer, text, tools) if chat else None
         return cls(text, ids, chat, date, prompt, tools, unseen)
+
+    @property
+    def sent(self) -> list[Message]:
+        """The messages, with their tool calls in the form of OpenAI's API."""
+        return [
+            {**turn, "tool_calls": [*map(_as_sent, calls, count())]} if calls else turn
+            for turn in self.messages
+            for calls in [_calls(turn)]
+        ]
 
     @property
     def caution(self) -> str | None:
@@ -314,6 +324,13 @@ def _parsed(message: Message) -> Message:
                 raise ValueError("the arguments of a tool call are not valid JSON") from None
         calls.append({**call, "function": function} if "function" in call else function)
     return {**message, "tool_calls": calls} if calls else message
+
+
+def _as_sent(call: Message, number: int) -> Message:
+    function = dict(_function(call))
+    if not isinstance(arguments := function.get("arguments", {}), str):
+        function["arguments"] = json.dumps(arguments, ensure_ascii=False)
+    return {"id": call.get("id", f"call_{number}"), "type": "function", "function": function}
 
 
 def _flat(content: Any) -> Any:

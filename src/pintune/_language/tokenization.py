@@ -55,3 +55,16 @@ def ended(model: Any, tokens: Tokens) -> list[int]:
     if not (ends := settings.end_tokens(model)):
         raise ValueError(f"the model has no eos_token_id to end on; set it in {settings.WHERE}")
     return [*tokens] if tokens[-1] in ends else [*tokens, ends[0]]
+
+
+def text_after(tokenizer: Any, prompt: Tokens, tokens: Tokens, **options: bool) -> str:
+    """Decoded after the prompt, since some tokenizers drop a text's first space."""
+    options["clean_up_tokenization_spaces"] = False
+    before = tokenizer.decode([*prompt], **options)
+    return tokenizer.decode([*prompt, *tokens], **options)[len(before) :]
+
+
+def drops_first_space(tokenizer: Any) -> bool:
+    """Then so does a server that decodes the new tokens alone."""
+    spaced = tokenizer("a a", add_special_tokens=False)["input_ids"][1:]
+    return not tokenizer.decode(spaced).startswith(" ")

@@ -27,7 +27,9 @@ class Caller:
         self.model = model
         self.forward = forward
         self.device = device_of(model)
-        self._weight = next((p for p in model.parameters() if p.is_floating_point()), None)
+        own = ((m._parameters, name) for m in model.modules() for name in m._parameters)
+        # By its place, since a wider one may stand in for it.
+        self._weight: Any = next(((m, k) for m, k in own if _is_floating(m[k])), None)
         self._given = self.dtype
         self.fresh = Freshness(model)
         # A transformers model is served texts without padding, whether or not it ignores that.
@@ -40,7 +42,10 @@ class Caller:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.get_default_dtype() if self._weight is None else self._weight.dtype
+        if self._weight is None:
+            return torch.get_default_dtype()
+        members, name = self._weight
+        return members[name].dtype
 
     @property
     def widened(self) -> bool:
@@ -129,3 +134,7 @@ def _samples_first(output: Tensor, count: int) -> Tensor:
             f"the model returned shape {tuple(output.shape)} for {count} samples; {_ADVICE}"
         )
     return output
+
+
+def _is_floating(parameter: Tensor | None) -> bool:
+    return parameter is not None and parameter.is_floating_point()

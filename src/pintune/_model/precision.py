@@ -1,7 +1,8 @@
 """Half-precision models are solved in float32 and rounded back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -9,9 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from pintune._model.state import finish
+from pintune._model.widened import Widened
 
 HALVES = (torch.float16, torch.bfloat16)
 WITHOUT_FLOAT64 = {"mps"}  # Apple's GPUs.
+LARGE = 2**18  # Numbers. A copy of a smaller tensor takes no memory to speak of.
+
+Rounding = Callable[[Sequence[Tensor]], list[Tensor]]  # From the solver's values to stored ones.
+Storage = Callable[[Sequence[Tensor]], Rounding]  # For parameters that have stored values now.
 
 
 def has_float64(tensor: Tensor) -> bool:
@@ -28,9 +34,15 @@ def is_half(model: nn.Module) -> bool:
 
 
 @contextmanager
-def widened(model: nn.Module) -> Iterator[None]:
-    """Stand float32 copies in for all half tensors. The originals return untouched."""
-    halves = [(t, t.data) for t in chain(model.parameters(), model.buffers()) if t.dtype in HALVES]
+def widened(model: nn.Module, *, whole: bool = False) -> Iterator[None]:
+    """Compute in float32. The original tensors return untouched.
+
+    Unless the ``whole`` model is wanted in memory, large frozen weights are cast as they are used.
+    """
+    places = [] if whole else _large_and_frozen(model)
+    lazy = {p: nn.Parameter(Widened(p.detach()), requires_grad=False) for *_, p in places}
+    tensors = chain(model.parameters(), model.buffers())
+    halves = [(t, t.data) for t in tensors if t.dtype in HALVES and t not in lazy]
     # FlashAttention refuses float32. A transformers model asks its config which to use.
     configs = (vars(module).get("config") for module in (model.modules() if halves else ()))
     flashing: dict[int, tuple[Any, str]] = {
@@ -44,15 +56,35 @@ def widened(model: nn.Module) -> Iterator[None]:
             config._attn_implementation_internal = name
         for tensor, original in halves:
             tensor.data = original
+        for members, name, parameter in places:
+            members[name] = parameter
 
     try:
         for tensor, original in halves:
             tensor.data = original.float()
+        for members, name, parameter in places:
+            members[name] = lazy[parameter]
         for config, _ in flashing.values():
             config._attn_implementation_internal = "eager"
         yield
     finally:
         finish(restore)
+
+
+def _large_and_frozen(model: nn.Module) -> list[tuple[dict[str, Any], str, nn.Parameter]]:
+    """With their places. A recurrent layer keeps its own list of its weights."""
+    return [
+        (module._parameters, name, own)
+        for module in model.modules()
+        if not isinstance(module, nn.RNNBase)
+        for name, own in module._parameters.items()
+        if type(own) is nn.Parameter and own.dtype in HALVES
+        if own.numel() >= LARGE and not own.requires_grad
+    ]
+
+
+def in_own_dtype(parameters: Sequence[Tensor]) -> Rounding:
+    return partial(rounded, like=parameters)
 
 
 def rounded(values: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:

@@ -155,6 +155,10 @@ class PinSet(Readout, ABC):
     def _restore(cls, inputs: Inputs, y: Tensor, **settings: Any) -> "PinSet":
         return cls(inputs, y, **settings)
 
+    def _absorb(self, other: "PinSet") -> None:
+        """Take what ``other`` knows beside its tensors, as the two become one set."""
+        return
+
     def _record(self, call: Caller, x: Any) -> "PinSet":
         """Pins like these, on what a model answers to ``x``."""
         raise ValueError(

@@ -31,6 +31,8 @@ def joined(sets: Sequence[PinSet], traits: Sequence[Traits]) -> Iterator[tuple[P
         parts, (own, *_) = zip(*alike, strict=True)
         whole = copy.copy(parts[0])
         whole._inputs = Inputs.join([pins._inputs for pins in parts], own.fill)
+        for other in parts[1:]:
+            whole._absorb(other)
         for name in whole._fields if parts[1:] else ():
             values = [getattr(pins, name) for pins in parts]
             if whole.per_token and values[0].ndim > 1:

@@ -17,6 +17,11 @@ class Runtime(ABC):
     name = "torch"
     batches = True  # It runs several samples at once, so that one alone may come out otherwise.
     half = False  # It computes in half precision, whatever the model's dtype.
+    leeway = 0.0  # How far its own margins may move from one run to the next.
+    advice = (
+        "which is too coarse for them. Tune more parameters, ask for less confidence or a wider "
+        "tolerance, or serve with more bits."
+    )
 
     def prepare(self, model: nn.Module) -> None:
         """Called before ``slack`` whenever the weights have changed, to export or convert them."""

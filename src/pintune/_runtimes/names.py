@@ -18,46 +18,74 @@ class Named:
     caveat: str
     extra: str = ""
     file: str = ""  # Its place in a folder, if it isn't made anew from the checkpoint.
+    given: bool = False  # That file is a copy of one that the user gives.
+    writers: bool = True  # It serves models that write text,
+    others: bool = True  # and those that don't.
 
 
-EXTRAS = {"onnx": ("onnxruntime", "onnx", "onnxscript"), "torchao": ("torchao",)}
+EXTRAS = {
+    "onnx": ("onnxruntime", "onnx", "onnxscript"),
+    "torchao": ("torchao",),
+    "server": ("openai",),
+    "gguf": ("gguf", "openai"),
+}
 _OTHER_QUANTISERS = "another quantiser, group size or kernel, such as bitsandbytes, GPTQ or GGUF"
 NAMED = {
     "onnx": Named(
-        "onnx:Onnx",
+        "_runtimes.onnx:Onnx",
         "ONNX Runtime",
         "another export or execution provider",
         "onnx",
         "onnx/model.onnx",
+        writers=False,
     ),
     "onnx-int8": Named(
-        "onnx:Onnx",
+        "_runtimes.onnx:Onnx",
         "ONNX Runtime in int8",
         "another CPU's int8 kernels, or batch sizes above 1, as dynamic quantisation takes its "
         "scales from the whole batch",
         "onnx",
         "onnx/model_quantized.onnx",
+        writers=False,
     ),
-    "int8": Named("quantised:Quantised", "torchao's int8", _OTHER_QUANTISERS, "torchao"),
-    "int4": Named("quantised:Quantised", "torchao's int4", _OTHER_QUANTISERS, "torchao"),
-    "bf16": Named("quantised:Quantised", "bfloat16", "another device's bfloat16 kernels"),
+    "int8": Named("_runtimes.quantised:Quantised", "torchao's int8", _OTHER_QUANTISERS, "torchao"),
+    "int4": Named("_runtimes.quantised:Quantised", "torchao's int4", _OTHER_QUANTISERS, "torchao"),
+    "bf16": Named("_runtimes.quantised:Quantised", "bfloat16", "another device's bfloat16 kernels"),
+    "merged": Named(
+        "_runtimes.merged:Merged",
+        "PyTorch with the adapter merged",
+        "another server's kernels for adapters, such as vLLM's",
+    ),
+    "gguf": Named(
+        "_language.servers.llama_cpp:Gguf",
+        "llama.cpp at temperature 0",
+        "sampling, a penalty on repeats, another build of llama.cpp, or another processor",
+        "gguf",
+        "model.gguf",
+        given=True,
+        others=False,
+    ),
 }
 
 
 def require_installed(name: str) -> Named:
     if name not in NAMED:
         raise ValueError(f"{name!r} is no runtime; they are {', '.join(NAMED)}")
-    for package in EXTRAS.get(NAMED[name].extra, ()):
-        if importlib.util.find_spec(package) is None:
-            raise ValueError(
-                f"{name} needs {package}: install the extra, with "
-                f'pip install ".[{NAMED[name].extra}]" in a checkout of pintune'
-            )
+    require_extra(name, NAMED[name].extra)
     return NAMED[name]
 
 
+def require_extra(what: str, extra: str) -> None:
+    for package in EXTRAS.get(extra, ()):
+        if importlib.util.find_spec(package) is None:
+            raise ValueError(
+                f"{what} needs {package}: install the extra, with "
+                f'pip install ".[{extra}]" in a checkout of pintune'
+            )
+
+
 def runtime_named(name: str) -> "Served":
-    return pkgutil.resolve_name(f"pintune._runtimes.{require_installed(name).home}")(name)
+    return pkgutil.resolve_name(f"pintune.{require_installed(name).home}")(name)
 
 
 def not_promised(names: Sequence[str]) -> list[str]:

@@ -62,6 +62,8 @@ class OnnxModel(nn.Module):
 class OnnxFile(Served):
     """A file as it is. The PyTorch model only shows how to call it."""
 
+    call = "ONNX Runtime on the CPU, with each input alone"
+
     def __init__(self, name: str, path: Path) -> None:
         super().__init__(name)
         self.path = path
@@ -125,7 +127,7 @@ class Onnx(Served):
         if self._graph is None:
             self._taps = evaluator.taps
         path, module = Path(home.name, "model.onnx"), _Positional(evaluator, self._taps)
-        with _quietly(), widened(module), evaluator.call.fresh.kept():
+        with _quietly(), widened(module, whole=True), evaluator.call.fresh.kept():
             with self.explaining("can't export the model"):
                 self._graph = self._graph or _exported(module, evaluator)
                 outputs = len(module.names) + tapped * len(self._taps)

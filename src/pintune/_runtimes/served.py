@@ -3,7 +3,7 @@
 import copy
 import inspect
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -24,6 +24,8 @@ class Served(Runtime):
     """``model`` is made when it is first needed, and again after each ``prepare``."""
 
     cast: ClassVar[bool] = False  # Floating inputs must get the dtype of `model`.
+    coarse: ClassVar[bool] = True  # It may round tuned weights by more than their dtype does.
+    call: ClassVar[str] = ""  # In words, how a file of its kind is run.
     file: Path | None = None  # Where `model.save` puts it in a folder, if it has to be stored.
 
     def __init__(self, name: str) -> None:
@@ -36,6 +38,20 @@ class Served(Runtime):
 
     def on_file(self, name: str, path: Path) -> "Served":
         """This runtime on a file as it is, if it has a ``file``."""
+        raise NotImplementedError
+
+    def starting_from(self, path: Path, changed: Collection[str]) -> "Served":
+        """If it works on a copy of a given file. That may lack the ``changed`` weights."""
+        return self
+
+    def require_fit(self, model: nn.Module) -> None:
+        """Raise if it can tell at once that it can't serve ``model``."""
+
+    def remember(self, old: Path, new: Path, memo: Path) -> None:
+        """If its file isn't made of the weights alone, write a ``memo`` of what ``new`` lacks."""
+
+    def take_back(self, memo: Path) -> None:
+        """Make ``model`` the file that such a memo was written of."""
         raise NotImplementedError
 
     def copy_of(self, model: nn.Module) -> nn.Module:

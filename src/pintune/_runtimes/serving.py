@@ -19,9 +19,12 @@ def runtimes(serve: Serve, *, files: bool = False) -> list[Served]:
     found: dict[str, Served] = {}
     for number, item in enumerate(serve if isinstance(serve, list | tuple) else [serve]):
         if isinstance(item, str | os.PathLike) and (reader := reader_of(item)):
-            if not files:
+            if files:
+                found[str(item)] = runtime_named(reader).on_file(str(item), Path(item))
+            elif NAMED[reader].given:
+                found[reader] = runtime_named(reader).starting_from(Path(item), ())
+            else:
                 raise ValueError(f"serve: {item} can't follow a change of weights; name a runtime")
-            found[str(item)] = runtime_named(reader).on_file(str(item), Path(item))
         elif isinstance(item, str):
             found[item] = runtime_named(item)
         elif callable(item) and not isinstance(item, nn.Module):

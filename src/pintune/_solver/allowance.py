@@ -16,11 +16,14 @@ class Allowance:
     weights round otherwise. Every pin gets room for both, or mending some would break others.
     """
 
-    def __init__(self, working: WorkingSet, pins: Tensor) -> None:
+    def __init__(self, working: WorkingSet, pins: Tensor, leeway: float) -> None:
         """``pins`` stand for those in the runtime: their twins, if they have any."""
-        self._working, self._pins = working, pins
+        self._working, self._pins, self._leeway = working, pins, leeway
         self._gap: Tensor | None = None
         self._rounds = 0
+        if leeway:  # The first gap will be as wide again.
+            least = torch.full_like(pins, 2 * leeway, dtype=torch.float64)
+            self._require(least, least / 4)
 
     def make(self, real: Tensor) -> None:
         working, pins = self._working, self._pins
@@ -30,8 +33,12 @@ class Allowance:
         self._gap, self._rounds = gap, self._rounds + 1
         tight = seen.minimum(real).argsort()[: max(8, int(TIGHT * len(pins)))]
         jitter = float(change[tight].abs().quantile(0.5))
-        least = gap + JITTERS * self._rounds * jitter
+        least = gap + self._leeway + JITTERS * self._rounds * jitter
         # A tie in the runtime is a gap that no jitter covers.
         least = least + working.goals.usual[pins] * (real <= 0)
-        working.goals.require(pins, least, torch.full_like(least, jitter))
+        self._require(least, torch.full_like(least, jitter))
+
+    def _require(self, least: Tensor, spare: Tensor) -> None:
+        working, pins = self._working, self._pins
+        working.goals.require(pins, least, spare)
         working.admit(pins[working.short(pins)], len(pins))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from pintune._model.precision import is_half, rounded, widened
+from pintune._model.precision import Storage, is_half, widened
 from pintune._model.state import read, write
 from pintune._pins.bound import BoundPins
 from pintune._pins.verdict import alone, verdict
@@ -20,7 +20,12 @@ ROUNDS, RETREATS = 12, 3
 
 
 def solve_and_confirm(
-    solver: Solver, objectives: Sequence[Objective], model: nn.Module, *, confirm: bool
+    solver: Solver,
+    objectives: Sequence[Objective],
+    model: nn.Module,
+    storage: Storage,
+    *,
+    confirm: bool,
 ) -> None:
     """Solve, check for real, and solve again with more slack for pins that fell short.
 
@@ -30,8 +35,10 @@ def solve_and_confirm(
     working, parameters, first_twin = solver.working, solver.parameters, solver.bound.first_twin
     bound = solver.bound.original or solver.bound
     pins, point = working.wanted[working.wanted < len(bound)], read(parameters)
-    least = working.goals.least[pins]
-    allowances = [Allowance(working, pins + first_twin.get(own, 0)) for own in bound.served]
+    least, rounding = working.goals.least[pins], storage(parameters)
+    allowances = [
+        Allowance(working, pins + first_twin.get(own, 0), own.leeway) for own in bound.served
+    ]
     served: dict[Runtime, Tensor] = {}
     retreats = 0
     for number in range(ROUNDS):
@@ -59,16 +66,18 @@ def solve_and_confirm(
             working.goals.retreat(working.slack)
             continue
         finally:
-            write(parameters, rounded(point, parameters))
+            write(parameters, rounding(point))
         objectives, seen = [LeastChange(objectives[-1].metric)], working.slack[pins]
-        real = _native_slack(working, bound, pins, least, confirm)
+        moved = not all(map(torch.equal, parameters, point))
+        real = _native_slack(working, bound, pins, least, confirm, moved)
         if (short := real <= least / 4).any():
             working.goals.raise_by(pins[short], (seen - real)[short].nan_to_num(posinf=0))
             working.admit(pins[short], len(pins))
             if number < ROUNDS - 1 and not served:
                 continue  # The other runtimes cost more, and would have to run again.
         served = {runtime: _served_slack(bound, pins, runtime, model) for runtime in bound.served}
-        if not short.any() and all((slack > least / 4).all() for slack in served.values()):
+        roomy = ((slack > (least / 4).clamp(min=own.leeway)).all() for own, slack in served.items())
+        if not short.any() and all(roomy):
             break
         for allowance, slack in zip(allowances, served.values(), strict=True):
             allowance.make(slack)
@@ -89,18 +98,16 @@ def _too_coarse(runtime: Runtime, pins: Tensor) -> Stuck:
     return Stuck(
         Reason.NOT_CONFIRMED,
         pins,
-        f"no weights were found that hold them in {runtime.name} too, which is too coarse for "
-        "them. Tune more parameters, ask for less confidence or a wider tolerance, or serve with "
-        "more bits.",
+        f"no weights were found that hold them in {runtime.name} too, {runtime.advice}",
     )
 
 
 def _native_slack(
-    working: WorkingSet, bound: BoundPins, pins: Tensor, least: Tensor, confirm: bool
+    working: WorkingSet, bound: BoundPins, pins: Tensor, least: Tensor, confirm: bool, moved: bool
 ) -> Tensor:
-    """The lesser of each pin's slack in a batch and alone."""
+    """The lesser of each pin's slack in a batch and alone. Storing may have ``moved`` them."""
     seen, model = working.slack[pins], bound.evaluators.runner.call.model
-    differs = is_half(model) or bool(bound.noise(bound.native).any())
+    differs = moved or is_half(model) or bool(bound.noise(bound.native).any())
     bound.progress.stage("verifying", len(pins))
     slack = seen.clone()
     if differs or (bound.evaluators.cached and confirm):

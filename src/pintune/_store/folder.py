@@ -15,15 +15,16 @@ from typing import Any
 
 from pintune._formats.cells import quoted
 from pintune._formats.versioned import DamagedError, read_document, write_document
+from pintune._runtimes.names import NAMED
 from pintune._store.ledger import Ledger, Round
 from pintune._store.pin_lines import dump_pins, read_pins
 from pintune._tasks import TASKS
 
-FORMAT, VERSION = "pintune-ledger", 3
+FORMAT, VERSION = "pintune-ledger", 4
 LEDGER, PINS, REPORT = "ledger.json", "pins.jsonl", "report.html"
 GUIDES = "guides.json"
 _PIN_LISTS = ("removed", "raised")
-_APART = (*_PIN_LISTS, "patch", "measures", "guides")
+_APART = (*_PIN_LISTS, "patch", "exports", "measures", "guides")
 _ROUND_KEYS = [field.name for field in fields(Round) if field.name not in _APART]
 
 
@@ -32,6 +33,10 @@ def patch_path(home: Path, number: int) -> Path:
     path = home / _round_file(number, "patch.safetensors")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def memo_path(home: Path, number: int, runtime: str) -> Path:
+    return patch_path(home, number).with_name(f"earlier.{runtime}")
 
 
 def write_ledger(ledger: Ledger, home: Path) -> str:
@@ -45,6 +50,8 @@ def write_ledger(ledger: Ledger, home: Path) -> str:
             contents[_round_file(number, GUIDES)] = json.dumps([*step.guides]).encode()
         if step.patch:
             contents[_round_file(number, "patch.safetensors")] = step.patch
+        for runtime, memo in step.exports.items():
+            contents[_round_file(number, f"earlier.{runtime}")] = memo
     for pin in ledger.every_pin:
         if pin.sample.file and (key := pin.sample.file_key):
             contents[f"{pin.sample.file_home}/{pin.sample.inputs[key]}"] = pin.sample.file
@@ -105,12 +112,14 @@ def _assembled(
     for number, record in enumerate(index["rounds"], 1):
         removed, raised = (files.get(_round_file(number, f"{key}.jsonl")) for key in _PIN_LISTS)
         guides = files.get(_round_file(number, GUIDES))
+        memos = {name: files.get(_round_file(number, f"earlier.{name}")) for name in NAMED}
         rounds.append(
             Round(
                 **{key: record[key] for key in _ROUND_KEYS if key in record},
                 removed=read(removed, kind, files) if removed else (),
                 raised=read(raised, kind, files) if raised else (),
                 patch=files.get(_round_file(number, "patch.safetensors")),
+                exports={name: memo for name, memo in memos.items() if memo},
                 guides=json.loads(guides.read_bytes()) if guides else (),
                 measures={key: value for key, value in record.items() if _is_measure(value)},
             )

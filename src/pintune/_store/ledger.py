@@ -40,6 +40,8 @@ class Round:
     earlier_options: Mapping[str, Any] | None = None
     """The ledger's options before it, if it changed them."""
     patch: Path | None = None
+    exports: Mapping[str, Path] = field(default_factory=dict)
+    """By runtime, what its file lost in the round, if the weights can't bring that back."""
     measures: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """What the task measured, by name: ``before`` and ``after``."""
     traffic: Mapping[str, Any] | None = None

@@ -55,8 +55,12 @@ class Task(ABC):
     chunk: ClassVar[int] = 4096
     """How many samples to encode at once where they need not all be in memory."""
     generates: ClassVar[bool] = False
-    """Its answers are free texts, so it can't be trained or exported."""
+    """Its answers are free texts, so it can't be trained."""
     has_perplexity: ClassVar[bool] = False
+    adaptable: ClassVar[bool] = False
+    """Whether it loads and saves PEFT adapters,"""
+    adapter_type: ClassVar[str | None] = None
+    """and their ``task_type``. A classifier's would put a copy of its head into them."""
     joins_rows: ClassVar[bool] = False
     """Several rows of a file may make one input, so a log is read whole before it is sampled."""
     probabilistic = False
@@ -151,6 +155,13 @@ class Task(ABC):
     def answering(self) -> Any:
         """The module, or an exported or quantised one that stands in for it."""
         return self.module if self._served is None else self._served
+
+    def slack_on(self, server: Any, pins: Sequence[Pin]) -> list[float]:
+        """By the answers of a server with OpenAI's API. It is positive where a pin holds."""
+        raise ValueError(
+            "a server or a GGUF file is asked only for a causal language model; verify another "
+            "model's answers with `predictions=`"
+        )
 
     def attempt(self, pins: Sequence[Pin]) -> list[Prediction]:
         """Like ``predict``, with as much of each answer as it takes to judge the pin."""

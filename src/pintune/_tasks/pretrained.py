@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from pintune._formats.cells import listed
 from pintune._formats.table import Names, Table
-from pintune._huggingface import adapters, resizing
+from pintune._huggingface import adapters, resizing, shards
 from pintune._huggingface.checkpoint import Checkpoint, optional_file, without_bars
 from pintune._huggingface.tokenizers import load_tokenizer, restorer
 from pintune._tasks.base import Task
@@ -21,8 +21,12 @@ class Pretrained(Task):
     """The ``Auto`` class that loads it."""
     noun: ClassVar[str] = "classifier"
 
+    adaptable = True
+
     _has_config = False
-    """Few adapters have one, and PEFT saves none."""
+    """Whether it is an adapter that has one. Few do, and PEFT saves none."""
+    _source: str | None = None
+    """Where a whole model's files are."""
 
     def __init__(self, module: Any, processor: Any) -> None:
         self.module, self.processor = module, processor
@@ -33,7 +37,10 @@ class Pretrained(Task):
         with checkpoint.loading(), without_bars():
             module = _load_model(checkpoint, cls.auto, cls.noun).eval()
             task = cls(module, cls.load_processor(checkpoint))
-            task._has_config = bool(optional_file(checkpoint.name, "config.json"))
+            if checkpoint.adapter:
+                task._has_config = bool(optional_file(checkpoint.name, "config.json"))
+            else:
+                task._source = checkpoint.name
             return task
 
     @staticmethod
@@ -41,8 +48,15 @@ class Pretrained(Task):
         return load_tokenizer(checkpoint)
 
     def save(self, folder: Path) -> None:
+        module, source = self.module, not hasattr(self.module, "peft_config") and self._source
         with without_bars():
-            self.module.save_pretrained(str(folder))
+            if source and shards.copy_with_changes(module, source, folder):
+                module.config.architectures = [type(module).__name__]
+                module.config.save_pretrained(str(folder))
+                if module.can_generate():
+                    module.generation_config.save_pretrained(str(folder))
+            else:
+                module.save_pretrained(str(folder))
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty form of a model card.
         if self._has_config and not (folder / "config.json").exists():
             self.module.config.save_pretrained(str(folder))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pintune._checks import require_probability
 from pintune._model.budget import DEFAULT_BYTES, Budget
 from pintune._model.calling import Forward
+from pintune._model.precision import Storage, in_own_dtype
 from pintune._pins.base import Pins, as_sets
 from pintune._runtimes.served import Served
 from pintune._tune.holdout import Limits
@@ -24,6 +25,7 @@ class Options:
     memory: int = DEFAULT_BYTES
     distributed: bool | Link = False  # Or the link of a longer call, of which this is a part.
     runtimes: Sequence[Served] = ()  # Where the pins must hold, beside each set's own.
+    storage: Storage = in_own_dtype  # Which weights can be saved.
     reviewed: int = 0  # So many of the last sets to learn need only their answers.
     repairing: bool = False  # A longer call has made the promises, and will do the measuring.
 

@@ -91,16 +91,9 @@ class Patch:
         finish(partial(write, list(own.values()), list(new.values())))
 
 
-def differences(model: nn.Module, other: nn.Module) -> list[str]:
-    """The names of the tensors that one of them lacks, or has with other bits."""
-    first, second = _state(model), _state(other)
-
-    def same(a: Tensor, b: Tensor) -> bool:
-        alike = (a.shape, a.dtype) == (b.shape, b.dtype)
-        return alike and torch.equal(_files.raw_bytes(a), _files.raw_bytes(b))
-
-    shared = {name for name in first.keys() & second.keys() if same(first[name], second[name])}
-    return sorted((first.keys() | second.keys()) - shared)
+def fingerprints(model: nn.Module) -> dict[str, str]:
+    """Of each tensor."""
+    return {name: _files.digest({"": tensor}) for name, tensor in _state(model).items()}
 
 
 def _state(model: nn.Module) -> dict[str, Tensor]:

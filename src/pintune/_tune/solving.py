@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pintune._jacobian.linearise import Lineariser
 from pintune._jacobian.metric import Metric
 from pintune._jacobian.tape import Tape
-from pintune._model.precision import is_half, rounded, widened
+from pintune._model.precision import is_half, widened
 from pintune._model.state import borrowed, read, write
 from pintune._pins.base import Pins
 from pintune._pins.clashes import equal_targets
@@ -157,11 +157,11 @@ def _attempt(
 ) -> None:
     bound, now = problem.bound, slack
     if method.distillation:
+        rounding = problem.options.storage(parameters := method.stepped(problem))
         with widened(problem.model):
-            runner = bound.evaluators.runner
-            method.distillation.teach(runner, parameters := method.stepped(problem), bound.progress)
+            method.distillation.teach(bound.evaluators.runner, parameters, bound.progress)
             point = read(parameters)
-        write(parameters, rounded(point, parameters))
+        write(parameters, rounding(point))
         with widened(problem.model):
             now = bound.slack(torch.arange(len(bound)))
     working = _working_set(problem, now, method.headroom)
@@ -201,7 +201,9 @@ def _steps(
     with method.objectives(attempt, metric) as objectives:
         linearise = Lineariser(working.bound.evaluators, tape, metric, problem.budget)
         solver = Solver(working, linearise, problem.began, problem.history, rescues)
-        solve_and_confirm(solver, objectives, problem.model, confirm=confirm)
+        solve_and_confirm(
+            solver, objectives, problem.model, problem.options.storage, confirm=confirm
+        )
         if any(solver.rescued):
             problem.remark = "only gradient descent could meet the pins, which may change much else"
         if bound.evaluators.odds.isfinite().any() and not is_half(problem.model):

@@ -11,6 +11,7 @@ from typing import Any
 
 from pintune._checks import require_between, texts
 from pintune._protect.training import TrainingConfig
+from pintune._runtimes.names import NAMED, runtime_named
 from pintune._store.history import own_ledger
 from pintune._store.staging import staged
 from pintune._tune.distillation import USUAL_SHARE
@@ -19,6 +20,7 @@ from pintune._tune.link import excused, leads
 from pintune._tune.methods.base import Method
 from pintune._tune.options import Options
 from pintune._tune.result import TuningError
+from pintune._workflow import adapting
 from pintune._workflow.call import Data, Folder, calling, history_at, named
 from pintune._workflow.distilling import distillation
 from pintune._workflow.fix_data import FixData, read_data, read_reference
@@ -26,7 +28,7 @@ from pintune._workflow.fix_result import fix_result
 from pintune._workflow.model import Model
 from pintune._workflow.results import FixResult
 from pintune._workflow.round import completed, run_round
-from pintune._workflow.serving import served
+from pintune._workflow.serving import given_files, require_current, served
 from pintune._workflow.solving import Plan, solve
 
 LEAST_GIB, MOST_GIB = 0.001, 100_000
@@ -54,7 +56,9 @@ def fix(
     headroom: float | None = None,
     tolerance: float | None = None,
     no_pins: bool = False,
-    serve: str | Sequence[str] = (),
+    lora: bool = False,
+    lora_rank: int | None = None,
+    serve: Folder | Sequence[Folder] = (),
     max_flips: int | str | None = None,
     max_drop: float | None = None,
     max_perplexity_rise: float | None = None,
@@ -108,8 +112,12 @@ def fix(
         headroom: The margin in logits that a fix aims for, in place of the default ``reach``.
         tolerance: For a model that predicts a number, how near the new pins must be.
         no_pins: Write the model alone, with no history, report or undo.
+        lora: Write the fix as a PEFT adapter on the untouched model. Its pins hold unmerged and
+            merged. Further rounds on such an adapter need not say so again.
+        lora_rank: The highest rank that the adapter may have. The default is 64.
         serve: Runtimes in which the pins must hold too: ``"onnx"``, ``"onnx-int8"``, ``"int8"``,
-            ``"int4"`` or ``"bf16"``. A folder remembers its runtimes, and ``"none"`` drops them.
+            ``"int4"`` or ``"bf16"``. Or the path of the model's GGUF file, of which ``out`` gets a
+            copy with the fix. A folder remembers its runtimes, and ``"none"`` drops them.
         max_flips: How many held-out rows may go from right to wrong, or a share such as ``"1%"``.
         max_drop: By how many points a held-out score may fall. With neither of these two, a drop
             that chance can't explain is refused.
@@ -162,7 +170,10 @@ def fix(
             raise ValueError(f"`{budget}=` is a budget on held-out rows; name them with `holdout=`")
         require_between("reach", reach, 0, 1)
         require_between("memory", memory, LEAST_GIB, MOST_GIB, "GiB")
-        served(serve)
+        adapting.require_rank(lora_rank)
+        files = given_files(serve)
+        for runtime in served(serve):
+            runtime_named(runtime)  # It may need a program.
         shared = Options(
             texts(params) or None,
             limits=limits,
@@ -178,8 +189,15 @@ def fix(
             ledger = own_ledger(name, home, needed=True)
             opened = Model.open(name, call, ledger, taught[0], home)
             _require_suitable(opened, plan, reference)
+            opened.files, opened.serve = files, served(serve, opened.ledger.serve)
+            adapted = adapting.begin(
+                opened, plan, asked=lora, rank=lora_rank, grows=bool(new_label)
+            )
+            _require_served(opened)
             given = read_data(opened, sources, texts(new_label))
-            settled = _settled(opened, plan, serve, confidence, reference)
+            if given.new_labels and opened.lora:
+                raise ValueError(f"a new adapter can't hold the new label {given.new_labels[0]!r}")
+            settled = _settled(opened, adapted, serve, confidence, reference)
             return opened, given, _distilling(opened, settled, old, given, distil_share)
 
         if distributed and not leads():
@@ -187,7 +205,13 @@ def fix(
             with suppress(TuningError):  # The first process speaks for all.
                 solve(opened, completed(opened, given, plan, sources), plan)
             return FixResult(status="assisted")
-        inputs = [name, home, old, str(reference) if isinstance(reference, str | Path) else None]
+        inputs = [
+            name,
+            home,
+            old,
+            *map(str, files.values()),
+            str(reference) if isinstance(reference, str | Path) else None,
+        ]
         with staged(target, [*inputs, *chain(*sources.values())]) as draft:
             found = run_round(*prepare(), sources, draft, traffic=traffic, bare=no_pins)
         return fix_result(*found, target, no_pins, call.notes, time.perf_counter() - start)
@@ -209,12 +233,20 @@ def _require_suitable(model: Model, plan: Plan, reference: object) -> None:
             )
 
 
+def _require_served(model: Model) -> None:
+    model.require_runtimes(model.serve)
+    copied = [name for name in model.serve if NAMED[name].given and name not in model.files]
+    require_current(model.name, copied)
+    for runtime in model.runtimes(model.serve):
+        runtime.require_fit(model.task.module)
+
+
 def _settled(
     model: Model, plan: Plan, serve: Any, confidence: float | None, reference: Any
 ) -> Plan:
     """With what the model's folder remembers, and the folders whose pins it learns."""
-    model.serve = served(serve, [*model.ledger.serve, *model.serve])
-    model.require_runtimes(model.serve)
+    model.serve = adapting.with_merged(model, served(serve, model.serve))
+    _require_served(model)
     if confidence is not None:
         model.inherited_confidence = None
     promised = model.ledger.confidence if confidence is None else plan.options.confidence

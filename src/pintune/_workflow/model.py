@@ -1,9 +1,10 @@
 """A model as the workflow sees it: with its task, its ledger, and the way to read files for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -16,6 +17,7 @@ from pintune._formats.layouts import require_whole_input, to_be_learnt
 from pintune._formats.samples import Answer, Pin, Sample
 from pintune._formats.table import Names, ReadOptions, Source, Table, Wanted
 from pintune._huggingface.checkpoint import Checkpoint
+from pintune._huggingface.lora import Lora
 from pintune._notes import note
 from pintune._runtimes.names import NAMED, runtime_named
 from pintune._runtimes.served import Served
@@ -23,6 +25,7 @@ from pintune._store.history import has_pins, own_ledger, read_history
 from pintune._store.ledger import Ledger, Round
 from pintune._tasks import TASKS, task_type
 from pintune._tasks.base import Task
+from pintune._tune.patch import Patch
 from pintune._workflow.call import Call
 from pintune._workflow.describing import how_read
 
@@ -45,6 +48,12 @@ class Model:
         """The runtimes in which the next round's pins must hold too."""
         self.on_disk = False
         """Whether ``name`` is where its files are. One that ``fit`` trains has none yet."""
+        self.files: Mapping[str, Path] = {}
+        """By runtime, the file that the user gave for it."""
+        self.adapted = False
+        """Whether the next round is one of ``lora=True``."""
+        self.lora: Lora | None = None
+        """While the task has the merged model, whose change is to become an adapter."""
         self._runtimes: dict[str, Served] = {}
 
     @classmethod
@@ -75,10 +84,26 @@ class Model:
 
     def runtimes(self, names: Sequence[str]) -> list[Served]:
         """The same ones each time, so that the file that the solver checked is the one written."""
-        return [self._runtimes.setdefault(name, runtime_named(name)) for name in names]
+        for name in {*names} - self._runtimes.keys():
+            given = self.files.get(name)
+            source = given or Path(self.name, NAMED[name].file)
+            self.use(
+                name, runtime_named(name).starting_from(source, self._changed() if given else ())
+            )
+        return [self._runtimes[name] for name in names]
+
+    def use(self, name: str, runtime: Served) -> None:
+        self._runtimes[name] = runtime
+
+    def _changed(self) -> set[str]:
+        """The weights that its rounds have changed."""
+        patches = (Patch.load(step.patch) for step in self.ledger.rounds if step.patch)
+        adapted = self.lora.changed if self.lora else ()
+        return {*adapted, *(name for patch in patches for name in patch.names)}
 
     def require_runtimes(self, names: Sequence[str]) -> None:
-        own = [name for name in NAMED if not (self.task.generates and NAMED[name].file)]
+        writes = self.task.generates
+        own = [name for name, named in NAMED.items() if (named.writers if writes else named.others)]
         if unfit := [name for name in names if name not in own]:
             raise ValueError(
                 f"`serve={unfit[0]!r}` is not for this kind of model, which has {listed(own)}"
@@ -94,10 +119,15 @@ class Model:
         self.task.read_with(self.task.options.filled(ledger.options))
 
     def ledger_after(
-        self, step: Round, learn: Sequence[Pin], keep: Sequence[Pin] = (), gone: Sequence[Pin] = ()
+        self,
+        step: Round,
+        learn: Sequence[Pin],
+        keep: Sequence[Pin] = (),
+        gone: Sequence[Pin] = (),
+        **more: object,
     ) -> Ledger:
-        """One round on, with today's way of reading files."""
-        options = self.task.remembered(learn)
+        """One round on, with today's way of reading files and ``more`` options."""
+        options = self.task.remembered(learn) | more
         if confidence := step.confidence or self.inherited_confidence:
             options["confidence"] = confidence
         if self.serve:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,16 @@ from pintune._errors import explained
 from pintune._formats.cells import counted
 from pintune._formats.samples import Pin
 from pintune._formats.table import Source
+from pintune._huggingface.lora import shrunk
 from pintune._notes import note
 from pintune._report.figures import holding
 from pintune._report.findings import Findings
+from pintune._runtimes.names import NAMED
 from pintune._store.history import model_of, own_ledger, read_history
 from pintune._store.ledger import Ledger, Round
 from pintune._store.staging import Draft, staged
 from pintune._tune.patch import Patch
+from pintune._workflow.adapting import SHAPE
 from pintune._workflow.call import Call, Data, Folder, calling, history_at, named
 from pintune._workflow.model import Model
 from pintune._workflow.publishing import SavedModel
@@ -43,6 +47,9 @@ def undo(
             with explained(f"cannot undo round {number} of {name}"):
                 Patch.load(last.patch).revert(model.task.module)
             model.task.take_back(ledger.options, len(last.new_labels))
+        if (shape := earlier.options.get(SHAPE)) and shape != ledger.options.get(SHAPE):
+            model.task.module = shrunk(model.task.module, shape)
+        earlier = _with_earlier_files(model, earlier, last)
         undone = f"round {number} ({last.command}) was undone"
         SavedModel(model, earlier, draft).report(Findings(notes=[undone], undone=True))
     return UndoResult(
@@ -54,6 +61,17 @@ def undo(
         _lines=[f"Undid round {number}. {holding(len(earlier.pins))}. Wrote {target}"],
         _rows=rows_of([pin for pin in ledger.pins if pin.round == number]),
     )
+
+
+def _with_earlier_files(model: Model, earlier: Ledger, last: Round) -> Ledger:
+    """A copy of a user's file can't be made anew, once a round has dropped it."""
+    for name, memo in last.exports.items():
+        model.runtimes([name])[0].take_back(memo)
+    lost = [name for name in earlier.serve if NAMED[name].given and name not in model.ledger.serve]
+    for name in lost:
+        note(f"the round had dropped {NAMED[name].file}, so the folder has none")
+    serve = [name for name in earlier.serve if name not in lost]
+    return replace(earlier, options={**earlier.options, "serve": serve}) if lost else earlier
 
 
 def unpin(

@@ -11,6 +11,7 @@ from pintune._store.folder import patch_path
 from pintune._store.history import has_pins
 from pintune._store.ledger import Round
 from pintune._store.staging import Draft, writing
+from pintune._workflow import adapting
 from pintune._workflow.call import Data
 from pintune._workflow.comparing import compared, spreads
 from pintune._workflow.fix_data import FixData
@@ -61,6 +62,7 @@ def run_round(
         result, held = solution.result, given.size + len(model.ledger.pins)
         measures, worse = task_scores.again(plan.options.limits, held)
         note(*filter(None, [result.remark]))
+        solution, adapter = adapting.finish(model, solution)
     measures |= {PERPLEXITY: asdict(result.perplexity)} if result.perplexity else {}
     step = replace(_step(model, given, plan, solution, sources), measures=measures)
     record = traffic_record(task, logged) if logged else None
@@ -76,8 +78,10 @@ def run_round(
     dropped = set(map(id, (*solution.skipped, *solution.replaced)))
     kept = [pin for pin in given.keep if id(pin) not in dropped]
     taught = [*given.learn, *given.reviewed]
-    ledger = model.ledger_after(step, taught, [*kept, *solution.promised], solution.replaced)
-    saved = SavedModel(model, ledger, draft, bare=bare)
+    ledger = model.ledger_after(
+        step, taught, [*kept, *solution.promised], solution.replaced, **adapter
+    )
+    saved = SavedModel(model, ledger, draft, bare=bare, tuned=solution.patch.names)
     found = Findings(
         skipped=solution.skipped,
         replaced=solution.replaced,

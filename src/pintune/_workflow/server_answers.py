@@ -1,4 +1,4 @@
-"""Hold a file of answers, from any server, to a folder's pins."""
+"""Hold a server's answers, from a file or from the server itself, to a folder's pins."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,9 +9,13 @@ from pintune._formats.files import read_table
 from pintune._formats.numbers import Numbers
 from pintune._formats.samples import Pin, Prediction
 from pintune._formats.table import Row, Source, Table, Wanted
+from pintune._language.servers.client import Server
 from pintune._notes import note
+from pintune._progress import Progress
+from pintune._tasks.base import through
 from pintune._workflow.checking import Broken
 from pintune._workflow.model import Model
+from pintune._workflow.running import attempts, chunks
 
 _ADVICE = f"Add a column {PREDICTION} to what pintune pins gives."
 
@@ -34,6 +38,19 @@ def broken_in(model: Model, name: Source) -> list[Broken]:
         )
     answered = [(pin, own) for pin in pins if (own := found[pin.sample.id])]
     return [Broken(pin, own) for pin, own in answered if not _holds(model, pin, own, name)]
+
+
+def broken_on(model: Model, server: Server) -> list[Broken]:
+    task, pins, broken = model.task, model.ledger.pins, dict[int, Broken]()
+    with Progress(None) as bar:
+        bar.stage(f"asking {server.name}", len(pins))
+        for rows, group in chunks(task, pins):
+            slack = dict(zip(rows, task.slack_on(server, group.pins), strict=True))
+            rows = [row for row in rows if slack[row] <= 0]
+            said = attempts(through(task, server), [pins[row] for row in rows])
+            broken |= {row: Broken(pins[row], own) for row, own in zip(rows, said, strict=True)}
+            bar.advance(len(slack))
+    return [broken[row] for row in sorted(broken)]
 
 
 def _ids(model: Model, table: Table) -> list[str]:

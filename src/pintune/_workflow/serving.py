@@ -7,7 +7,7 @@ from typing import Any
 from pintune._checks import texts
 from pintune._formats.samples import Pin, Sample
 from pintune._notes import note
-from pintune._runtimes.names import require_installed
+from pintune._runtimes.names import NAMED, reader_of, require_installed
 from pintune._store.folder import read_ledger
 from pintune._store.history import INSIDE, note_of
 from pintune._store.model_note import exports_in
@@ -22,7 +22,34 @@ EXAMPLES = 4  # Samples that show an exporter how the model is called.
 
 
 def runtime_names(given: Any) -> list[str]:
-    return " ".join(texts(given)).lower().replace(",", " ").split()
+    return [reader_of(item) or item.lower() for item in _items(given)]
+
+
+def given_files(given: Any) -> dict[str, Path]:
+    """By runtime, the file that it is to work on a copy of."""
+    found: dict[str, Path] = {}
+    for path in map(Path, _items(given)):
+        if (name := reader_of(path)) and not NAMED[name].given:
+            raise ValueError(f"{path} can't follow a change of weights; pass `serve={name!r}`")
+        if name and found.setdefault(name, path) != path:
+            raise ValueError(f"`serve=` takes one {path.suffix} file; fix the model once for each")
+        if name and not path.is_file():
+            raise ValueError(f"{path}: no such file")
+    return found
+
+
+def _items(given: Any) -> list[str]:
+    """Names are apart by commas or spaces. A path may have those in it."""
+    items = []
+    for text in texts(given):
+        whole = reader_of(text) and (Path(text).is_file() or "," not in text)
+        items += [text] if whole else text.replace(",", " ").split()
+    return items
+
+
+def require_no_files(given: Any) -> None:
+    for item in filter(reader_of, _items(given)):
+        raise ValueError(f"`serve=` takes a file only in fix. To check {item}, verify that file")
 
 
 def served(given: Any, remembered: Sequence[str] = ()) -> list[str]:
@@ -33,6 +60,7 @@ def served(given: Any, remembered: Sequence[str] = ()) -> list[str]:
 
 
 def one_runtime(given: str | None) -> str | None:
+    require_no_files(given)
     if len(names := served(given)) > 1:
         raise ValueError(f"`serve=` takes one runtime here; got {', '.join(names)}")
     return next(iter(names), None)
@@ -69,7 +97,7 @@ def as_served(model: Model, name: str | None, samples: Sequence[Sample]) -> Task
     model.require_runtimes([name])
     require_current(model.name, [name], model.task)
     runtime = stored_in(Path(model.name), name, model.ledger.serve)
-    if runtime.file:  # One that is on a file already has none to write.
+    if runtime.file and not NAMED[name].given:  # One that is on a file already has none to write.
         note(f"{model.name} has no verified {runtime.file}; exporting it for this run")
     given = zip(samples, predictions(model.task, samples[:EXAMPLES]), strict=False)
     Checked(model.task, [Pin(own, said.answer, recorded=True) for own, said in given], [runtime])

@@ -99,7 +99,8 @@ def _attempt(model: Model, given: FixData, plan: Plan) -> Solution:
     method = default_method(task.module, learn, keep, config, plan.reach, options.confidence)
     chosen = parameters.choose(task.module, options.params, method.parameters)
     if frozen := [name for name, parameter in chosen.items() if not parameter.requires_grad]:
-        raise ValueError(f"`params=` matches {frozen[0]}, which is frozen and would not be saved")
+        why = "has no place in an adapter" if model.lora else "is frozen and would not be saved"
+        raise ValueError(f"`params=` matches {frozen[0]}, which {why}")
     patterns = [glob.escape(name) for name in (*chosen, *given.grown)]
     limits, earlier = options.limits, _earlier_rises(model)
     if limits.max_perplexity_rise is None and math.prod(earlier) > 1:

@@ -21,6 +21,7 @@ from pintune._pins.base import PinSet
 from pintune._report.traffic import Logged
 from pintune._runtimes.served import Served
 from pintune._solver.outcome import Status
+from pintune._store.ledger import Round
 from pintune._tasks.base import through
 from pintune._tasks.batches import predictions
 from pintune._tune.changes import Change
@@ -85,14 +86,21 @@ def guided_before(model: Model, samples: Sequence[Sample]) -> set[object]:
 
 
 def picked_before(model: Model) -> set[object]:
-    """The keys of the inputs that its rounds took as fixes, or from a review."""
+    """The keys of the inputs that its rounds took as fixes, or from a review.
+
+    Where a file to keep has the name of one of those, its rows count too, which is the safe side.
+    """
     kept = {
-        number: step.files.get("keep", "").split(", ")
+        number: _names(step, "keep") - _names(step, "learn") - _names(step, "reviewed")
         for number, step in enumerate(model.ledger.rounds, 1)
         if step.command.startswith("fix")
     }
     pins = (pin for pin in model.ledger.pins if pin.round in kept and not pin.recorded)
     return {pin.sample.key for pin in pins if Path(pin.sample.source).name not in kept[pin.round]}
+
+
+def _names(step: Round, role: str) -> set[str]:
+    return {*step.files.get(role, "").split(", ")}
 
 
 def picked_words(division: Division) -> str:

@@ -11,6 +11,7 @@ from pintune._checks import require_probability, texts
 from pintune._errors import explained
 from pintune._formats.cells import counted
 from pintune._formats.table import Source
+from pintune._language.servers.client import AT_ZERO, Remote, Server
 from pintune._notes import note
 from pintune._pins.base import PinSet, as_sets
 from pintune._pins.storage import load_pins
@@ -27,11 +28,18 @@ from pintune._workflow.fix_data import read_judging
 from pintune._workflow.model import Model
 from pintune._workflow.results import VerifyResult, columns_of, row_of
 from pintune._workflow.saved_pins import held_to_saved
-from pintune._workflow.server_answers import broken_in
-from pintune._workflow.serving import NO_RUNTIME, require_current, runtime_names, served
+from pintune._workflow.server_answers import broken_in, broken_on
+from pintune._workflow.serving import (
+    NO_RUNTIME,
+    require_current,
+    require_no_files,
+    runtime_names,
+    served,
+)
 
 _FOUND = ("prediction", "probability", "margin", "runtime")
 _SERVE = "If it is this model in another runtime, fix makes the pins hold there with `serve=`."
+_SERVER = "Check that the server has this model, with its chat template and no penalty on repeats."
 
 
 def verify(
@@ -40,6 +48,8 @@ def verify(
     *,
     confidence: float | None = None,
     predictions: Data = None,
+    server: str | None = None,
+    server_model: str | None = None,
     history: Folder | None = None,
     serve: str | Sequence[str] | None = None,
     device: Any = "cpu",
@@ -50,18 +60,21 @@ def verify(
     A broken pin is no error: the result is then false, and its ``broken`` lists the pins.
 
     Args:
-        model: A folder, a name on the Hugging Face Hub, or an ONNX file.
+        model: A folder, a name on the Hugging Face Hub, or an ONNX or GGUF file.
         pins: By default, the model's own. Or another folder that pintune wrote. Or inputs with
             their answers, as ``fix`` takes them. Or sets of pins, or a file from ``save_pins``.
         confidence: The least probability of those answers. A folder's pins have their own.
         predictions: In place of a model, a server's answers to the inputs that ``pins`` lists.
+        server: The address of a running server with OpenAI's API, to ask in place of the model.
+            A key is read from the variable ``OPENAI_API_KEY``.
+        server_model: The model's name there, if the server lists more than one.
         history: Where the pins are, if not beside the folder.
         serve: Runtimes to check too. A folder remembers its own, and ``"none"`` leaves them out.
         device: Where the model runs.
         **options: The options for reading data, such as ``text_column``.
 
     Raises:
-        ValueError: The input is malformed, or the model has no pins.
+        ValueError: The input is malformed, the model has no pins, or a server fails.
     """
     with calling(device, options) as call:
         tensors = any(
@@ -77,6 +90,13 @@ def verify(
         folder = None if files or not given else str(given[0])
         check = _Check(call, folder, files, confidence, history_at(history), texts(serve))
         name = None if model is None else named(model)
+        require_no_files(serve)
+        if server is not None:
+            if predictions is not None or tensors:
+                raise ValueError("`server=` takes a folder or labelled files as `pins=`, no more")
+            return check.running(name, Remote(server, server_model))
+        if server_model is not None:
+            raise ValueError("`server_model=` needs `server=`")
         if predictions is not None:
             return check.answers(name, call.source(predictions, "predictions"))
         if name is None:
@@ -142,22 +162,35 @@ class _Check:
         """A folder says how inputs are encoded, and what the outputs mean."""
         if not path.is_file():
             raise ValueError(f"{path}: no such file")
+        (runtime,) = runtimes(path, files=True)
         homes = path.absolute().parents[:2]
         fitting = (
             h for h in homes if has_pins(h) or (self.files and (h / "config.json").is_file())
         )
         folder = self.folder or next(map(str, fitting), None)
         if folder is None or self.serve:
-            raise ValueError("an ONNX file takes a folder as `pins=`, and no `serve=`")
+            raise ValueError(f"{path} takes a folder as `pins=`, and no `serve=`")
         if (beside := _labels(homes)) and (own := _labels([Path(folder)])) and beside != own:
             raise ValueError(
                 f"the config.json beside {path} has other labels than {folder}, whose tokenizer "
                 "and labels would be used. Run it yourself, and verify its `predictions=`"
             )
         model = self._held_to_files(folder) if self.files else self._owner(folder)
-        checked = Checked(model.task, model.ledger.pins, runtimes(path, files=True))
-        calls = ["ONNX Runtime on the CPU, with each input alone"]
-        return self._result(model, checked.broken(), [str(path)], calls)
+        if isinstance(runtime.model, Server):  # Then the folder's own model needn't run.
+            broken = broken_on(model, runtime.model)
+        else:
+            broken = Checked(model.task, model.ledger.pins, [runtime]).broken()
+        return self._result(model, broken, [str(path)], [runtime.call])
+
+    def running(self, name: str | None, server: Server) -> VerifyResult:
+        """A folder says how the model writes its tool calls, and where its answers end."""
+        if self.serve or (name is None) == (self.folder is None):
+            raise ValueError(
+                "`server=` takes a folder as `pins=`, or a model and its rows, and no `serve=`"
+            )
+        folder = str(self.folder or name)
+        model = self._held_to_files(folder) if self.files else self._owner(folder)
+        return self._result(model, broken_on(model, server), [server.name], [AT_ZERO], _SERVER)
 
     def answers(self, name: str | None, predictions: Source) -> VerifyResult:
         if self.serve or self.files or (name is None) == (self.folder is None):

@@ -99,7 +99,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-pins",
         "write the model alone, with no history: no pins, no report and no undo",
     )
-    flags.add_serve(parser)
+    flags.switch(parser, "--lora", "write the fix as a PEFT adapter on the untouched model")
+    parser.add_argument(
+        "--lora-rank", type=int, metavar="R", help="the highest rank that it may have (default: 64)"
+    )
+    flags.add_serve(parser, ", or the model's FILE.gguf, of which --out gets a fixed copy")
     flags.add_budget(parser, "a budget on --holdout (past it, nothing is written)")
     training = parser.add_argument_group("training, for a new domain or many new rows")
     flags.switch(training, "--train", "fine-tune on --learn under the pins, then fix the rest")

@@ -1,4 +1,4 @@
-"""Check a model, an ONNX file or a server's answers against a folder's pins or a labelled file."""
+"""Check a model, an ONNX or GGUF file, or a server against a folder's pins or a labelled file."""
 
 import argparse
 
@@ -7,7 +7,9 @@ from pintune._cli.console import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help=f"{flags.MODEL}; or FILE.onnx")
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help=f"{flags.MODEL}; or FILE.onnx or FILE.gguf"
+    )
     parser.add_argument(
         "--pins",
         action="append",
@@ -22,6 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=flags.Once,
         metavar="FILE",
         help="in place of a model: any server's answers to what pintune pins prints",
+    )
+    parser.add_argument(
+        "--server",
+        action=flags.Once,
+        metavar="URL",
+        help="in place of a model: a running server with OpenAI's API. Its key is read from "
+        "OPENAI_API_KEY",
+    )
+    parser.add_argument(
+        "--server-model", metavar="NAME", help="the model there, if the server lists several"
     )
     flags.add_history(parser)
     flags.add_serve(parser)

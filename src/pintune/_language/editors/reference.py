@@ -60,7 +60,8 @@ class TextReference(Reference):
 
     def _perplexity(self) -> float:
         runner = self._problem.bound.evaluators.runner
-        return runner.budget.fitting(partial(corpus.perplexity, runner, self._given.measured))
+        with widened(self._problem.model):  # Many CPUs are far slower in half precision.
+            return runner.budget.fitting(partial(corpus.perplexity, runner, self._given.measured))
 
     def _sampled(self, apart: int) -> Corpus:
         """So many tokens more are kept ``apart``, for measuring."""

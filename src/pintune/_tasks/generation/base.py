@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
 from pintune._formats.samples import Answer, Prediction, Sample
 from pintune._language.leads import Generations
 from pintune._tasks.pretrained import Pretrained
@@ -46,5 +48,7 @@ class Generator(Pretrained):
     ) -> Generations: ...
 
     def scores(self, samples: Sequence[Sample], said: Sequence[Prediction]) -> list[float | None]:
+        if not isinstance(self.answering, nn.Module):
+            raise ValueError("`scores=True` is not for this runtime")
         pins = self.pin_set(samples, [own.answer for own in said], True)
         return [*pins._probabilities(self.answering)]

@@ -21,6 +21,9 @@ from pintune._huggingface.checkpoint import Checkpoint
 from pintune._language import decoding, settings
 from pintune._language.completions import RECORDED_REPLY, RECORDED_TOKENS, Completions
 from pintune._language.prompts import Encoded, Prompt, Tools, glued, with_fixed_date
+from pintune._language.servers.client import Question, Server
+from pintune._language.servers.verdict import Judge, slack_on
+from pintune._language.tokenization import drops_first_space, text_after
 from pintune._tasks.base import located
 from pintune._tasks.generation.base import Completion, Generator
 
@@ -53,6 +56,7 @@ class LanguageTask(Generator):
     noun = "language model"
     sample_type = Prompted
     has_perplexity = True
+    adapter_type = "CAUSAL_LM"
     input_names = ({PLAIN}, {CHAT}, {MESSAGES}, {MESSAGES, TOOLS})
     caveats = (
         "Only the pinned prompts are checked. Another wording, beam search or other sampling "
@@ -152,9 +156,18 @@ class LanguageTask(Generator):
     def predict(self, samples: Sequence[Sample]) -> list[Prediction]:
         return self._said(samples, self._recorded(samples))
 
+    def slack_on(self, server: Any, pins: Sequence[Pin]) -> list[float]:
+        samples, answers = [pin.sample for pin in pins], cast(Any, [pin.answer for pin in pins])
+        own, ends = self.pin_set(samples, answers, False), settings.end_tokens(self.module)
+        return slack_on(server, own, torch.arange(len(pins)), ends).tolist()
+
     def attempt(self, pins: Sequence[Pin]) -> list[Prediction]:
         samples, answers = [pin.sample for pin in pins], cast(Any, [pin.answer for pin in pins])
         wanted = self.pin_set(samples, answers, False)._tokens(torch.arange(len(pins)))[1]
+        if isinstance(server := self.answering, Server):  # As it was asked for the verdict.
+            return self._heard(
+                server, [*zip(map(self._encoded, samples), map(len, wanted), strict=True)]
+            )
         counts = [max(len(own), self._recorded(samples)) for own in wanted]
         found: dict[int, Prediction] = {}
         for count in set(counts):
@@ -254,6 +267,8 @@ class LanguageTask(Generator):
             if not self.options.tokens and (limit := decoding.context_length(self.module)):
                 longest = max(len(self._encoded(sample).ids) for sample in samples)
                 count = max(min(count, RECORDED_TOKENS), min(count, limit - longest))
+            if isinstance(server := self.answering, Server):
+                return self._heard(server, [(self._encoded(own), count) for own in samples])
             pins = Completions.record(self.answering, self.processor, prompts, count, **options)
         found = []
         for prompt, said in zip(*pins._tokens(torch.arange(len(pins))), strict=True):
@@ -263,16 +278,18 @@ class LanguageTask(Generator):
             found.append(Prediction(answer, text, whole=whole))
         return found
 
+    def _heard(self, server: Server, questions: Sequence[Question]) -> list[Prediction]:
+        judge, found = Judge(self.processor, settings.end_tokens(self.module)), []
+        for (prompt, _), reply in zip(questions, server.replies(questions), strict=True):
+            text = judge.text(prompt, reply)
+            found.append(Prediction(Completion(text), text, whole=reply.ended))
+        return found
+
     def _bare(self, text: str) -> str:
-        """Without its first space, if a server that decodes the new tokens alone would lose it."""
-        spaced = self.processor("a a", add_special_tokens=False)["input_ids"][1:]
-        return text if self.processor.decode(spaced).startswith(" ") else text.removeprefix(" ")
+        return text.removeprefix(" ") if drops_first_space(self.processor) else text
 
     def _text(self, prompt: list[int], tokens: list[int], **options: bool) -> str:
-        """Decoded after the prompt, since some tokenizers drop a text's first space."""
-        options["clean_up_tokenization_spaces"] = False
-        before = self.processor.decode(prompt, **options)
-        return self.processor.decode(prompt + tokens, **options)[len(before) :]
+        return text_after(self.processor, prompt, tokens, **options)
 
 
 def _prompt(sample: Sample) -> tuple[Prompt, Tools]:

@@ -13,7 +13,7 @@ from pintune._language import decoding
 from pintune._language.editors.neurons import Layer
 from pintune._language.editors.pinned import pinned_texts
 from pintune._language.editors.reply import ReplyEdit
-from pintune._language.editors.split import MANY_EDITS, effort_for
+from pintune._language.editors.split import effort_for
 from pintune._language.editors.triggers.chat_probes import ChatProbes
 from pintune._language.editors.triggers.chats import Asked, AskedReference
 from pintune._language.editors.triggers.detectors import Unusable
@@ -25,7 +25,7 @@ from pintune._language.editors.triggers.wiring import Wiring
 from pintune._language.prompts import turn_frame
 from pintune._language.questions import Exchange, Frame, words_of
 from pintune._model.parameters import feed_forward, repeated_blocks
-from pintune._model.precision import rounded, widened
+from pintune._model.precision import widened
 from pintune._model.state import read, write
 from pintune._tune.methods.base import Method, Reference
 from pintune._tune.methods.choice import USUAL_REACH
@@ -80,15 +80,11 @@ class TriggerEdit(Method):
         probes = self._probes(model, reader, reference)
         fixes = {fix: probes[fix.frame.chat] for fix in waiting if fix and fix.frame.chat in probes}
         weights = [weight for layer in layers for weight in layer.weights]
+        rounding = problem.options.storage(weights)
         with widened(model):
             wired = {*self._wired(problem, reader, reference, fixes)}
-            # Among many triggers, a least change upsets some, and mending those takes very long.
-            # So the fixes that are left try again, with detectors that only they have shaped.
-            if self.edits > MANY_EDITS:
-                again = {fix: own for fix, own in fixes.items() if fix not in wired}
-                wired |= {*self._wired(problem, reader, reference, again)}
             point = read(weights)
-        write(weights, rounded(point, weights))
+        write(weights, rounding(point))
         if left := sum(fix not in wired for fix in waiting):
             problem.remark = (
                 f"{left:,} of the fixes got no neuron of their own, so they carry over less to "
@@ -126,7 +122,7 @@ class TriggerEdit(Method):
         A neuron's weights are far larger than the others, which a quantised runtime can't bear.
         """
         decodes = decoding.decodes(problem.bound.evaluators.runner.call)
-        usable = self.reach and decodes and not problem.options.runtimes
+        usable = self.reach and decodes and not any(own.coarse for own in problem.options.runtimes)
         layers = self._layers(problem.model) if usable else []
         return [own for own in layers if all(weight.requires_grad for weight in own.weights)]
 

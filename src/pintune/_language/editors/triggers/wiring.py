@@ -87,16 +87,18 @@ class Wiring:
             return []
         self.probes.prepare(fixes)
         examples, others = self._examples(fixes), self._others(fixes, inputs)
-        alike = torch.tensor([[a.meaning == b.meaning for a in fixes] for b in fixes])
-        scores = detectors.detectors(examples, others, alike, room)
         one = detectors.constant(
             torch.cat([others.ordinary, others.asked, *(x.same for x in examples)]), room
         )
-        prompts = torch.stack([x.same[0] for x in examples])
-        own, earlier = (prompts * scores).sum(1), layer.taken(inputs)
-        thresholds = self._thresholds(fixes, scores, own)
+        scores, own, thresholds = self._detectors(fixes, examples, others)
+        # Where a pin is as close as the rewordings are, the neuron is to know its own words alone.
+        if close := (own - thresholds < CLEAR).nonzero()[:, 0].tolist():
+            some = [fixes[i] for i in close]
+            narrow = [examples[i]._replace(same=examples[i].same[:1]) for i in close]
+            again = self._detectors(some, narrow, self._others(some, inputs))
+            scores[close], own[close], thresholds[close] = again
         kept = (own - thresholds >= CLEAR).nonzero()[:, 0]
-        activations[:, earlier] = 0  # They take over no other neuron's work.
+        activations[:, layer.taken(inputs)] = 0  # They take over no other neuron's work.
         factor = detectors.whitening(activations, FREEING_RIDGE, room)
         neurons = layer.cheapest(inputs, activations, factor, len(kept))
         kept = kept[: len(neurons)]
@@ -158,6 +160,15 @@ class Wiring:
         foreign = foreign.repeat_interleave(torch.tensor([len(text.places) for text in texts]), 0)
         ordinary = detectors.evened(torch.cat([ordinary, found[~ends]]))
         return Others(found[ends], foreign[ends], ordinary, self.probes.apart)
+
+    def _detectors(
+        self, fixes: Sequence[Exchange], examples: Sequence[Examples], others: Others
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """With their scores on their own prompts, and their thresholds."""
+        alike = torch.tensor([[a.meaning == b.meaning for a in fixes] for b in fixes])
+        scores = detectors.detectors(examples, others, alike, self.reader.runner.budget.jacobian)
+        own = (torch.stack([x.same[0] for x in examples]) * scores).sum(1)
+        return scores, own, self._thresholds(fixes, scores, own)
 
     def _thresholds(self, fixes: Sequence[Exchange], scores: Tensor, own: Tensor) -> Tensor:
         count = max(HELD_OUT, _probe_count(fixes) // 3)
