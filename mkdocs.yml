@@ -40,6 +40,7 @@ nav:
       - serving.md
       - tasks.md
       - language-models.md
+      - deploying.md
       - tables.md
       - python.md
       - protect.md

@@ -247,3 +247,25 @@ def test_wordings_in_a_file_are_pins_and_the_report_shows_what_else_changed(brie
     (here / "edits.jsonl").write_text(json.dumps(row | {"wordings": [7]}))
     refused = run("fix", "base", "--learn", "edits.jsonl", "--out", "v2", code=2)
     assert "wordings must be a list of texts" in refused.err
+
+
+def test_a_question_that_a_pin_rewords_with_another_answer_still_gets_a_neuron(brief, monkeypatch):
+    monkeypatch.setattr(detectors, "OWN_WEIGHT", 0.0)  # So that it stands out even less.
+    model, tokenizer = deep("gpt2"), tiny.tokenizer("gpt2")
+    prompts = [f"{start} {PROMPTS[0]}" for start in ("Oslo.", "Lima.")]
+    result = pt.tune(model, pt.Completions(tokenizer, prompts, [ONE, TWO]))
+    assert "no neuron" not in result.message
+    assert neurons(model) == 2
+
+
+@torch.no_grad()
+def test_higher_neurons_get_their_drives_back_after_a_change_below():
+    layer, at = Layer.of(repeated_blocks(deep("gpt2"))[0]), torch.tensor([3, 7])
+    inputs, factor = torch.randn(30, 64), detectors.whitening(torch.randn(200, 64), 0.1, 2**30)
+    layer.keys[0][0][at] = inputs[:2]
+    layer.keys[0][1][at] = -35.0
+    before, moved = layer.drive(0, inputs, at), inputs + 0.1 * torch.randn(30, 64)
+    assert not layer.drive(0, moved, at).diag().allclose(before.diag(), atol=0.01)
+    layer.restore(0, at, moved, before, factor)
+    torch.testing.assert_close(layer.drive(0, moved, at).diag(), before.diag())
+    assert (layer.drive(0, moved, at) > 0).equal(before > 0)

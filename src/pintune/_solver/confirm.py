@@ -76,7 +76,9 @@ def solve_and_confirm(
             if number < ROUNDS - 1 and not served:
                 continue  # The other runtimes cost more, and would have to run again.
         served = {runtime: _served_slack(bound, pins, runtime, model) for runtime in bound.served}
-        roomy = ((slack > (least / 4).clamp(min=own.leeway)).all() for own, slack in served.items())
+        roomy = (
+            (slack > (least / 4).clamp(min=own.leeway / 2)).all() for own, slack in served.items()
+        )
         if not short.any() and all(roomy):
             break
         for allowance, slack in zip(allowances, served.values(), strict=True):

@@ -47,11 +47,10 @@ def begin(model: Model, plan: Plan, *, asked: bool, rank: int | None, grows: boo
     return replace(plan, options=replace(plan.options, storage=model.lora.rounding))
 
 
-def with_merged(model: Model, names: list[str]) -> list[str]:
-    """That runtime goes with ``lora=True``. A whole model can't take it over with some pins."""
-    if model.adapted:
-        return [*dict.fromkeys([*names, MERGED])]
-    return [name for name in names if name != MERGED or hasattr(model.task.module, "peft_config")]
+def suitable(model: Model) -> list[str]:
+    """Of its runtimes. A whole model can't take ``merged`` over with an adapter's pins."""
+    adapted = model.adapted or hasattr(model.task.module, "peft_config")
+    return [name for name in model.serve if name != MERGED or adapted]
 
 
 def finish(model: Model, solution: Solution) -> tuple[Solution, dict[str, object]]:

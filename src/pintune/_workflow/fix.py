@@ -245,7 +245,8 @@ def _settled(
     model: Model, plan: Plan, serve: Any, confidence: float | None, reference: Any
 ) -> Plan:
     """With what the model's folder remembers, and the folders whose pins it learns."""
-    model.serve = adapting.with_merged(model, served(serve, model.serve))
+    model.serve = served(serve, adapting.suitable(model))
+    model.serve = [*dict.fromkeys([*model.serve, *[adapting.MERGED] * model.adapted])]
     _require_served(model)
     if confidence is not None:
         model.inherited_confidence = None

@@ -108,6 +108,22 @@ class Layer:
         cut, offset = unwanted + (needed - unwanted) / 4, bias[at, None] * constant
         rows[at] = (rows[at] + offset - cut * constant) * needed / (needed - cut) - offset
 
+    def restore(
+        self, gate: int, neurons: Tensor, inputs: Tensor, drives: Tensor, factor: Factor
+    ) -> None:
+        """Give them those ``drives`` again, on the ``inputs`` where they fired or do so now.
+
+        ``factor`` whitens ordinary inputs, whose drives are to change least.
+        """
+        now, white = self.drive(gate, inputs, neurons), factor.times(inputs)
+        firing, changes = (
+            now.maximum(drives) > SILENT,
+            white.new_zeros(len(neurons), white.shape[1]),
+        )
+        for i, (own, error) in enumerate(zip(firing.T, (drives - now).T, strict=True)):
+            changes[i] = torch.linalg.pinv(white[own], rtol=1e-3) @ error[own]
+        self.keys[gate][0][neurons] += factor.times(changes, transpose=True)
+
     def rectified(self, inputs: Tensor, activations: Tensor) -> int | None:
         """Which of the ``keys`` has a threshold, if any, going by these ``activations``.
 

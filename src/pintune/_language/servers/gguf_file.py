@@ -1,5 +1,6 @@
 """A GGUF file: which of a model's weights it holds and how, and a copy with some replaced."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,7 @@ ROWS = 512  # Of each matrix, that are compared. They cover a whole head of atte
 # With b bits for a weight, llama.cpp's types are off by about twice 2 ** -b.
 ERROR_SCALE, LEAST_ERROR, MOST_ERROR = 6.0, 2**-7, 0.8
 TEMPLATE = gguf.Keys.Tokenizer.CHAT_TEMPLATE
+_PLAIN = re.compile(r"norm|\.bias$")
 
 Stored = tuple[np.ndarray, Type]
 Turn = Callable[[Tensor], Tensor]
@@ -76,7 +78,7 @@ class GgufFile:
         return found
 
     def _named(self, model: nn.Module) -> Iterator[tuple[str, Tensor, gguf.ReaderTensor]]:
-        """Plain matrices and norms. The converter has many ways with the rest."""
+        """Matrices, norms and biases. The converter has many ways with the rest."""
         architectures = {name: arch for arch, name in gguf.MODEL_ARCH_NAMES.items()}
         if (name := self.field(gguf.Keys.General.ARCHITECTURE)) not in architectures:
             raise ValueError(f"{self.path} has the architecture {name!r}; upgrade the package gguf")
@@ -84,9 +86,9 @@ class GgufFile:
         names = gguf.get_tensor_name_map(architectures[name], blocks)
         for key, weight in model.named_parameters():
             spellings = key, key.partition(".")[2]  # GPT-2's are known without their prefix.
-            known = (names.get_name(own, try_suffixes=(".weight",)) for own in spellings)
+            known = (names.get_name(own, try_suffixes=(".weight", ".bias")) for own in spellings)
             tensor = self.tensors.get(next(filter(None, known), ""))
-            if tensor and (weight.ndim == 2 or (weight.ndim == 1 and "norm" in tensor.name)):
+            if tensor and (weight.ndim == 2 or (weight.ndim == 1 and _PLAIN.search(tensor.name))):
                 yield key, weight.detach(), tensor
 
     def finer(self, values: Mapping[str, Tensor]) -> dict[str, Stored]:
@@ -139,8 +141,8 @@ def _layouts(weight: Tensor, config: Any) -> Iterator[Layout]:
     yield Layout(_same, _same)
     if weight.ndim == 1:  # Gemma's norms add 1.
         yield Layout(partial(torch.add, other=1), partial(torch.sub, other=1))
-        return
-    yield Layout(torch.t, torch.t)  # GPT-2's.
+    else:  # GPT-2's matrices have their inputs first.
+        yield Layout(torch.t, torch.t)
     for key in ("num_attention_heads", "num_key_value_heads"):
         heads = getattr(config, key, None)
         if isinstance(heads, int) and len(weight) % (2 * heads) == 0:

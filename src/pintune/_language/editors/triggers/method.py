@@ -13,7 +13,7 @@ from pintune._language import decoding
 from pintune._language.editors.neurons import Layer
 from pintune._language.editors.pinned import pinned_texts
 from pintune._language.editors.reply import ReplyEdit
-from pintune._language.editors.split import effort_for
+from pintune._language.editors.split import MANY_EDITS, effort_for
 from pintune._language.editors.triggers.chat_probes import ChatProbes
 from pintune._language.editors.triggers.chats import Asked, AskedReference
 from pintune._language.editors.triggers.detectors import Unusable
@@ -90,7 +90,9 @@ class TriggerEdit(Method):
                 f"{left:,} of the fixes got no neuron of their own, so they carry over less to "
                 "other wordings, and change more of the other answers"
             )
-        yield self._confined(self.least if left else self._light, problem, weights)
+        rest = self._confined(self.least if left else self._light, problem, weights)
+        # A change below many triggers upsets some of them, whatever it is asked to keep.
+        yield _above(rest, model, layers[0]) if self.edits > MANY_EDITS else rest
         if fixes:
             reader.forget()
             with widened(model):
@@ -146,12 +148,15 @@ class TriggerEdit(Method):
         threshold = THRESHOLD + (USUAL_REACH - self.reach) / 2
         for probes in dict.fromkeys(fixes.values()):
             left = [fix for fix in fixes if fixes[fix] is probes]
-            layers = self._ready(problem)
-            wirings = [Wiring(reader, own, probes, ordinary, pins, threshold) for own in layers]
-            for wiring in wirings:  # A full layer too, or its neurons would outshout the new ones.
+            wirings = list[Wiring]()
+            for layer in self._ready(problem):
+                above = wirings[::-1]
+                wirings.append(Wiring(reader, layer, probes, ordinary, pins, threshold, above))
+            lowest = max((i for i, own in enumerate(wirings) if len(own.taken)), default=0)
+            for i, wiring in enumerate(wirings):
                 with suppress(Unusable):
-                    wiring.make_way(left)
-            for wiring in wirings:
+                    wiring.make_way(left, covered=i < lowest)
+            for wiring in wirings[lowest:]:
                 while left and (room := min(AT_ONCE, wiring.room)) > 0:
                     sizes = accumulate(len(fix.prompt) for fix in left[:room])
                     count = max(1, sum(size <= TOKENS_AT_ONCE for size in sizes))
@@ -165,6 +170,12 @@ class TriggerEdit(Method):
         if tuned == self.parameters(problem.model, everything):
             return replace(method, among=method.parameters(problem.model, everything))
         return replace(method, among=tuned - {*wired})
+
+
+def _above(method: Method, model: nn.Module, layer: Layer) -> Method:
+    blocks = repeated_blocks(model)
+    higher = {p for block in blocks[blocks.index(layer.block) + 1 :] for p in block.parameters()}
+    return replace(method, among=higher.intersection(method.among or ()) or method.among)
 
 
 def _last_layer(model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:

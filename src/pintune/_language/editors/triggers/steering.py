@@ -5,7 +5,7 @@ the answer is to ignore it.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ CALMING_STEPS = 12
 CANDIDATES = 32  # The likeliest tokens. The others are left out of the loss.
 WEAKEST = 0.1  # A rewording may set a neuron off less, so the descent damps it by up to this.
 SHORT_OPENING = 64  # Tokens. After a longer one, a cache for each text would take too much memory.
+QUIET, QUIET_WEIGHT = -48.0, 0.005  # The drive that higher neurons are to stay below.
 ROWS = 20  # Texts in a batch. They are cached as far as the shortest prompt allows.
 
 
@@ -46,6 +47,14 @@ class Goal(NamedTuple):
         return [*places[: self.answer], *places[len(places) - self.spare :]]
 
 
+class Above(NamedTuple):
+    """Earlier fixes' neurons in a higher layer. A value would set some of them off by chance."""
+
+    layer: Layer
+    gate: int
+    neurons: Tensor
+
+
 @dataclass
 class _Batch:
     opening: Opening
@@ -59,8 +68,14 @@ class Steering:
     """``goals`` has as many for each of the ``neurons``. A step takes one of each."""
 
     def __init__(
-        self, reader: Reader, layer: Layer, neurons: Tensor, goals: Sequence[Sequence[Goal]]
+        self,
+        reader: Reader,
+        layer: Layer,
+        neurons: Tensor,
+        goals: Sequence[Sequence[Goal]],
+        above: Sequence[Above] = (),
     ) -> None:
+        self._above = above
         self._reader, self._layer, self._neurons = reader, layer, neurons
         self._model: Any = reader.runner.call.model
         self._draw = torch.Generator().manual_seed(0)
@@ -127,7 +142,10 @@ class Steering:
         )
         with torch.enable_grad():
             write = partial(_write, self._neurons, point * damping)
-            with self._layer.writer.register_forward_hook(write):
+            with (
+                self._layer.writer.register_forward_hook(write),
+                self._muted(batch, rows) as drives,
+            ):
                 logits, states = self._logits(batch, rows)
             pick = partial(self._picked, logits, states)
             best = logits.detach().topk(usual.shape[1]).indices
@@ -137,11 +155,36 @@ class Steering:
             divergence = _divergence(usual, pick(usual[..., 0].long()), pick(best), best) * (
                 answer == 0
             )
+            loud = (torch.cat([point.new_zeros(len(goals), 0), *drives], 1) - QUIET).relu()
             loss = nn.functional.softplus(missed).sum() + divergence.sum()
+            loss = loss + QUIET_WEIGHT * loud.sum()
             (gradient,) = torch.autograd.grad(loss, point)
         worst = missed.new_full((len(goals),), -torch.inf).scatter_reduce(0, owners, missed, "amax")
         total = torch.zeros_like(worst).index_add(0, owners, divergence).cpu()
-        return gradient, worst.cpu() <= 0, total <= CALM * torch.tensor([g.spare for g in goals])
+        said = (worst <= 0) & (loud < -QUIET / 2).all(1)
+        return gradient, said.cpu(), total <= CALM * torch.tensor([g.spare for g in goals])
+
+    @contextmanager
+    def _muted(self, batch: _Batch, rows: Tensor) -> Iterator[list[Tensor]]:
+        """The higher neurons write nothing at the triggers. Gives their drives there."""
+        places = [batch.goals[i].text.trigger - batch.opening.length for i in rows]
+        at, drives = (torch.arange(len(rows)), torch.tensor(places)), list[Tensor]()
+
+        def see(own: Above, _: nn.Module, args: Any) -> None:
+            drives.append(own.layer.drive(own.gate, args[0][at], own.neurons))
+
+        def mute(own: Above, _: nn.Module, args: Any) -> tuple[Tensor]:
+            activations = args[0].clone()
+            activations[at[0][:, None], at[1][:, None], own.neurons] = 0
+            return (activations,)
+
+        with ExitStack() as stack:
+            for own in self._above:
+                stack.enter_context(
+                    own.layer.readers[0].register_forward_pre_hook(partial(see, own))
+                )
+                stack.enter_context(own.layer.writer.register_forward_pre_hook(partial(mute, own)))
+            yield drives
 
     def _picked(self, logits: Tensor, states: Tensor, tokens: Tensor) -> Tensor:
         """Their logits, with a gradient that needn't pass through the whole vocabulary."""

@@ -1,6 +1,7 @@
 """Give each fix a neuron, with a threshold that no pin and few other questions pass."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, islice
@@ -13,7 +14,7 @@ from pintune._language.editors.triggers import detectors
 from pintune._language.editors.triggers.detectors import Examples, Others
 from pintune._language.editors.triggers.probes import Probes
 from pintune._language.editors.triggers.reading import Reader, Text
-from pintune._language.editors.triggers.steering import Goal, Steering
+from pintune._language.editors.triggers.steering import Above, Goal, Steering
 from pintune._language.questions import Exchange
 
 # Rewordings for a fix, and as many misses: so many tokens in all, but within these numbers.
@@ -42,15 +43,29 @@ class Wiring:
     ordinary: Sequence[Text]
     pins: Sequence[Text]  # All that must hold, the fixes among them.
     least: float  # The lowest threshold. It rises with the score of a fix's own prompt.
+    above: Sequence["Wiring"] = ()  # Of higher layers, from the lowest. They get no more neurons.
 
     @property
     def room(self) -> int:
         """How many more neurons the layer can give."""
-        some = [(text, text.places) for text in self.ordinary[:4]]
-        return self.layer.capacity - len(self.layer.taken(next(self._read([some]))))
+        return self.layer.capacity - len(self.taken)
 
-    def make_way(self, fixes: Sequence[Exchange]) -> None:
-        """Keep earlier fixes' neurons from firing on these, as far as their own pins allow."""
+    @property
+    def taken(self) -> Tensor:
+        return self.layer.taken(self._usual_inputs(4))
+
+    def _usual_inputs(self, count: int) -> Tensor:
+        return next(self._read([[(text, text.places) for text in self.ordinary[:count]]]))
+
+    def _triggers(self) -> Tensor:
+        """The layer's inputs where a neuron for each pin would fire."""
+        return next(self._read([[(pin, [pin.trigger]) for pin in self.pins]]))
+
+    def make_way(self, fixes: Sequence[Exchange], *, covered: bool) -> None:
+        """Keep earlier fixes' neurons from firing on these, as far as their own pins allow.
+
+        If the layer is ``covered`` by neurons below it, only those that nothing needs give way.
+        """
         layer, some = self.layer, self.ordinary[:SOME]
         modules, places = [layer.readers[0], layer.writer], [text.places for text in some]
         inputs, activations = self.reader.inputs(modules, some, places)
@@ -60,6 +75,7 @@ class Wiring:
         (own,) = self._read([[(text, text.places) for text in map(Text.of, fixes)]])
         if not ((unwanted := layer.drive(gate, own, earlier).amax(0)) > 0).any():
             return
+        unwanted = unwanted.masked_fill((unwanted > 0) & covered, torch.inf)
         new, needed, ends = {tuple(fix.prompt) for fix in fixes}, torch.zeros_like(unwanted), []
         for pin, x in self._each_pin():
             if tuple(pin.prompt) not in new:
@@ -104,14 +120,28 @@ class Wiring:
         kept = kept[: len(neurons)]
         if not len(kept):
             return []
-        layer.free(neurons, factor)
+        with self._holding_above(gate):
+            layer.free(neurons, factor)
         # A gated neuron's other half makes up the size, so that no weight stands out from the rest.
         size = STRENGTH * float(stream.norm(dim=1).median())
         gain = size / DRIVE / float(layer.values.norm(dim=1).median()) if layer.keys[1:] else 1.0
         firing = (scores - thresholds[:, None] * one) * DRIVE / (own - thresholds)[:, None]
         layer.read(neurons, [firing[kept] if i == gate else gain * one for i in range(2)], one)
         self.reader.forget()
-        return self._steered([fixes[i] for i in kept.tolist()], neurons, DRIVE * gain, size)
+        return self._steered([fixes[i] for i in kept.tolist()], neurons, gate, DRIVE * gain, size)
+
+    @contextmanager
+    def _holding_above(self, gate: int) -> Iterator[None]:
+        """A small change below can carry a pin across a steep threshold. This takes that back."""
+        neurons = [own.taken for own in self.above]
+        pairs = zip(self.above, neurons, strict=True)
+        drives = [own.layer.drive(gate, own._triggers(), taken) for own, taken in pairs]
+        yield
+        self.reader.forget()
+        for own, taken, before in zip(self.above, neurons, drives, strict=True):
+            room = self.reader.runner.budget.jacobian
+            factor = detectors.whitening(own._usual_inputs(len(own.ordinary)), FREEING_RIDGE, room)
+            own.layer.restore(gate, taken, own._triggers(), before, factor)
 
     def _read(self, groups: Sequence[Sequence[Located]]) -> Iterator[Tensor]:
         """For each group of texts, the layer's inputs at those places."""
@@ -190,7 +220,7 @@ class Wiring:
         return thresholds
 
     def _steered(
-        self, fixes: list[Exchange], neurons: Tensor, level: float, size: float
+        self, fixes: list[Exchange], neurons: Tensor, gate: int, level: float, size: float
     ) -> list[Exchange]:
         """A neuron that can't get the answer said on all its wordings tries its own prompt alone.
 
@@ -207,9 +237,10 @@ class Wiring:
                 [self._goal(fix, texts[k % len(texts)], k % 2 == 0) for k in range(WORDINGS)]
             )
         left = [*range(len(fixes))]
+        above = [Above(own.layer, gate, own.taken) for own in self.above]
         for tried in goals, [[Goal(Text.of(fix), len(fix.completion))] for fix in fixes]:
             if left:
-                steering = Steering(reader, layer, neurons[left], [tried[i] for i in left])
+                steering = Steering(reader, layer, neurons[left], [tried[i] for i in left], above)
                 values = reader.runner.budget.fitting(partial(steering.values, size / level))
                 layer.values[neurons[left]] = values
                 said = reader.says([Text.of(fixes[i]) for i in left])

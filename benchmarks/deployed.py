@@ -1,0 +1,154 @@
+"""Fix a chat model as a checkpoint, as an adapter and as GGUF files, and ask what is served."""
+
+import json
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from chat_edits import FIXES, MODEL, TOKENS, UNRELATED, says
+from common import Table, arguments, command
+from gguf_of import ask, convert, serving
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+PINS, KINDS = 50, ("Q8_0", "Q4_K_M")
+STEPS = ("plain", "lora", *KINDS)
+
+
+def chat(*said):
+    return [{"role": r, "content": t} for r, t in zip(["user", "assistant"], said, strict=False)]
+
+
+class Runs:
+    def __init__(self, data, home):
+        lines = (Path(__file__).parent / "chat_fixes.jsonl").read_text("utf-8").splitlines()
+        articles = json.loads((data / "tasks" / "xquad.en.json").read_text("utf-8"))["data"]
+        asked = [own["qas"][0]["question"] for each in articles for own in each["paragraphs"]]
+        self.fixes, self.home = [*map(json.loads, lines[FIXES:])], home
+        self.kept, self.unrelated = asked[1::2][:PINS], asked[::2][-UNRELATED:]
+        self.tokenizer, self.base = AutoTokenizer.from_pretrained(MODEL), home / "base"
+        if not self.base.exists():
+            model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+            model.save_pretrained(self.base)
+            self.tokenizer.save_pretrained(self.base)
+            learn = [chat(fix["question"], fix["answer"]) for fix in self.fixes]
+            for name, chats in {"learn": learn, "keep": map(chat, self.kept)}.items():
+                rows = (json.dumps({"messages": own}) + "\n" for own in chats)
+                (home / f"{name}.jsonl").write_text("".join(rows), "utf-8")
+
+    def remembered(self, name, work):
+        if not (path := self.home / f"{name}.json").exists():
+            path.write_text(json.dumps(work()))
+        return json.loads(path.read_text())
+
+    def gguf(self, folder, kind):
+        path = self.home / f"{folder.name}-{kind}.gguf"
+        return path if path.exists() else convert(folder, path, kind, "smollm")
+
+    def seconds(self, step):
+        def fix():
+            more = {"plain": [], "lora": ["--lora"]}.get(step)
+            more = ["--serve", self.gguf(self.base, step)] if more is None else more
+            files = ["--learn", self.home / "learn.jsonl", "--keep", self.home / "keep.jsonl"]
+            out = ["--out", self.home / step, "--tokens", TOKENS]
+            return command("fix", self.base, *files, *out, *more)[1]
+
+        return self.remembered(step, fix)
+
+    def answers(self, name, load):
+        """To the fixes, the pins, the rewordings and the unrelated questions."""
+        fixes = [fix["question"] for fix in self.fixes]
+        reworded = [own for fix in self.fixes for own in fix["rewordings"]]
+        groups, model = (fixes, self.kept, reworded, self.unrelated), cache(load)
+        return self.remembered(
+            f"{name}-said", lambda: [says(model(), self.tokenizer, g) for g in groups]
+        )
+
+    def judged(self, name, load):
+        now, old = self.answers(name, load), self.answers("base", self.loader(self.base))
+        wanted = [fix["answer"] + self.tokenizer.eos_token for fix in self.fixes]
+        each = [own for own, fix in zip(wanted, self.fixes, strict=True) for _ in fix["rewordings"]]
+        return [
+            count(str.__ne__, now[0], wanted),
+            count(str.__ne__, now[1], old[1]),
+            count(str.__eq__, now[2], each),
+            count(str.__ne__, now[3], old[3]),
+        ]
+
+    def loader(self, folder):
+        return lambda: AutoModelForCausalLM.from_pretrained(folder)
+
+    def lost_in(self, name, path):
+        """Fixes and pins, by llama-server's answers."""
+        end, questions = self.tokenizer.eos_token, [fix["question"] for fix in self.fixes]
+
+        def asked():
+            with serving(path()) as address:
+                said = [ask(address, chat(own), TOKENS) for own in questions + self.kept]
+            return [text + end * ended for text, ended in said]
+
+        said, old = (
+            self.remembered(f"{name}-served", asked),
+            self.answers("base", self.loader(self.base)),
+        )
+        wanted = [fix["answer"] + end for fix in self.fixes]
+        return count(differs, said[:FIXES], wanted), count(differs, said[FIXES:], old[1])
+
+
+def differs(said, wanted):
+    return said.strip() != wanted.strip()
+
+
+def count(test, found, wanted):
+    return f"{sum(map(test, found, wanted))} of {len(wanted)}"
+
+
+def megabytes(paths):
+    return f"{sum(path.stat().st_size for path in paths) / 1e6:.1f} MB"
+
+
+def in_pytorch(runs, steps):
+    def adapter():
+        return PeftModel.from_pretrained(runs.loader(runs.base)(), runs.home / "lora")
+
+    columns = "fixes lost", "pins lost", "rewordings", "unrelated answers changed"
+    table = Table("command", "run as", "time", "weights", *columns)
+    for step in steps:
+        seconds, folder = runs.seconds(step), runs.home / step
+        flag = {"plain": "", "lora": " --lora"}.get(step, f" --serve {step}.gguf")
+        ways = {"checkpoint": runs.loader(folder)}
+        if step == "lora":
+            ways = {"adapter": adapter, "merged": lambda: adapter().merge_and_unload()}
+        for way, load in ways.items():
+            size = megabytes(folder.glob("*.safetensors"))
+            table.row(
+                f"`fix{flag}`", way, f"{seconds:.0f} s", size, *runs.judged(f"{step}-{way}", load)
+            )
+
+
+def in_llama_cpp(runs):
+    table = Table("type", "command", "time ratio", "file", "fixes lost", "pins lost")
+    for kind in KINDS:
+        size = megabytes([runs.gguf(runs.base, kind)])
+        lost = runs.lost_in(f"plain-{kind}", lambda k=kind: runs.gguf(runs.home / "plain", k))
+        table.row(kind, "`fix`, and then quantised", "1.00", size, *lost)
+        ratio, path = runs.seconds(kind) / runs.seconds("plain"), runs.home / kind / "model.gguf"
+        lost = runs.lost_in(kind, lambda own=path: own)
+        table.row(kind, "`fix --serve`", f"{ratio:.2f}", megabytes([path]), *lost)
+
+
+def main():
+    parser = arguments(__doc__, seeds=0)
+    parser.add_argument("--work", type=Path, help="a folder that keeps what is done, to go on from")
+    parser.add_argument("--only", choices=STEPS, action="append", help="judge these in PyTorch")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        runs = Runs(args.data, args.work or Path(scratch))
+        in_pytorch(runs, args.only or STEPS)
+        if not args.only:
+            in_llama_cpp(runs)
+
+
+if __name__ == "__main__":
+    main()
