@@ -120,6 +120,15 @@ def test_rows_that_an_earlier_round_took_from_the_log_stay_in_the_bound(given, b
     assert any("the bound counts" in note for note in later.notes)
 
 
+def test_fixes_from_a_file_with_the_name_of_the_kept_one_stay_in_the_bound(base):
+    for folder, rows in {"new": wrong(base, LOG[:3]), "old": right(base, texts(5, 8))}.items():
+        Path(folder).mkdir()
+        write(f"{folder}/rows.csv", "text,label", rows)
+    pt.fix(base, "new/rows.csv", "old/rows.csv", out="a", reach=0)
+    found = pt.diff(base, "a", write("log.csv", "text", zip(LOG)), max_changed=0.9)
+    assert found.traffic.unseen == 400 - 3
+
+
 def test_a_budget_is_met_in_the_served_file_too_or_nothing_is_written(given, base):
     flags = *given, "--traffic", "log.csv", "--out", "a", "--json", "--max-changed"
     assert "at least 2,995 rows" in run("fix", *flags, "0.1%", code=2).err

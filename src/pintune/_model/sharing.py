@@ -1,16 +1,20 @@
 """A second model on the tensors of a first."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 
 
-def sharing(model: nn.Module, others: Mapping[str, Tensor]) -> Any:
-    """With frozen ``others`` in place of the parameters of those names."""
-    memo: dict[int, Any] = {id(own): own for own in chain(model.parameters(), model.buffers())}
+def sharing(
+    model: nn.Module, others: Mapping[str, Tensor], modules: Iterable[nn.Module] = ()
+) -> Any:
+    """With frozen ``others`` in place of the parameters of those names, and those very ``modules``."""
+    memo: dict[int, Any] = {
+        id(own): own for own in chain(model.parameters(), model.buffers(), modules)
+    }
     for name, value in others.items():
         memo[id(model.get_parameter(name))] = nn.Parameter(value, requires_grad=False)
     return copy.deepcopy(model, memo)

@@ -1,7 +1,7 @@
 """Borrow a model: everything that pintune touches in passing is put back."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import Any
@@ -71,6 +71,20 @@ def borrowed(model: nn.Module, tuned: Sequence[nn.Parameter] = ()) -> Iterator[N
             if parameter.requires_grad != (parameter in chosen):
                 parameter.requires_grad_(parameter in chosen)
         yield
+
+
+@contextmanager
+def tuning_only(model: nn.Module, parameters: Collection[Tensor]) -> Iterator[None]:
+    """Of a borrowed model's tuned parameters. The others are then neither widened nor taped."""
+    chosen = {*parameters}
+    others = [own for own in model.parameters() if own.requires_grad and own not in chosen]
+    try:
+        for parameter in others:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for parameter in others:
+            parameter.requires_grad_()
 
 
 def _unwrap(stack: ExitStack, model: nn.Module) -> None:

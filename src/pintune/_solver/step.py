@@ -97,6 +97,7 @@ class Step:
             if gain > least_gain:
                 write(self._parameters, trial.point)
                 return trial, damping * (0.15 if gain > 0.75 else 0.5)
+            del trial  # Its memory is needed for the next.
             damping, growth = damping * growth, growth * 2
         write(self._parameters, self._start)
         return None, damping
@@ -112,12 +113,13 @@ class Step:
         if drift is not None:
             offset = self.jacobian.apply(drift).cpu().double()
         plain = self._solve(damping, offset)
-        first = best = trial = self._try(plain, offset, drift)
+        best = trial = self._try(plain, offset, drift)
+        promised = trial.promised
         longest = LONGEST_CORRECTION * _length(*plain) if drift is None else math.inf
         for _ in range(CORRECTIONS):
             done = best.merit < math.inf and bool((best.evaluation.slack >= floor).all())
-            lost = best.merit - first.promised
-            if done or lost < min(first.promised / 2, (self.merit - first.promised) / 5):
+            lost = best.merit - promised
+            if done or lost < min(promised / 2, (self.merit - promised) / 5):
                 break
             if not trial.error.isfinite().all():
                 break
@@ -129,7 +131,7 @@ class Step:
             best = min(best, trial, key=lambda candidate: candidate.merit)
             if not trial.error.norm() < 0.6 * error:
                 break
-        return replace(best, promised=first.promised)
+        return replace(best, promised=promised)
 
     def blame(self, merit: float) -> tuple[Tensor, bool]:
         """How much each row is at fault, and whether even linear rows keep much of ``merit``."""
@@ -157,9 +159,7 @@ class Step:
             steps = [
                 step + self._linearise.metric.step(i, drift[i]) for i, step in enumerate(steps)
             ]
-        point = [
-            (start + step).to(start.dtype) for start, step in zip(self._start, steps, strict=True)
-        ]
+        point = [(start + steps.pop(0)).to(start.dtype) for start in self._start]
         write(self._parameters, point)
         evaluation = self._measure(self.evaluation.pins)
         values = evaluation.values(self.rows)

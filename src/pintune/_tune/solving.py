@@ -11,7 +11,7 @@ from pintune._jacobian.linearise import Lineariser
 from pintune._jacobian.metric import Metric
 from pintune._jacobian.tape import Tape
 from pintune._model.precision import is_half, widened
-from pintune._model.state import borrowed, read, write
+from pintune._model.state import borrowed, read, tuning_only, write
 from pintune._pins.base import Pins
 from pintune._pins.clashes import equal_targets
 from pintune._pins.twins import with_twins
@@ -173,7 +173,10 @@ def _attempt(
         if rest is not method:
             with widened(problem.model):
                 working.restart()
-        _steps(problem, rest, working, ordinary, rescues, confirm)
+        with tuning_only(
+            problem.model, [*problem.tuned.values()] if rest is method else rest.stepped(problem)
+        ):
+            _steps(problem, rest, working, ordinary, rescues, confirm)
     slack.copy_(working.slack[: len(bound)])
 
 

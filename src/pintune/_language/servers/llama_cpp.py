@@ -73,8 +73,8 @@ class Gguf(Served):
         self.model = self._hybrid = None
 
     def _replaced(self, model: nn.Module) -> dict[str, Tensor]:
-        named = model.named_parameters()
-        weights = {k: v.detach() for k, v in named if v.requires_grad or k in self._changed}
+        self._changed |= {name for name, own in model.named_parameters() if own.requires_grad}
+        weights = {k: v.detach() for k, v in model.named_parameters() if k in self._changed}
         if weights:
             self.require_fit(model)
         for name in weights.keys() - (self._matches or {}).keys():
@@ -122,7 +122,9 @@ class Gguf(Served):
                 for name, weight in model.named_parameters()
                 if name in matches and name not in tuned
             }
-            self._hybrid = Runner(Caller(sharing(model, others)), evaluator.budget)
+            layers = (model.get_submodule(name.rpartition(".")[0]) for name in tuned)
+            leaves = [layer for layer in layers if not [*layer.children()]]
+            self._hybrid = Runner(Caller(sharing(model, others, leaves)), evaluator.budget)
         inputs = forcing.continuations(tokens, completions, [[]] * len(tokens))
         twin = Evaluator(self._hybrid, inputs, pins, evaluator.traits)
         self._hybrid.add_cache(twin)

@@ -26,7 +26,7 @@ from pintune._language.prompts import turn_frame
 from pintune._language.questions import Exchange, Frame, words_of
 from pintune._model.parameters import feed_forward, repeated_blocks
 from pintune._model.precision import widened
-from pintune._model.state import read, write
+from pintune._model.state import read, tuning_only, write
 from pintune._tune.methods.base import Method, Reference
 from pintune._tune.methods.choice import USUAL_REACH
 from pintune._tune.problem import Problem
@@ -81,10 +81,11 @@ class TriggerEdit(Method):
         fixes = {fix: probes[fix.frame.chat] for fix in waiting if fix and fix.frame.chat in probes}
         weights = [weight for layer in layers for weight in layer.weights]
         rounding = problem.options.storage(weights)
-        with widened(model):
+        with tuning_only(model, weights), widened(model):
             wired = {*self._wired(problem, reader, reference, fixes)}
             point = read(weights)
         write(weights, rounding(point))
+        del point, rounding
         if left := sum(fix not in wired for fix in waiting):
             problem.remark = (
                 f"{left:,} of the fixes got no neuron of their own, so they carry over less to "
