@@ -54,7 +54,7 @@ def neurons(model):
     layer = Layer.of(block)
     with layer.readers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0])):
         model(torch.randint(4, 320, (8, 32), generator=torch.Generator().manual_seed(0)))
-    return int(layer.values[layer.taken(seen[0].flatten(0, 1))].any(1).sum())
+    return int(layer.values[layer.taken(seen[0].flatten(0, -2))].any(1).sum())
 
 
 @pytest.mark.parametrize(
@@ -86,6 +86,18 @@ def test_a_neuron_in_a_full_layer_gives_way_to_a_new_answer(brief, monkeypatch):
     pt.tune(model, pt.Completions(tokenizer, [prompt], [TWO]), first.pins, replace=True)
     assert neurons(model) == 0
     assert tiny.says(model, tokenizer, prompt).startswith(TWO)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "opt"])
+def test_lower_layers_fill_up_and_leave_the_higher_triggers_firing(brief, monkeypatch, kind):
+    monkeypatch.setattr("pintune._language.editors.neurons.MOST_TAKEN", 1 / 256)
+    model = deep(kind, **{"ffn_dim": 256, "init_std": 0.15} if kind == "opt" else {})
+    tokenizer, prompts = tiny.tokenizer("gpt2"), ["From Oslo to Cairo", "Lima and Tokyo"]
+    first = pt.tune(model, pt.Completions(tokenizer, prompts[:1], [THREE]))
+    second = pt.tune(model, pt.Completions(tokenizer, prompts[1:], [TWO]), first.pins)
+    assert "no neuron" not in first.message + second.message
+    assert neurons(model) == 1
+    assert not second.history  # Nothing needed mending.
 
 
 def test_a_new_answer_retires_the_neuron_of_the_old_one(brief):

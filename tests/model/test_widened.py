@@ -69,7 +69,7 @@ def test_no_whole_matrix_is_made_for_a_product():
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if widened.Widened in types:
                 return NotImplemented
-            if func is torch.ops.aten._to_copy.default:
+            if func.overloadpacket in (torch.ops.aten._to_copy, torch.ops.aten.to):
                 sizes.append(args[0].numel())
             return func(*args, **kwargs or {})
 

@@ -41,7 +41,16 @@ def kinds(path):
 def test_fixes_and_pins_hold_in_the_copy_through_rounds_and_undo(llama, files):
     write_lines("learn.jsonl", [{"messages": chat("Peru", "Lima")}])
     write_lines("keep.jsonl", [{"messages": chat(place)} for place in PLACES[2:]])
-    data = ["--learn", "learn.jsonl", "--keep", "keep.jsonl", "--tokens", 4, "--params", "*3.mlp*"]
+    data = [
+        "--learn",
+        "learn.jsonl",
+        "--keep",
+        "keep.jsonl",
+        "--tokens",
+        4,
+        "--params",
+        "*3.mlp.[du]*",
+    ]
     outcome = run("fix", llama, *data, "--serve", files.q4, "--out", "v1", "--json").json
     assert (outcome["runtimes"], outcome["pins"]) == (["torch", "gguf"], 7)
     kept = run("predict", llama, "keep.jsonl", "--tokens", 4).predictions
@@ -203,3 +212,21 @@ def test_the_commands_of_the_manual(llama, files):
     for words, _ in commands("deploying"):
         if "--server" not in words:
             assert "2 pins" in run(*words, *["--tokens", 2] * (words[0] == "fix")).out
+
+
+def test_held_out_rows_start_from_the_users_file_and_a_folder_outlives_its_pins(llama, files):
+    with serving(files.q4) as address:
+        held = [(own, ask(address, own, 1)[0]) for own in PROMPTS[1:] + PLACES + CITIES]
+    write("held.csv", "prompt,completion", [row for row in held if row[1]])
+    for number, answer in enumerate([" Oslo", " Lima", " Cairo"]):
+        write(f"{number}.csv", "prompt,completion", [(f"Peru {number} is", answer)])
+    first = pt.fix(
+        llama, "0.csv", holdout="held.csv", serve=files.q4, out="a", verbatim=True, max_drop=100
+    )
+    assert first.served_holdout["gguf"]["before"] == 1
+    pt.unpin("a", "0.csv", out="empty")
+    assert contents("empty")["model.gguf"] == contents("a")["model.gguf"]
+    pt.fix("a", "1.csv", out="b")
+    pt.fix("b", "2.csv", out="c", serve="none")
+    assert "had dropped model.gguf" in pt.undo("c", out="d").notes[0]
+    assert pt.undo("d", out="e").pins == 1

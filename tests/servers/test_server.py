@@ -1,9 +1,11 @@
 """Answers that a real server gives only by chance: parsed tool calls, and failures."""
 
 import json
+import shutil
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -159,3 +161,19 @@ def test_what_no_server_can_be_asked_is_refused(llama, lima, first):
         refused = run("verify", "--pins", first.folder, "--server", address, code=2)
     assert "only for a causal language model" in refused.err
     assert not seen
+
+
+@pytest.mark.parametrize(("text", "code"), [(" 45", 0), (" 45.", 0), (" 450", 1)])
+def test_an_answer_that_runs_on_in_its_last_word_is_another(llama, text, code):
+    write_lines("pins.jsonl", [{"prompt": "Peru is", "completion": " 45"}])
+    with scripted(said(text, "length")) as (address, _):
+        verified(llama, address, code)
+
+
+@pytest.mark.parametrize(("more", "code"), [({}, 0), ({"reasoning_content": "Hm"}, 1)])
+def test_an_empty_thought_that_the_server_drops_still_counts(llama, lima, more, code):
+    template = Path(shutil.copytree(llama, "thinking"), "chat_template.jinja")
+    thought = "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    template.write_text(template.read_text().replace("{{ m.content", thought + "{{ m.content"))
+    with scripted(said("Lima", **more)) as (address, _):
+        verified("thinking", address, code)

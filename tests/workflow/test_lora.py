@@ -87,6 +87,8 @@ def test_a_classifier_gets_an_adapter_that_grows_and_shrinks_again(base):
         for text, label in fixes + kept:
             chances = model(**tokenizer(text, return_tensors="pt")).logits[0].softmax(0)
             assert chances[model.config.label2id[label]] > (0.7 if (text, label) in fixes else 0.5)
+    pt.fix("v1", files[1], out="same")
+    assert config_of("same")["r"] == 8
     pt.undo("v2", out="v3")
     assert contents("v3") == contents("v1")
     pt.fix("v1", files[1], out="v4", serve="bf16")  # That tunes the adapter in place.

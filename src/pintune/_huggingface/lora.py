@@ -56,7 +56,7 @@ class Lora:
     """Takes over ``module``, which is a plain model or one with an adapter of ours."""
 
     def __init__(self, module: Any, target: Target, most: int) -> None:
-        self._most, self._first = most, dict[str, Factors]()
+        self.most, self._first = most, dict[str, Factors]()
         if hasattr(module, "peft_config"):
             module, self._first, target = _unloaded(module)
         self.module, self._target, self._layers = module, target, dict(_adaptable(module))
@@ -91,7 +91,7 @@ class Lora:
             return start
         change = _outputs_first(self._layers[name], step).addmm_(*factors)
         noise = torch.finfo(torch.float32).eps * float(start.std()) * sum(start.shape) ** 0.5
-        return self._merged(name, _factored(change, max(self._most, len(factors.a)), 4 * noise))
+        return self._merged(name, _factored(change, max(self.most, len(factors.a)), 4 * noise))
 
     def _merged(self, name: str, factors: Factors) -> Tensor:
         change = _outputs_first(self._layers[name], factors.b @ factors.a)

@@ -176,7 +176,6 @@ class Completions(forcing.TeacherForcing, Generations):
 
     def _absorb(self, other: Any) -> None:
         self._prompts = {**self._prompts, **other._prompts}
-        self._endings |= other._endings
         self._tokenizer = other._tokenizer if self._tokenizer is None else self._tokenizer
 
     def _shown(self, row: int) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 def sharing(
     model: nn.Module, others: Mapping[str, Tensor], modules: Iterable[nn.Module] = ()
 ) -> Any:
-    """With frozen ``others`` in place of the parameters of those names, and those very ``modules``."""
+    """With frozen ``others`` for the parameters of those names, and those very ``modules``."""
     memo: dict[int, Any] = {
         id(own): own for own in chain(model.parameters(), model.buffers(), modules)
     }

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,13 +13,14 @@ from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.evaluator import Runner
 from pintune._model.snapshot import Snapshot
-from pintune._model.state import borrowed, finish
+from pintune._model.state import borrowed, finish, tuning_only
 from pintune._pins.base import PinRef, Pins, PinSet, as_sets
 from pintune._pins.bound import blaming, named
 from pintune._pins.clashes import find_clashes
 from pintune._pins.confidence import logit
 from pintune._pins.verdict import alone
 from pintune._progress import Progress
+from pintune._runtimes.served import Served
 from pintune._solver.outcome import Iteration, Reason, Status
 from pintune._tune.cautions import cautions
 from pintune._tune.distributed import OneProcess, Processes
@@ -136,11 +137,15 @@ class Problem:
         self._skipped = bound.refs(pins[staying & kept & (slack <= 0)], len(self.learn))
         self.wanted = pins[staying & (~kept | (slack > 0))]
         self.cautions = cautions(bound)
-        self._served_before = self._unseen_served()
+        self._served_before = self._unseen_served([own.baseline() for own in self.options.runtimes])
         self.unseen_before = self._unseen_slack()
         self._odds = {"pins": bound.evaluators.odds, "holdout": self.unseen.evaluators.odds}
         confidence = self.options.confidence
         return slack if confidence is None else self._promise(slack, confidence)
+
+    def tuning_only(self, parameters: Sequence[Tensor]) -> AbstractContextManager[None]:
+        """Several processes must all widen the same weights, since those are sent as they are."""
+        return nullcontext() if self.options.distributed else tuning_only(self.model, parameters)
 
     def fixes(self, holds: Tensor) -> Tensor:
         """Of the wanted pins that don't hold, all but the reviewed ones."""
@@ -158,7 +163,7 @@ class Problem:
         """If it is ``judged``, this raises where the held-out set is over its budget."""
         if not len(self.unseen):
             return
-        for name, after in self._unseen_served().items():
+        for name, after in self._unseen_served(self.options.runtimes).items():
             self._served_holdout[name] = self._compared(self._served_before[name], after)
         after = self._unseen_slack(), self.unseen.evaluators.odds
         self._holdout = self._compared((self.unseen_before, self._odds["holdout"]), after)
@@ -180,10 +185,10 @@ class Problem:
         shares = float(was.double().mean()), float(now.double().mean())
         return Holdout(len(was), *shares, worse, better, unsure, was.tolist())
 
-    def _unseen_served(self) -> dict[str, Scores]:
+    def _unseen_served(self, runtimes: Sequence[Served]) -> dict[str, Scores]:
         """In the runtimes as they were last prepared."""
         unseen, found = self.unseen, {}
-        for runtime in self.options.runtimes if len(unseen) else ():
+        for runtime in runtimes if len(unseen) else ():
             unseen.progress.stage(f"scoring the held-out set in {runtime.name}", len(unseen))
             slack = unseen.slack(torch.arange(len(unseen)), runtime)
             found[runtime.name] = slack, unseen.evaluators.odds

@@ -11,7 +11,7 @@ from pintune._jacobian.linearise import Lineariser
 from pintune._jacobian.metric import Metric
 from pintune._jacobian.tape import Tape
 from pintune._model.precision import is_half, widened
-from pintune._model.state import borrowed, read, tuning_only, write
+from pintune._model.state import borrowed, read, write
 from pintune._pins.base import Pins
 from pintune._pins.clashes import equal_targets
 from pintune._pins.twins import with_twins
@@ -173,9 +173,8 @@ def _attempt(
         if rest is not method:
             with widened(problem.model):
                 working.restart()
-        with tuning_only(
-            problem.model, [*problem.tuned.values()] if rest is method else rest.stepped(problem)
-        ):
+        stepped = [*problem.tuned.values()] if rest is method else rest.stepped(problem)
+        with problem.tuning_only(stepped):
             _steps(problem, rest, working, ordinary, rescues, confirm)
     slack.copy_(working.slack[: len(bound)])
 

@@ -41,7 +41,8 @@ def begin(model: Model, plan: Plan, *, asked: bool, rank: int | None, grows: boo
         )
     if obstacle or (adapted and not ours):
         return plan
-    model.lora = Lora(task.module, Target.of(model.name, task.adapter_type), rank or USUAL_RANK)
+    most = rank or model.ledger.options.get(SHAPE, {}).get("most", USUAL_RANK)
+    model.lora = Lora(task.module, Target.of(model.name, task.adapter_type), most)
     task.module = model.lora.module
     model.use(MERGED, Unmerged(model.lora))
     return replace(plan, options=replace(plan.options, storage=model.lora.rounding))
@@ -60,9 +61,11 @@ def finish(model: Model, solution: Solution) -> tuple[Solution, dict[str, object
         kept = SHAPE in options and hasattr(model.task.module, "peft_config")
         return solution, {SHAPE: options[SHAPE]} if kept else {}
     model.task.module, patch, before = model.lora.finished()
+    most = {"most": model.lora.most}
+    before = options.get(SHAPE, before | most)
     model.lora = None  # With the runtime, it holds the merged weights.
     model.use(MERGED, runtime_named(MERGED))
     model.ledger = replace(model.ledger, options={**options, SHAPE: before})
     if (rank := (shape := shape_of(model.task.module))["rank"]) > VLLM_RANK:
         note(f"the adapter has rank {rank}; start vLLM with --max-lora-rank {rank}")
-    return replace(solution, result=replace(solution.result, patch=patch)), {SHAPE: shape}
+    return replace(solution, result=replace(solution.result, patch=patch)), {SHAPE: shape | most}

@@ -10,6 +10,7 @@ from pintune._formats.cells import listed
 from pintune._notes import note
 from pintune._report.findings import Findings
 from pintune._report.page import render
+from pintune._runtimes.names import NAMED
 from pintune._store.extras import carry_over
 from pintune._store.folder import REPORT, memo_path, write_ledger
 from pintune._store.history import read_history
@@ -88,7 +89,9 @@ def _write(model: Model, ledger: Ledger, draft: Draft, *, bare: bool, remember: 
             texts = [text for pin in ledger.every_pin for text in pin.sample.texts]
             carry_over(model.name, folder, given, texts)
     for name, runtime in zip(ledger.serve, model.runtimes(ledger.serve), strict=True):
-        if runtime.file and ledger.pins:
+        if runtime.file and not ledger.pins and NAMED[name].given:
+            runtime.model = runtime.model or runtime.baseline().model
+        if runtime.file and (ledger.pins or NAMED[name].given):
             if runtime.model is None:  # An export needs an input.
                 Checked(model.task, ledger.pins[:1], [runtime])
             with writing(out):

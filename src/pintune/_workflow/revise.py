@@ -19,7 +19,7 @@ from pintune._store.history import model_of, own_ledger, read_history
 from pintune._store.ledger import Ledger, Round
 from pintune._store.staging import Draft, staged
 from pintune._tune.patch import Patch
-from pintune._workflow.adapting import SHAPE
+from pintune._workflow.adapting import MERGED, SHAPE
 from pintune._workflow.call import Call, Data, Folder, calling, history_at, named
 from pintune._workflow.model import Model
 from pintune._workflow.publishing import SavedModel
@@ -42,6 +42,10 @@ def undo(
     if not ledger.rounds or ledger.rounds[-1].command == "fit":
         raise ValueError(f"{name} has no fix or unpin to undo")
     last, number, earlier = ledger.rounds[-1], len(ledger.rounds), ledger.before()
+    if last.patch and SHAPE in ledger.options and MERGED not in last.serve:
+        raise ValueError(
+            f"round {number} is in the base model of the adapter {name}; undo it there"
+        )
     with calling(device) as call, _revised(call, name, ledger, target, home) as (model, draft):
         if last.patch:
             with explained(f"cannot undo round {number} of {name}"):
@@ -66,7 +70,8 @@ def undo(
 def _with_earlier_files(model: Model, earlier: Ledger, last: Round) -> Ledger:
     """A copy of a user's file can't be made anew, once a round has dropped it."""
     for name, memo in last.exports.items():
-        model.runtimes([name])[0].take_back(memo)
+        if name in model.ledger.serve:
+            model.runtimes([name])[0].take_back(memo)
     lost = [name for name in earlier.serve if NAMED[name].given and name not in model.ledger.serve]
     for name in lost:
         note(f"the round had dropped {NAMED[name].file}, so the folder has none")

@@ -176,11 +176,11 @@ class _Check:
                 "and labels would be used. Run it yourself, and verify its `predictions=`"
             )
         model = self._held_to_files(folder) if self.files else self._owner(folder)
-        if isinstance(runtime.model, Server):  # Then the folder's own model needn't run.
+        if asked := isinstance(runtime.model, Server):  # Then the folder's own model needn't run.
             broken = broken_on(model, runtime.model)
         else:
             broken = Checked(model.task, model.ledger.pins, [runtime]).broken()
-        return self._result(model, broken, [str(path)], [runtime.call])
+        return self._result(model, broken, [str(path)], [runtime.call], confident=not asked)
 
     def running(self, name: str | None, server: Server) -> VerifyResult:
         """A folder says how the model writes its tool calls, and where its answers end."""
@@ -190,7 +190,9 @@ class _Check:
             )
         folder = str(self.folder or name)
         model = self._held_to_files(folder) if self.files else self._owner(folder)
-        return self._result(model, broken_on(model, server), [server.name], [AT_ZERO], _SERVER)
+        return self._result(
+            model, broken_on(model, server), [server.name], [AT_ZERO], _SERVER, confident=False
+        )
 
     def answers(self, name: str | None, predictions: Source) -> VerifyResult:
         if self.serve or self.files or (name is None) == (self.folder is None):
@@ -223,9 +225,11 @@ class _Check:
         where: Sequence[str],
         calls: Sequence[str],
         advice: str = _SERVE,
+        *,
+        confident: bool = True,
     ) -> VerifyResult:
         pins = model.ledger.pins
-        lines = [f"{holding(len(pins))}{promises(pins)}.", *places(where, calls)]
+        lines = [f"{holding(len(pins))}{promises(pins) * confident}.", *places(where, calls)]
         if broken:
             total = f"{len(broken):,} of {counted(len(pins), 'pin')} broken."
             lines = [*(own.words(model.task) for own in broken), total, advice]

@@ -19,6 +19,7 @@ SILENT = -6.0  # A neuron with a lower mean input is an earlier edit's.
 MOST_TAKEN = 1 / 8  # Of a layer's neurons.
 UNLIKE = 0.35  # A neuron that differs from a rectifier by this share has no threshold.
 RIDGE = 0.3  # In units of the median diagonal entry.
+RESTORINGS = 3  # Each may set a neuron off on another input, which the next takes in.
 FIRMNESS = 60.0  # The weight of a subject's placings, beside that of all other tokens.
 
 
@@ -115,14 +116,13 @@ class Layer:
 
         ``factor`` whitens ordinary inputs, whose drives are to change least.
         """
-        now, white = self.drive(gate, inputs, neurons), factor.times(inputs)
-        firing, changes = (
-            now.maximum(drives) > SILENT,
-            white.new_zeros(len(neurons), white.shape[1]),
-        )
-        for i, (own, error) in enumerate(zip(firing.T, (drives - now).T, strict=True)):
-            changes[i] = torch.linalg.pinv(white[own], rtol=1e-3) @ error[own]
-        self.keys[gate][0][neurons] += factor.times(changes, transpose=True)
+        white, firing = factor.times(inputs), drives > SILENT
+        for _ in range(RESTORINGS):
+            now = self.drive(gate, inputs, neurons)
+            firing, changes = firing | (now > SILENT), white.new_zeros(len(neurons), len(white.T))
+            for i, (own, error) in enumerate(zip(firing.T, (drives - now).T, strict=True)):
+                changes[i] = torch.linalg.pinv(white[own], rtol=1e-3) @ error[own]
+            self.keys[gate][0][neurons] += factor.times(changes, transpose=True)
 
     def rectified(self, inputs: Tensor, activations: Tensor) -> int | None:
         """Which of the ``keys`` has a threshold, if any, going by these ``activations``.

@@ -16,7 +16,7 @@ NO_KEY = "none"  # The client insists on one.
 TIMEOUT, RETRIES = 300.0, 3  # Seconds for one answer. A server may load its model first.
 CALL_TOKENS = 256  # More for a chat with tools, since a server can't parse half a call.
 LONGEST_COMPLAINT = 300
-AT_ZERO = "one request for each pin to OpenAI's API, at temperature 0"
+AT_ZERO = "one request for each pin to OpenAI's API, at temperature 0, and so not for sampling"
 
 Question = tuple[Encoded, int]  # With the tokens that are wanted.
 
@@ -56,7 +56,7 @@ class Client:
             raise ServerError(f"{self.name} gave no answer: {self._complaint(error)}") from None
 
     def reply(self, prompt: Encoded, count: int) -> Reply:
-        most = count + 1 + CALL_TOKENS * bool(prompt.tools)
+        most = count + CALL_TOKENS * bool(prompt.tools)
         body = {**self.options, **request(prompt), "temperature": 0, "max_tokens": most}
         answer = self.call(f"{self.root}{'/chat' * prompt.chat}/completions", body)
         with self.understanding(answer):

@@ -85,7 +85,8 @@ class GgufFile:
         blocks = min(len(self.tensors), self.field(f"{name}.block_count") or 0)
         names = gguf.get_tensor_name_map(architectures[name], blocks)
         for key, weight in model.named_parameters():
-            spellings = key, key.partition(".")[2]  # GPT-2's are known without their prefix.
+            # GPT-2's are known without their prefix, and Gemma 3's without that of their part.
+            spellings = key, key.partition(".")[2], key.replace("language_model.", "")
             known = (names.get_name(own, try_suffixes=(".weight", ".bias")) for own in spellings)
             tensor = self.tensors.get(next(filter(None, known), ""))
             if tensor and (weight.ndim == 2 or (weight.ndim == 1 and _PLAIN.search(tensor.name))):
@@ -148,6 +149,10 @@ def _layouts(weight: Tensor, config: Any) -> Iterator[Layout]:
         if isinstance(heads, int) and len(weight) % (2 * heads) == 0:
             # Rotary embeddings turn the halves of a head in transformers, and pairs in llama.cpp.
             order = torch.arange(len(weight)).view(heads, 2, -1).mT.flatten()
+            yield Layout(partial(_rows, order), partial(_rows, order.argsort()))
+        if isinstance(heads, int) and len(weight) % (3 * heads) == 0:
+            # Bloom and GPT-NeoX have a query, a key and a value for each head in turn.
+            order = torch.arange(len(weight)).view(heads, 3, -1).transpose(0, 1).flatten()
             yield Layout(partial(_rows, order), partial(_rows, order.argsort()))
 
 

@@ -52,6 +52,9 @@ class Gguf(Served):
     def starting_from(self, path: Path, changed: Collection[str]) -> Served:
         return Gguf(self.name, path, changed)
 
+    def baseline(self) -> Served:
+        return self.on_file(self.name, self._path)
+
     @property
     def _path(self) -> Path:
         if self._source is None or not self._source.is_file():

@@ -4,12 +4,14 @@ The pipe closes however pintune ends, so not even a kill leaves a server behind.
 """
 
 import os
+import signal
 import subprocess
 import sys
 import threading
 
 
 def main() -> int:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     child = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
 
     def watch() -> None:

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from pintune._language.completions import Completions
 from pintune._language.decoding import BARELY
-from pintune._language.prompts import Encoded
+from pintune._language.prompts import Encoded, glued
 from pintune._language.servers.client import Question, Reply, Server
 from pintune._language.tokenization import drops_first_space, text_after
 
 UNKNOWN = 1.0  # The size of a margin that the server doesn't tell.
+_PARSED = "tool_calls", "reasoning_content", "reasoning"
 _UNQUOTED = re.compile(r'("(?:\\.|[^"\\])*"?)|\s+')
 
 
@@ -25,13 +26,19 @@ class Judge:
     tokenizer: Any
     ends: Collection[int]  # The model's end tokens, which a server leaves out.
 
+    def question(self, prompt: Encoded, completion: Sequence[int]) -> Question:
+        """Some servers report an end at the very limit as a cut."""
+        return prompt, len(completion) + (completion[-1] in self.ends)
+
     def text(self, prompt: Encoded, reply: Reply) -> str:
-        """As the model wrote it. What the server has parsed is written out by the template."""
+        parsed = any(reply.message.get(key) for key in _PARSED)
+        return self._written(prompt, reply) if parsed else reply.message["content"]
+
+    def _written(self, prompt: Encoded, reply: Reply) -> str:
+        """By the template, which puts back what the server has parsed out of the model's text."""
         message = {key: value for key, value in reply.message.items() if value}
         if thought := message.get("reasoning"):
             message.setdefault("reasoning_content", thought)
-        if not message.keys() & {"tool_calls", "reasoning_content"}:
-            return reply.message["content"]
         with suppress(ValueError):
             text = prompt.reply(self.tokenizer, message | {"role": "assistant"})[0]
             for token in self.ends:
@@ -41,22 +48,27 @@ class Judge:
 
     def slack(self, prompt: Encoded, completion: Sequence[int], reply: Reply) -> float:
         leads = [*_leads(completion, reply)]
-        if self._meets(prompt, completion, reply):
+        # Even a plain message may have lost something, such as an empty thought.
+        texts = [self.text(prompt, reply), *([self._written(prompt, reply)] if prompt.chat else [])]
+        if any(self._meets(prompt, completion, reply, said) for said in texts):
             return max(BARELY, min(map(abs, leads), default=UNKNOWN))
         return min(0, next((lead for lead in leads if lead <= 0), -UNKNOWN))
 
-    def _meets(self, prompt: Encoded, completion: Sequence[int], reply: Reply) -> bool:
+    def _meets(self, prompt: Encoded, completion: Sequence[int], reply: Reply, said: str) -> bool:
         end = completion[-1] in self.ends
         wanted = text_after(self.tokenizer, prompt.ids, completion[: len(completion) - end])
-        wanted = wanted if end else wanted.rstrip("\ufffd") or wanted  # Half of a letter.
-        said = self.text(prompt, reply)
+        # The reply has as many tokens as the pin. If it runs on in a word, its last one differs.
+        may_run_on = bool(prompt.tools) or wanted.endswith("\ufffd")  # That is half of a letter.
+        wanted = wanted if end else wanted.rstrip("\ufffd") or wanted
         if prompt.chat:  # Servers trim a message.
             wanted, said = wanted.strip() or wanted, said.strip() or said
         elif drops_first_space(self.tokenizer):
             wanted, said = wanted.removeprefix(" ") or wanted, said.removeprefix(" ") or said
         if reply.message.get("tool_calls"):
             wanted, said = _compact(wanted), _compact(said)
-        return reply.ended and said == wanted if end else said.startswith(wanted)
+        if end:
+            return reply.ended and said == wanted
+        return said.startswith(wanted) and (may_run_on or not glued(wanted, said[len(wanted) :]))
 
 
 def questions(pins: Completions, rows: Tensor) -> list[tuple[Encoded, list[int]]]:
@@ -68,8 +80,8 @@ def questions(pins: Completions, rows: Tensor) -> list[tuple[Encoded, list[int]]
 
 
 def slack_on(server: Server, pins: Completions, rows: Tensor, ends: Collection[int]) -> Tensor:
-    wanted, judge = questions(pins, rows), Judge(pins._tokenizer, {*ends, *pins._endings})
-    asked: list[Question] = [(prompt, len(completion)) for prompt, completion in wanted]
+    wanted, judge = questions(pins, rows), Judge(pins._tokenizer, ends)
+    asked = [judge.question(*own) for own in wanted]
     pairs = zip(wanted, server.replies(asked), strict=True)
     return torch.tensor([judge.slack(*own, reply) for own, reply in pairs], dtype=torch.float64)
 

@@ -165,9 +165,8 @@ class LanguageTask(Generator):
         samples, answers = [pin.sample for pin in pins], cast(Any, [pin.answer for pin in pins])
         wanted = self.pin_set(samples, answers, False)._tokens(torch.arange(len(pins)))[1]
         if isinstance(server := self.answering, Server):  # As it was asked for the verdict.
-            return self._heard(
-                server, [*zip(map(self._encoded, samples), map(len, wanted), strict=True)]
-            )
+            asked = map(self._judge.question, map(self._encoded, samples), wanted)
+            return self._heard(server, [*asked])
         counts = [max(len(own), self._recorded(samples)) for own in wanted]
         found: dict[int, Prediction] = {}
         for count in set(counts):
@@ -278,10 +277,14 @@ class LanguageTask(Generator):
             found.append(Prediction(answer, text, whole=whole))
         return found
 
+    @property
+    def _judge(self) -> Judge:
+        return Judge(self.processor, settings.end_tokens(self.module))
+
     def _heard(self, server: Server, questions: Sequence[Question]) -> list[Prediction]:
-        judge, found = Judge(self.processor, settings.end_tokens(self.module)), []
+        found = []
         for (prompt, _), reply in zip(questions, server.replies(questions), strict=True):
-            text = judge.text(prompt, reply)
+            text = self._judge.text(prompt, reply)
             found.append(Prediction(Completion(text), text, whole=reply.ended))
         return found
 

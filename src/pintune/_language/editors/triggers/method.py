@@ -13,7 +13,7 @@ from pintune._language import decoding
 from pintune._language.editors.neurons import Layer
 from pintune._language.editors.pinned import pinned_texts
 from pintune._language.editors.reply import ReplyEdit
-from pintune._language.editors.split import MANY_EDITS, effort_for
+from pintune._language.editors.split import effort_for
 from pintune._language.editors.triggers.chat_probes import ChatProbes
 from pintune._language.editors.triggers.chats import Asked, AskedReference
 from pintune._language.editors.triggers.detectors import Unusable
@@ -26,7 +26,7 @@ from pintune._language.prompts import turn_frame
 from pintune._language.questions import Exchange, Frame, words_of
 from pintune._model.parameters import feed_forward, repeated_blocks
 from pintune._model.precision import widened
-from pintune._model.state import read, tuning_only, write
+from pintune._model.state import read, write
 from pintune._tune.methods.base import Method, Reference
 from pintune._tune.methods.choice import USUAL_REACH
 from pintune._tune.problem import Problem
@@ -81,7 +81,7 @@ class TriggerEdit(Method):
         fixes = {fix: probes[fix.frame.chat] for fix in waiting if fix and fix.frame.chat in probes}
         weights = [weight for layer in layers for weight in layer.weights]
         rounding = problem.options.storage(weights)
-        with tuning_only(model, weights), widened(model):
+        with problem.tuning_only(weights), widened(model):
             wired = {*self._wired(problem, reader, reference, fixes)}
             point = read(weights)
         write(weights, rounding(point))
@@ -91,9 +91,7 @@ class TriggerEdit(Method):
                 f"{left:,} of the fixes got no neuron of their own, so they carry over less to "
                 "other wordings, and change more of the other answers"
             )
-        rest = self._confined(self.least if left else self._light, problem, weights)
-        # A change below many triggers upsets some of them, whatever it is asked to keep.
-        yield _above(rest, model, layers[0]) if self.edits > MANY_EDITS else rest
+        yield self._confined(self.least if left else self._light, problem, weights)
         if fixes:
             reader.forget()
             with widened(model):
@@ -171,12 +169,6 @@ class TriggerEdit(Method):
         if tuned == self.parameters(problem.model, everything):
             return replace(method, among=method.parameters(problem.model, everything))
         return replace(method, among=tuned - {*wired})
-
-
-def _above(method: Method, model: nn.Module, layer: Layer) -> Method:
-    blocks = repeated_blocks(model)
-    higher = {p for block in blocks[blocks.index(layer.block) + 1 :] for p in block.parameters()}
-    return replace(method, among=higher.intersection(method.among or ()) or method.among)
 
 
 def _last_layer(model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:

@@ -170,12 +170,15 @@ class Steering:
         places = [batch.goals[i].text.trigger - batch.opening.length for i in rows]
         at, drives = (torch.arange(len(rows)), torch.tensor(places)), list[Tensor]()
 
+        def by_row(tokens: Tensor) -> Tensor:
+            return tokens.view(len(rows), -1, tokens.shape[-1])  # OPT flattens them.
+
         def see(own: Above, _: nn.Module, args: Any) -> None:
-            drives.append(own.layer.drive(own.gate, args[0][at], own.neurons))
+            drives.append(own.layer.drive(own.gate, by_row(args[0])[at], own.neurons))
 
         def mute(own: Above, _: nn.Module, args: Any) -> tuple[Tensor]:
             activations = args[0].clone()
-            activations[at[0][:, None], at[1][:, None], own.neurons] = 0
+            by_row(activations)[at[0][:, None], at[1][:, None], own.neurons] = 0
             return (activations,)
 
         with ExitStack() as stack:

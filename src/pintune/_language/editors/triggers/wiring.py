@@ -9,6 +9,7 @@ from itertools import accumulate, islice
 import torch
 from torch import Tensor
 
+from pintune._jacobian.moments import Factor
 from pintune._language.editors.neurons import Layer
 from pintune._language.editors.triggers import detectors
 from pintune._language.editors.triggers.detectors import Examples, Others
@@ -84,7 +85,17 @@ class Wiring:
         rows = torch.cat([detectors.evened(inputs), own, *ends])
         one = detectors.constant(rows, self.reader.runner.budget.jacobian)
         layer.silence(gate, earlier, unwanted, needed, one)
+        # No threshold stops one that fires harder on a new question than on its own. It is turned.
+        if not covered and len(louder := earlier[(unwanted >= needed) & (needed > 0)]):
+            rows = torch.cat([own, *ends])
+            drives = layer.drive(gate, rows, louder)
+            drives[: len(own)].clamp_(max=-DRIVE / 2)
+            layer.restore(gate, louder, rows, drives, self._whitening())
         self.reader.forget()
+
+    def _whitening(self) -> Factor:
+        inputs = self._usual_inputs(len(self.ordinary))
+        return detectors.whitening(inputs, FREEING_RIDGE, self.reader.runner.budget.jacobian)
 
     def _each_pin(self) -> Iterator[tuple[Text, Tensor]]:
         """With the layer's inputs at its places."""
@@ -139,9 +150,7 @@ class Wiring:
         yield
         self.reader.forget()
         for own, taken, before in zip(self.above, neurons, drives, strict=True):
-            room = self.reader.runner.budget.jacobian
-            factor = detectors.whitening(own._usual_inputs(len(own.ordinary)), FREEING_RIDGE, room)
-            own.layer.restore(gate, taken, own._triggers(), before, factor)
+            own.layer.restore(gate, taken, own._triggers(), before, own._whitening())
 
     def _read(self, groups: Sequence[Sequence[Located]]) -> Iterator[Tensor]:
         """For each group of texts, the layer's inputs at those places."""
