@@ -79,10 +79,18 @@ def test_any_damage_names_the_file(tmp_path, name, damage):
         read_ledger(tmp_path / "m/pintune")
 
 
+def test_version_3_is_read_as_it_is(tmp_path):
+    """Version 4 only added runtimes, and what they keep."""
+    write_ledger(Ledger("text").after(STEP, [pin("a")]), tmp_path)
+    path, ledger = tmp_path / "ledger.json", read_ledger(tmp_path)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
+    assert read_ledger(tmp_path) == ledger
+
+
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     path = shutil.copytree(VERSION_1, tmp_path / "m") / "pintune/ledger.json"
-    path.write_text(json.dumps({"format": "pintune-ledger", "version": 4}))
-    with pytest.raises(ValueError, match=r"version 4.*upgrade pintune"):
+    path.write_text(json.dumps({"format": "pintune-ledger", "version": 5}))
+    with pytest.raises(ValueError, match=r"version 5.*upgrade pintune"):
         read_ledger(tmp_path / "m/pintune")
 
 

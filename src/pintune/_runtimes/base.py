@@ -27,6 +27,10 @@ class Runtime(ABC):
         """Called before ``slack`` whenever the weights have changed, to export or convert them."""
         return
 
+    def baseline(self) -> "Runtime":
+        """What serves before any weight is tuned."""
+        return self
+
     @abstractmethod
     def slack(
         self, evaluator: Evaluator, rows: Tensor, most: int | None

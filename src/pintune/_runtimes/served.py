@@ -44,10 +44,6 @@ class Served(Runtime):
         """If it works on a copy of a given file. That may lack the ``changed`` weights."""
         return self
 
-    def baseline(self) -> "Served":
-        """What serves before any weight is tuned."""
-        return self
-
     def require_fit(self, model: nn.Module) -> None:
         """Raise if it can tell at once that it can't serve ``model``."""
 

@@ -20,7 +20,7 @@ from pintune._pins.clashes import find_clashes
 from pintune._pins.confidence import logit
 from pintune._pins.verdict import alone
 from pintune._progress import Progress
-from pintune._runtimes.served import Served
+from pintune._runtimes.base import Runtime
 from pintune._solver.outcome import Iteration, Reason, Status
 from pintune._tune.cautions import cautions
 from pintune._tune.distributed import OneProcess, Processes
@@ -185,7 +185,7 @@ class Problem:
         shares = float(was.double().mean()), float(now.double().mean())
         return Holdout(len(was), *shares, worse, better, unsure, was.tolist())
 
-    def _unseen_served(self, runtimes: Sequence[Served]) -> dict[str, Scores]:
+    def _unseen_served(self, runtimes: Sequence[Runtime]) -> dict[str, Scores]:
         """In the runtimes as they were last prepared."""
         unseen, found = self.unseen, {}
         for runtime in runtimes if len(unseen) else ():

@@ -89,14 +89,14 @@ def _write(model: Model, ledger: Ledger, draft: Draft, *, bare: bool, remember: 
             texts = [text for pin in ledger.every_pin for text in pin.sample.texts]
             carry_over(model.name, folder, given, texts)
     for name, runtime in zip(ledger.serve, model.runtimes(ledger.serve), strict=True):
+        old = Path(model.name, runtime.file or "")
         if runtime.file and not ledger.pins and NAMED[name].given:
-            runtime.model = runtime.model or runtime.baseline().model
+            runtime.model = runtime.model or runtime.on_file(name, old).model
         if runtime.file and (ledger.pins or NAMED[name].given):
             if runtime.model is None:  # An export needs an input.
                 Checked(model.task, ledger.pins[:1], [runtime])
             with writing(out):
                 runtime.model.save(folder / runtime.file)
-                old = Path(model.name, runtime.file)
                 if remember and not bare and name in model.ledger.serve and old.is_file():
                     memo = memo_path(draft.history, len(ledger.rounds), name)
                     runtime.remember(old, folder / runtime.file, memo)
