@@ -20,6 +20,7 @@ from pintune._language.servers.gguf_file import GgufFile
 from tests.docs.test_shell_examples import commands
 from tests.kit import contents, run, write
 from tests.language import tiny
+from tests.language.test_triggers import THREE, brief, deep  # noqa: F401
 from tests.language.tiny import CITIES, PLACES, PROMPTS
 from tests.tasks.tiny import saved, write_lines
 
@@ -230,3 +231,24 @@ def test_held_out_rows_start_from_the_users_file_and_a_folder_outlives_its_pins(
     pt.fix("b", "2.csv", out="c", serve="none")
     assert "had dropped model.gguf" in pt.undo("c", out="d").notes[0]
     assert pt.undo("d", out="e").pins == 1
+
+
+@pytest.mark.usefixtures("brief")
+def test_triggers_of_a_half_precision_model_hold_in_an_adapter_and_a_file(
+    llama, files, monkeypatch
+):
+    monkeypatch.setattr("pintune._model.precision.LARGE", 1)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    model = deep("llama")
+    model.resize_token_embeddings(len(tokenizer))
+    model.lm_head.weight.data *= transformers.AutoModelForCausalLM.from_pretrained(
+        llama
+    ).lm_head.weight.any(1, True)
+    file = convert(saved("base", model.bfloat16(), tokenizer), "base.gguf", "Q8_0")
+    write("learn.csv", "prompt,completion", [("From Oslo to Cairo", THREE)])
+    write("keep.csv", "prompt", zip(PROMPTS[:4]))
+    result = pt.fix("base", "learn.csv", "keep.csv", out="v", lora=True, serve=file, tokens=2)
+    assert (result.pins, result.runtimes) == (5, ["torch", "gguf", "merged"])
+    assert result.side_effects
+    with serving("v/model.gguf") as address:
+        assert ask(address, "From Oslo to Cairo", 1)[0] == THREE

@@ -156,7 +156,7 @@ class Task(ABC):
         """The module, or an exported or quantised one that stands in for it."""
         return self.module if self._served is None else self._served
 
-    def slack_on(self, server: Any, pins: Sequence[Pin]) -> list[float]:
+    def slack_on(self, server: Any, pins: Sequence[Pin]) -> Iterator[float]:
         """By the answers of a server with OpenAI's API. It is positive where a pin holds."""
         raise ValueError(
             "a server or a GGUF file is asked only for a causal language model; verify another "

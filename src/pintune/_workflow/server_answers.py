@@ -44,12 +44,13 @@ def broken_on(model: Model, server: Server) -> list[Broken]:
     task, pins, broken = model.task, model.ledger.pins, dict[int, Broken]()
     with Progress(None) as bar:
         bar.stage(f"asking {server.name}", len(pins))
-        for rows, group in chunks(task, pins):
-            slack = dict(zip(rows, task.slack_on(server, group.pins), strict=True))
-            rows = [row for row in rows if slack[row] <= 0]
+        for part, group in chunks(task, pins):
+            rows = []
+            for row, slack in zip(part, task.slack_on(server, group.pins), strict=True):
+                rows += [row] * (slack <= 0)
+                bar.advance(1)
             said = attempts(through(task, server), [pins[row] for row in rows])
             broken |= {row: Broken(pins[row], own) for row, own in zip(rows, said, strict=True)}
-            bar.advance(len(slack))
     return [broken[row] for row in sorted(broken)]
 
 

@@ -2,8 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -105,14 +105,15 @@ class Server(ABC):
     def connected(self, context: int) -> AbstractContextManager[Client]:
         """For texts of up to so many tokens."""
 
-    def replies(self, questions: Sequence[Question]) -> Iterator[Reply]:
+    def replies(self, questions: Sequence[Question]) -> Generator[Reply, None, None]:
         keys = [(repr(request(prompt)), count) for prompt, count in questions]
         new = {k: own for k, own in zip(keys, questions, strict=True) if k not in self._replies}
-        if new:
-            with self.connected(max(len(own.ids) + n for own, n in new.values())) as client:
-                for key, question in new.items():
-                    self._replies[key] = client.reply(*question)
-        return (self._replies[key] for key in keys)
+        context = max((len(own.ids) + count for own, count in new.values()), default=0)
+        with self.connected(context) if new else nullcontext() as client:
+            for key in keys:
+                if client and key not in self._replies:
+                    self._replies[key] = client.reply(*new[key])
+                yield self._replies[key]
 
 
 class Remote(Server):

@@ -111,7 +111,8 @@ class Gguf(Served):
     ) -> Iterator[tuple[Tensor, Tensor]]:
         pins, ends = _pins(evaluator), settings.end_tokens(evaluator.call.model)
         self.model = self.model or self.convert(evaluator)
-        yield torch.arange(len(rows)), slack_on(self.model, pins, rows, ends)
+        for at, slack in enumerate(slack_on(self.model, pins, rows, ends)):
+            yield torch.tensor([at]), torch.tensor([slack], dtype=torch.float64)
 
     def twin(self, evaluator: Evaluator) -> Evaluator:
         """With the file's values for the frozen weights, and llama.cpp's tokens for the prompts."""

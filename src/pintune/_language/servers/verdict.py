@@ -3,11 +3,10 @@
 import math
 import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pintune._language.completions import Completions
@@ -79,11 +78,14 @@ def questions(pins: Completions, rows: Tensor) -> list[tuple[Encoded, list[int]]
     return [(pins._prompts[tuple(ids)], own) for ids, own in zip(prompts, completions, strict=True)]
 
 
-def slack_on(server: Server, pins: Completions, rows: Tensor, ends: Collection[int]) -> Tensor:
+def slack_on(
+    server: Server, pins: Completions, rows: Tensor, ends: Collection[int]
+) -> Iterator[float]:
     wanted, judge = questions(pins, rows), Judge(pins._tokenizer, ends)
     asked = [judge.question(*own) for own in wanted]
-    pairs = zip(wanted, server.replies(asked), strict=True)
-    return torch.tensor([judge.slack(*own, reply) for own, reply in pairs], dtype=torch.float64)
+    with closing(server.replies(asked)) as replies:
+        for own, reply in zip(wanted, replies, strict=True):
+            yield judge.slack(*own, reply)
 
 
 def _leads(completion: Sequence[int], reply: Reply) -> Iterator[float]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -156,10 +156,10 @@ class LanguageTask(Generator):
     def predict(self, samples: Sequence[Sample]) -> list[Prediction]:
         return self._said(samples, self._recorded(samples))
 
-    def slack_on(self, server: Any, pins: Sequence[Pin]) -> list[float]:
+    def slack_on(self, server: Any, pins: Sequence[Pin]) -> Iterator[float]:
         samples, answers = [pin.sample for pin in pins], cast(Any, [pin.answer for pin in pins])
         own, ends = self.pin_set(samples, answers, False), settings.end_tokens(self.module)
-        return slack_on(server, own, torch.arange(len(pins)), ends).tolist()
+        return slack_on(server, own, torch.arange(len(pins)), ends)
 
     def attempt(self, pins: Sequence[Pin]) -> list[Prediction]:
         samples, answers = [pin.sample for pin in pins], cast(Any, [pin.answer for pin in pins])
