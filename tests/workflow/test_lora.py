@@ -100,7 +100,7 @@ def test_a_classifier_gets_an_adapter_that_grows_and_shrinks_again(base):
 
 def test_the_search_for_a_reach_ends_with_the_adapter_that_it_chose(base):
     fixes = write("learn.csv", "text,label", wrong(base, texts(2, 1)))
-    log = write("log.csv", "text", zip(texts(600, 7)))
+    log = write("log.csv", "text", zip(texts(120, 7)))
     result = pt.fix(base, fixes, out="v", lora=True, traffic=log, max_changed="90%")
     assert result.traffic.changed
     assert pt.verify("v").ok

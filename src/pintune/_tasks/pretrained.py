@@ -48,9 +48,13 @@ class Pretrained(Task):
         return load_tokenizer(checkpoint)
 
     def save(self, folder: Path) -> None:
-        module, source = self.module, not hasattr(self.module, "peft_config") and self._source
+        module, adapted = self.module, hasattr(self.module, "peft_config")
         with without_bars():
-            if source and shards.copy_with_changes(module, source, folder):
+            if (
+                not adapted
+                and self._source
+                and shards.copy_with_changes(module, self._source, folder)
+            ):
                 module.config.architectures = [type(module).__name__]
                 module.config.save_pretrained(str(folder))
                 if module.can_generate():
@@ -62,6 +66,10 @@ class Pretrained(Task):
             self.module.config.save_pretrained(str(folder))
         self._restore_processor()
         self.processor.save_pretrained(str(folder))
+        if adapted and (backend := getattr(self.processor, "backend_tokenizer", None)):
+            backend.save(
+                str(folder / "tokenizer.json"), pretty=False
+            )  # Or it outweighs an adapter.
 
 
 class Labelling(Pretrained):
