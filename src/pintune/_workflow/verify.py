@@ -39,7 +39,10 @@ from pintune._workflow.serving import (
 
 _FOUND = ("prediction", "probability", "margin", "runtime")
 _SERVE = "If it is this model in another runtime, fix makes the pins hold there with `serve=`."
-_SERVER = "Check that the server has this model, with its chat template and no penalty on repeats."
+_SERVER = (
+    "Check that the server has this model, with its chat template and no penalty on repeats. "
+    "Its kernels alone may turn a few close calls."
+)
 
 
 def verify(
