@@ -59,7 +59,8 @@ NAMED = {
     "gguf": Named(
         "_language.servers.llama_cpp:Gguf",
         "llama.cpp at temperature 0",
-        "sampling, a penalty on repeats, another build of llama.cpp, or another processor",
+        "llama-server's cache of prompts, which --no-cache-prompt turns off, sampling, a penalty "
+        "on repeats, or another build or processor",
         "gguf",
         "model.gguf",
         given=True,
