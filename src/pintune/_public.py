@@ -12,6 +12,8 @@ from pintune._pins.token_labels import TokenLabels
 from pintune._protect.protection import Guard, protect
 from pintune._protect.selection import select_pins
 from pintune._ranking.rankings import Rankings
+from pintune._regions.regions import Regions
+from pintune._runtimes.proof import Proof
 from pintune._runtimes.serving import as_served
 from pintune._solver.outcome import Reason, Status
 from pintune._store.history import HistoryNotFoundError
@@ -51,9 +53,11 @@ __all__ = [
     "Patch",
     "PinSet",
     "PredictResult",
+    "Proof",
     "Rankings",
     "Reason",
     "Refusal",
+    "Regions",
     "Result",
     "Spans",
     "Status",

@@ -6,7 +6,7 @@ from typing import Any
 
 from pintune._runtimes.names import NAMED
 
-MODEL = "a folder, or a name on the Hugging Face Hub"
+MODEL = "a folder, a name on the Hugging Face Hub, or a network's FILE.onnx"
 
 
 def keywords(args: argparse.Namespace) -> dict[str, Any]:
@@ -141,6 +141,17 @@ def add_tasks(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
     return group
 
 
+def add_regions(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("regions, and ONNX networks")
+    group.add_argument(
+        "--max-boxes",
+        type=int,
+        metavar="N",
+        help="into how many a proof may split a region (default: suits the network)",
+    )
+    switch(group, "--lowest-wins", "a network's label is its lowest output, and not its highest")
+
+
 def add_reading(parser: argparse.ArgumentParser, *, labels: bool = False) -> None:
     """For a command that runs any model on a file."""
     add_device(parser)
@@ -148,6 +159,7 @@ def add_reading(parser: argparse.ArgumentParser, *, labels: bool = False) -> Non
     add_dialect(parser)
     add_language(parser)
     add_tasks(parser)
+    add_regions(parser)
 
 
 def add_dialect(parser: argparse.ArgumentParser) -> None:

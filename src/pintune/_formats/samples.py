@@ -6,7 +6,7 @@ That is what lets a model with another tokenizer, scaling or order of labels be 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
@@ -121,6 +121,15 @@ class Prediction:
 
 
 @dataclass(frozen=True)
+class Plane:
+    """What an old model and a new one answer on a grid through a region, and around it."""
+
+    axes: Sequence[str]
+    grids: Sequence[Sequence[Sequence[str]]]
+    wanted: Sequence[str]
+
+
+@dataclass(frozen=True)
 class Pin:
     sample: Sample
     answer: Answer
@@ -130,6 +139,8 @@ class Pin:
     """The round that added it to a folder; 0 until one has."""
     confidence: float = 0.0
     """The probability that its answer must have, if one was promised."""
+    partition: str = field(default="", compare=False, repr=False)
+    """Of a region: the boxes of its last proof."""
 
     @property
     def key(self) -> tuple[object, Answer]:

@@ -74,6 +74,8 @@ class ReadOptions:
     verbatim: bool | None = None
     freeze_date: bool | None = None
     widen: bool | None = None
+    max_boxes: int | None = None
+    lowest_wins: bool | None = None
     lossy_images: bool | None = None
     """``False`` only where the images would be pinned."""
 
@@ -82,6 +84,7 @@ class ReadOptions:
         given = dict(keywords)
         require_among("decimal", mark := given.get("decimal"), (*_MARKS,))
         require_whole("tokens", given.get("tokens"))
+        require_whole("max_boxes", given.get("max_boxes"))
         require_positive("tolerance", given.get("tolerance"))
         given["header"] = False if given.pop("no_header", None) else None
         given["decimal"], given["ignore"] = _MARKS.get(mark or ""), texts(given.get("ignore"))
@@ -93,7 +96,7 @@ class ReadOptions:
 
     def answering_as(self, values: Mapping[str, Any]) -> "ReadOptions":
         """Filled only with what decides a model's answers, and not how files are read."""
-        return self.filled({"unanswerable": values.get("unanswerable")})
+        return self.filled({name: values.get(name) for name in ("unanswerable", "lowest_wins")})
 
     def remembered(self) -> dict[str, Any]:
         """What a folder keeps for later commands. The rest is about one file, or in the model."""

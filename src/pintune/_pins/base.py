@@ -155,6 +155,14 @@ class PinSet(Readout, ABC):
     def _restore(cls, inputs: Inputs, y: Tensor, **settings: Any) -> "PinSet":
         return cls(inputs, y, **settings)
 
+    def _extras(self) -> dict[str, Any]:
+        """What ``_restore`` takes beside the settings: tensors, and lists for JSON."""
+        return {}
+
+    def _resume(self, partitions: Sequence[str]) -> None:
+        """Let each pin's next proof start from that of an earlier one."""
+        return
+
     def _absorb(self, other: "PinSet") -> None:
         """Take what ``other`` knows beside its tensors, as the two become one set."""
         return

@@ -18,6 +18,7 @@ from pintune._pins.evaluation import Batch, Evaluation, sweep
 from pintune._pins.joining import joined, moved
 from pintune._progress import Progress
 from pintune._runtimes.base import Runtime
+from pintune._runtimes.proof import Proof
 
 # Each backward pass writes a gradient the size of the model, so it is worth more padding.
 ENOUGH_FOR_GRADIENTS = 640  # Tokens.
@@ -55,6 +56,9 @@ class Native(Runtime):
     def calls(self, evaluator: Evaluator) -> list[str]:
         return self._runtimes[evaluator].calls(evaluator)
 
+    def proofs(self, evaluator: Evaluator) -> Mapping[int, Proof]:
+        return self._runtimes[evaluator].proofs(evaluator)
+
 
 class BoundPins:
     """Measures pins on the model as it is now. Empty sets are passed over."""
@@ -82,6 +86,7 @@ class BoundPins:
         }
         self.evaluators, self.native = Evaluators(runner, list(runtimes)), Native(runtimes)
         self.served: Sequence[Runtime] = ()  # Where else the pins must hold.
+        self.twins: list[Evaluators] = []  # Of those runtimes that have any.
         # With twins: the pins without them, and where those of each runtime start.
         self.original: BoundPins | None = None
         self.first_twin: Mapping[Runtime, int] = {}
@@ -99,6 +104,17 @@ class BoundPins:
     def calls(self) -> list[str]:
         each = self.evaluators.each
         return list(dict.fromkeys(call for own in each for call in self.native.calls(own)))
+
+    @property
+    def proofs(self) -> dict[PinRef, Proof]:
+        """As they were last found in the pins' own runtimes."""
+        found, start = {}, 0
+        for evaluator in self.evaluators.each:
+            own = self.native.proofs(evaluator)
+            refs = self.refs(start + torch.tensor([*own], dtype=torch.long))
+            found |= dict(zip(refs, own.values(), strict=True))
+            start += len(evaluator.inputs)
+        return found
 
     def obstacles(self, pins: Tensor) -> list[str]:
         numbers = self.numbering.locate(pins)[0].unique().tolist()

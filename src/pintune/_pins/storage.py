@@ -1,12 +1,13 @@
 """Pins in a file."""
 
 import torch
+from torch import Tensor
 
 from pintune import _files
 from pintune._inputs.inputs import Inputs, Streamed
 from pintune._pins.base import KINDS, Pins, PinSet, as_sets, with_confidence
 
-VERSION = 3
+VERSION = 4
 MOST_STREAMED_BYTES = 2**30  # A file is put together in memory.
 
 
@@ -22,13 +23,18 @@ def save_pins(pins: Pins, path: _files.FilePath) -> None:
                 f"set {i} is streamed, and its inputs have {inputs.nbytes:,} bytes: more than the "
                 f"{MOST_STREAMED_BYTES:,} that can be saved. Keep its source, and pin that again"
             )
+        extras = item._extras()
+        arrays = {name: own.clone() for name, own in extras.items() if isinstance(own, Tensor)}
+        lists = {name: own for name, own in extras.items() if name not in arrays}
+        tensors |= {f"{i}.{name}": own for name, own in arrays.items()}
         sets.append(
             {
                 "kind": item.kind,
-                "settings": item.settings() | {"recorded": item.recorded},
+                "settings": item.settings() | lists | {"recorded": item.recorded},
                 "structure": inputs.structure,
                 "keys": inputs.keys,
                 "leaves": len(inputs.leaves),
+                "tensors": [*arrays],
             }
         )
         tensors[f"{i}.y"] = item.y.clone()
@@ -52,9 +58,9 @@ def load_pins(path: _files.FilePath) -> tuple[PinSet, ...]:
                     "import the class that defines it first, or upgrade pintune"
                 )
             recorded = entry["settings"].pop("recorded")
-            sets.append(
-                KINDS[entry["kind"]]._restore(inputs, tensors[f"{i}.y"], **entry["settings"])
-            )
+            arrays = {name: tensors[f"{i}.{name}"] for name in entry.get("tensors", ())}
+            settings = entry["settings"] | arrays
+            sets.append(KINDS[entry["kind"]]._restore(inputs, tensors[f"{i}.y"], **settings))
             sets[-1].recorded = recorded
             if (confidence := tensors.get(f"{i}.confidence")) is not None:
                 if not sets[-1]._checks_confidence:

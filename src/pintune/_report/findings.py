@@ -6,7 +6,9 @@ from statistics import median
 from typing import Any
 
 from pintune._formats.samples import Pin, Prediction
+from pintune._report.regions import Picture
 from pintune._report.traffic import Logged, Review
+from pintune._runtimes.proof import Proof
 from pintune._solver.outcome import Iteration
 from pintune._tune.holdout import Estimate, SideEffects, VariationScore
 
@@ -59,6 +61,11 @@ class Findings:
     recall: Mapping[str, Any] = field(default_factory=dict)
     spreads: Mapping[str, Spread] = field(default_factory=dict)
     """For ``fixes``, ``pins`` and ``holdout``, where there are any."""
+    proofs: Sequence[tuple[Pin, Proof]] = ()
+    records: Sequence[Mapping[str, Any]] = ()
+    """The same, for a result."""
+    pictures: Mapping[object, Picture] = field(default_factory=dict)
+    """Of some regions, by their keys."""
     calls: Sequence[str] = ()
     """Those that the pins were checked for."""
     promises: str = ""

@@ -6,6 +6,7 @@ from typing import Any
 from pintune._formats.cells import counted
 from pintune._report import figures
 from pintune._report.findings import Findings
+from pintune._report.regions import proved
 from pintune._report.traffic import recall_lines
 from pintune._store.ledger import Round
 
@@ -18,6 +19,7 @@ def lines(step: Round, found: Findings) -> Iterator[str]:
     counts = {"fix": step.learned, "reviewed row": found.reviewed}
     learned = " and ".join(counted(n, what) for what, n in counts.items() if n) or "0 fixes"
     yield f"Learned {learned}. {figures.holding(step.pins)} on the saved files{found.promises}."
+    yield from proved([proof for _, proof in found.proofs])
     if found.traffic:
         yield from found.traffic.lines()
     elif not step.holdout:

@@ -2,11 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
 from pintune._model.evaluator import Evaluator
+from pintune._runtimes.proof import Proof
 
 FORWARD = "the model's forward pass in eval mode, with each input alone"
 
@@ -40,6 +41,10 @@ class Runtime(ABC):
     def calls(self, evaluator: Evaluator) -> list[str]:
         """In words, the calls that a verdict on these pins is for."""
         return [FORWARD]
+
+    def proofs(self, evaluator: Evaluator) -> Mapping[int, Proof]:
+        """By row, what the last ``slack`` rests on, where that is more than one run."""
+        return {}
 
     def twin(self, evaluator: Evaluator) -> Evaluator | None:
         """Its rows on this runtime's frozen layers and the real tuned ones, if that can be had."""

@@ -25,6 +25,7 @@ class Named:
 
 EXTRAS = {
     "onnx": ("onnxruntime", "onnx", "onnxscript"),
+    "regions": ("vnnlib", "onnx", "onnxruntime"),
     "torchao": ("torchao",),
     "server": ("openai",),
     "gguf": ("gguf", "openai"),

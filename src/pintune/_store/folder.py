@@ -20,7 +20,7 @@ from pintune._store.ledger import Ledger, Round
 from pintune._store.pin_lines import dump_pins, read_pins
 from pintune._tasks import TASKS
 
-FORMAT, VERSION = "pintune-ledger", 4
+FORMAT, VERSION = "pintune-ledger", 5
 LEDGER, PINS, REPORT = "ledger.json", "pins.jsonl", "report.html"
 GUIDES = "guides.json"
 _PIN_LISTS = ("removed", "raised")

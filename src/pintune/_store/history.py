@@ -14,6 +14,7 @@ from pintune._store.folder import LEDGER, PINS, REPORT, checksum_of, read_ledger
 from pintune._store.ledger import Ledger
 from pintune._store.model_note import NOTE, ModelNote, read_note
 from pintune._store.pin_lines import read_pins
+from pintune._tasks import NETWORK, NETWORK_KIND
 
 SUFFIX, INSIDE, NO_HISTORY = ".pintune", "pintune", "none"
 _ADVICE = f"Name its history with `history=`, or pass `history={NO_HISTORY!r}` to do without"
@@ -30,6 +31,15 @@ def beside(folder: str | Path) -> Path:
 
 def report_of(folder: Path) -> Path:
     return beside(folder) / REPORT
+
+
+def folder_of(name: str) -> str:
+    """A network's file stands for the folder that pintune wrote it into, and so has its pins."""
+    path = Path(name)
+    noted = path.name == NETWORK and (path.parent / NOTE).is_file()
+    return (
+        str(path.parent) if noted and read_note(path.parent / NOTE).kind == NETWORK_KIND else name
+    )
 
 
 def has_pins(name: object) -> bool:

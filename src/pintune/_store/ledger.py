@@ -36,7 +36,7 @@ class Round:
     pintune: str = __version__
     removed: Sequence[Pin] = ()
     raised: Sequence[Pin] = ()
-    """Older pins to which it promised more confidence, as they were before."""
+    """Older pins that it gave more confidence or another proof, as they were before."""
     earlier_options: Mapping[str, Any] | None = None
     """The ledger's options before it, if it changed them."""
     patch: Path | None = None
@@ -88,8 +88,9 @@ class Ledger:
             confidence = max(pin.confidence, old.confidence if old else 0.0)
             if old is None or (old.recorded and not pin.recorded):
                 pins[pin.key] = replace(pin, round=number, confidence=confidence)
-            elif confidence > old.confidence:
-                pins[pin.key] = replace(old, confidence=confidence)
+            elif confidence > old.confidence or pin.partition not in ("", old.partition):
+                partition = pin.partition or old.partition
+                pins[pin.key] = replace(old, confidence=confidence, partition=partition)
         staying = {key: pin for key, pin in pins.items() if pin.round < number}
         options = self.options if options is None else options
         step = replace(

@@ -13,7 +13,7 @@ from pintune._store.ledger import Ledger
 NOTE, FORMAT, VERSION = "pintune.json", "pintune-note", 1
 # The ledger's options that running the model needs. The others name the user's columns.
 _SETTINGS = {"chat", "tokens", "truncate", "unanswerable"}
-_SETTINGS |= {"confidence", "header", "serve", "tolerance"}
+_SETTINGS |= {"confidence", "header", "lowest_wins", "serve", "tolerance"}
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ def pin_record(pin: Pin) -> dict[str, Any]:
 
 
 def dump_pins(pins: Sequence[Pin]) -> bytes:
-    lines = (json.dumps(pin_record(pin), ensure_ascii=False) + "\n" for pin in pins)
+    records = (pin_record(p) | ({"partition": p.partition} if p.partition else {}) for p in pins)
+    lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
     # A file name that is not valid Unicode comes out as a JSON escape.
     return "".join(lines).encode(errors="backslashreplace")
 
@@ -40,6 +41,7 @@ def read_pins(path: Path, kind: str, files: Mapping[str, Path]) -> list[Pin]:
         keys = "inputs", "source", "row", "recorded", "round"
         inputs, source, row, recorded, since = map(record.pop, keys)
         name, confidence = record.pop("name", None), record.pop("confidence", 0.0)
+        partition = record.pop("partition", "")
         answer = _answer(record, task.answer_types)
         if answer is None or (task.input_names and set(inputs) not in task.input_names):
             raise ValueError(
@@ -49,7 +51,7 @@ def read_pins(path: Path, kind: str, files: Mapping[str, Path]) -> list[Pin]:
         home, key = task.sample_type.file_home, task.sample_type.file_key
         file = files[f"{home}/{inputs[key]}"] if key else None
         sample = task.sample_type(inputs, source, row, name, file)
-        pins.append(Pin(sample, answer, recorded, since, confidence))
+        pins.append(Pin(sample, answer, recorded, since, confidence, partition))
     return pins
 
 

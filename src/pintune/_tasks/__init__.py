@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 # any, so it stays last. They are named and not imported, since they need torch.
 TASKS = {
     "table": "pintune._tasks.table.task:TableTask",
+    "network": "pintune._tasks.network.task:NetworkTask",
     "ranking": "pintune._tasks.ranking:RankingTask",
     "speech": "pintune._tasks.generation.speech:SpeechTask",
     "seq2seq": "pintune._tasks.generation.seq2seq:Seq2SeqTask",
@@ -20,6 +21,7 @@ TASKS = {
     "image": "pintune._tasks.image.task:ImageTask",
     "text": "pintune._tasks.text.task:TextTask",
 }
+NETWORK_KIND, NETWORK = "network", "model.onnx"  # The second is its file in a folder.
 
 
 def task_type(kind: str) -> "type[Task]":

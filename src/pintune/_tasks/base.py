@@ -10,11 +10,12 @@ from typing import Any, ClassVar, Literal
 
 from pintune._errors import RowError
 from pintune._formats.cells import Cell
-from pintune._formats.samples import Answer, Pin, Prediction, Sample
+from pintune._formats.samples import Answer, Inputs, Pin, Plane, Prediction, Sample
 from pintune._formats.table import Names, ReadOptions, Table, preferring
 from pintune._huggingface.checkpoint import Checkpoint
 from pintune._pins.base import PinSet
 from pintune._runtimes.base import FORWARD
+from pintune._runtimes.proof import Proof
 
 Role = Literal["learn", "keep", "judge"]
 
@@ -61,6 +62,8 @@ class Task(ABC):
     """Whether it loads and saves PEFT adapters,"""
     adapter_type: ClassVar[str | None] = None
     """and their ``task_type``. A classifier's would put a copy of its head into them."""
+    runtimes: ClassVar[Sequence[str] | None] = None
+    """Those that may serve it, if not all that suit such a model."""
     joins_rows: ClassVar[bool] = False
     """Several rows of a file may make one input, so a log is read whole before it is sampled."""
     probabilistic = False
@@ -207,6 +210,19 @@ class Task(ABC):
     def cautions(self, pins: Sequence[Pin], *, exported: bool) -> list[str]:
         """What someone who serves the model, or its ``exported`` file, must know of these."""
         return []
+
+    # Regions.
+
+    def is_region(self, pin: Pin) -> bool:
+        """Whether it stands for many inputs. Only then are the next two called."""
+        return False
+
+    def counterexample(self, pin: Pin, proof: Proof) -> tuple[Inputs, Prediction]:
+        """The proof's, and what the model said to it."""
+        raise NotImplementedError
+
+    def plane(self, pin: Pin, old: "Task") -> Plane | None:
+        raise NotImplementedError
 
     # A round of ``fix``.
 

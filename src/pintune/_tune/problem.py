@@ -269,6 +269,7 @@ class Problem:
             served_holdout=self._served_holdout,
             perplexity=self.perplexity,
             skipped=self._skipped,
+            proofs=self.bound.proofs if hasattr(self, "bound") else {},
             seconds=seconds,
             **more,
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from pintune._runtimes.names import not_promised
+from pintune._runtimes.proof import Proof
 from pintune._solver.outcome import Iteration, Reason, Status
 from pintune._tune.changes import Traffic
 from pintune._tune.holdout import Estimate, Holdout, Perplexity, SideEffects, VariationScore
@@ -82,6 +83,8 @@ class Result:
     """What the way to the solution may mean for inputs without a pin."""
     traffic: Traffic | None = None
     """Of the log: how many ``rows`` were compared, how many ``changed``, and a ``bound``."""
+    proofs: Mapping[PinRef, Proof] = field(default_factory=dict)
+    """For each region, its last ``Proof``. Sets count through ``learn``, and then ``keep``."""
 
     @property
     def ok(self) -> bool:

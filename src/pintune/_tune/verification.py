@@ -15,6 +15,7 @@ from pintune._pins.bound import named
 from pintune._pins.verdict import verdict
 from pintune._progress import Progress
 from pintune._runtimes.base import Runtime
+from pintune._runtimes.proof import Proof
 from pintune._runtimes.serving import Serve, runtimes
 from pintune._tune.cautions import cautions
 from pintune._tune.distributed import assembled
@@ -31,6 +32,7 @@ class Verification:
         broken: The ``(set, row)`` of each that doesn't hold. ``broken_in`` has them by runtime.
         slack: For each set, how far each pin is from breaking. It is positive where one holds.
         calls: The calls that the verdict is for, in words.
+        proofs: By ``(set, row)``, the ``Proof`` of each region. One that is unknown is broken.
     """
 
     pins: int
@@ -39,6 +41,7 @@ class Verification:
     broken_in: Mapping[str, list[PinRef]] = field(repr=False, default_factory=dict)
     cautions: Sequence[str] = field(repr=False, default=())
     calls: Sequence[str] = ()
+    proofs: Mapping[PinRef, Proof] = field(repr=False, default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -92,5 +95,5 @@ def check(
     broken_in = {name: bound.refs(everyone[own <= 0]) for name, own in found.items()}
     broken = bound.refs(everyone[slack <= 0])
     return Verification(
-        len(bound), broken, slack.split(bound.sizes), broken_in, remarks, bound.calls
+        len(bound), broken, slack.split(bound.sizes), broken_in, remarks, bound.calls, bound.proofs
     )

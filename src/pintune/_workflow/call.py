@@ -15,6 +15,7 @@ from pintune._errors import Caution
 from pintune._formats.sources import sources
 from pintune._formats.table import ReadOptions, Source
 from pintune._notes import listening
+from pintune._store.history import folder_of
 
 Folder = str | os.PathLike[str]
 Data = Any
@@ -22,7 +23,16 @@ Data = Any
 
 FILE_OPTIONS = ("encoding", "decimal", "verbatim", "no_header", "ignore")
 _COLUMNS = ("text_column", "pair_column", "image_column", "label_column")
-READ_OPTIONS = (*FILE_OPTIONS, *_COLUMNS, "truncate", "chat", "tokens", "unanswerable", "language")
+READ_OPTIONS: tuple[str, ...] = (
+    *FILE_OPTIONS,
+    *_COLUMNS,
+    "truncate",
+    "chat",
+    "tokens",
+    "unanswerable",
+    "language",
+)
+READ_OPTIONS += ("max_boxes", "lowest_wins")
 
 
 @dataclass(frozen=True)
@@ -66,7 +76,7 @@ def named(folder: Folder, role: str = "model") -> str:
             f"{role} must be a folder or a name; got {type(folder).__name__}"
             + advice * hasattr(folder, "state_dict")
         )
-    return os.fspath(folder)
+    return folder_of(os.fspath(folder))
 
 
 def history_at(history: Folder | None) -> str | None:

@@ -28,7 +28,7 @@ def no_solution(
         why, advice = "these rankings form a cycle:", "Correct or delete one of them."
     elif result.reason is Reason.ROW_LIMIT:
         advice = "They need more rows than fit in memory. Raise `memory=`, or fix fewer at once."
-    elif result.reason is Reason.NOT_CONFIRMED and result.diagnosis:
+    elif (result.reason is Reason.NOT_CONFIRMED or result.proofs) and result.diagnosis:
         advice = f"{result.diagnosis[0].upper()}{result.diagnosis[1:]}"
     elif result.reason is Reason.ZERO_GRADIENT:
         advice = (

@@ -15,6 +15,7 @@ from pintune._store.history import has_pins, read_history
 from pintune._tasks.batches import predictions
 from pintune._workflow.checking import Checked
 from pintune._workflow.model import Model
+from pintune._workflow.proofs import require_no_regions
 from pintune._workflow.review import read_review
 
 MOST_REFERENCE_CHARACTERS = 2_000_000
@@ -64,6 +65,7 @@ def read_data(
     named = model.task.module.named_parameters()
     grown = [key for key, p in named if p.requires_grad and p.shape != shapes[key]]
     written = read_judging(model, sources["holdout"])
+    require_no_regions(model.task, written, "held-out rows must be single inputs")
     kept = [pin for source in sources["keep"] for pin in _read_keep(model, source)]
     held = model.task.prepared(written, "judge")
     pins, review = read_review(model, *sources["reviewed"]) if sources["reviewed"] else ([], None)

@@ -83,6 +83,7 @@ def fix_result(
         },
         runtimes=["torch", *step.serve],
         calls=found.calls,
+        regions=found.records,
         out=out,
         history=None if bare else beside(out),
         seconds=seconds,

@@ -104,9 +104,11 @@ class Model:
     def require_runtimes(self, names: Sequence[str]) -> None:
         writes = self.task.generates
         own = [name for name, named in NAMED.items() if (named.writers if writes else named.others)]
+        own = own if self.task.runtimes is None else [*self.task.runtimes]
         if unfit := [name for name in names if name not in own]:
             raise ValueError(
-                f"`serve={unfit[0]!r}` is not for this kind of model, which has {listed(own)}"
+                f"`serve={unfit[0]!r}` is not for this kind of model, which has "
+                f"{listed(own) or 'no other runtime'}"
             )
 
     def require_kind(self, ledger: Ledger) -> None:

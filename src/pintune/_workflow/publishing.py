@@ -51,6 +51,7 @@ class SavedModel:
         places = [None, *(stored_in(folder, name, self.ledger.serve) for name in self.ledger.serve)]
         checked = Checked(self.task, self.ledger.pins, places, exported=bool(exports_in(folder)))
         self.margins, self.notes, self.calls = checked.margins, checked.cautions, checked.calls
+        self.proofs = checked.proofs
         if broken := checked.broken():
             why = "these pins do not hold on the saved files:"
             advice = f"Verify {model.name}, to check the model that it started from."
@@ -67,6 +68,7 @@ class SavedModel:
 
     def report(self, findings: Findings) -> None:
         findings = replace(findings, notes=[*findings.notes, *self.notes], calls=self.calls)
+        findings = replace(findings, proofs=self.proofs)
         page = render(self.out.resolve().name, self.task, self.ledger, self.margins, findings)
         with writing(self.out):
             (self.draft.history / REPORT).write_text(page, "utf-8", "backslashreplace")

@@ -153,6 +153,8 @@ class FixResult(Outcome):
     """Where the pins were checked."""
     calls: Sequence[str] = ()
     """The calls that they were checked for, in words."""
+    regions: Sequence[Any] = ()
+    """The proof of each region, as in ``VerifyResult``."""
     out: Path | None = None
     """The model's folder."""
     history: Path | None = None
@@ -190,6 +192,9 @@ class VerifyResult(Outcome):
     """Where the pins were checked."""
     calls: Sequence[str]
     """The calls that they were checked for, in words."""
+    regions: Sequence[Any] = ()
+    """For each region: its ``source`` and ``row``, the ``boxes`` and ``margin`` of its proof, and
+    a ``status``: ``proved``, ``unknown``, or ``counterexample``, with its inputs under that key."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

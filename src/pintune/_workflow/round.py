@@ -17,6 +17,7 @@ from pintune._workflow.comparing import compared, spreads
 from pintune._workflow.fix_data import FixData
 from pintune._workflow.measuring import PERPLEXITY, TaskScores
 from pintune._workflow.model import Model
+from pintune._workflow.proofs import pictures, records
 from pintune._workflow.publishing import SavedModel
 from pintune._workflow.results import TrafficRecord
 from pintune._workflow.review import REVIEW, traffic_record, write_review
@@ -105,9 +106,12 @@ def run_round(
             for name, own in result.served_holdout.items()
         },
     )
-    found = compared(found, given, solution, task, saved.task, confidence)
+    points = [pin for pin in given.learn if not task.is_region(pin)]
+    found = compared(found, replace(given, learn=points), solution, task, saved.task, confidence)
+    found = replace(found, proofs=saved.proofs, records=records(saved.task, saved.proofs))
     if not bare:
-        saved.report(found)
+        shown = [*given.learn, *ledger.pins] if saved.proofs else []
+        saved.report(replace(found, pictures=pictures(task, saved.task, shown)))
     return ledger.rounds[-1], found, record
 
 

@@ -43,6 +43,7 @@ def _group(task: Task, pins: Sequence[Pin]) -> Group:
     pin_set, levels = task.pin_set(samples, answers, pins[0].recorded), [p.confidence for p in pins]
     if any(levels):
         pin_set = with_confidence(pin_set, torch.tensor(levels, dtype=torch.float64))
+    pin_set._resume([pin.partition for pin in pins])
     return Group(pin_set, pins)
 
 

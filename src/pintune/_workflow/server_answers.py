@@ -15,6 +15,7 @@ from pintune._progress import Progress
 from pintune._tasks.base import through
 from pintune._workflow.checking import Broken
 from pintune._workflow.model import Model
+from pintune._workflow.proofs import require_no_regions
 from pintune._workflow.running import attempts, chunks
 
 _ADVICE = f"Add a column {PREDICTION} to what pintune pins gives."
@@ -23,6 +24,7 @@ _ADVICE = f"Add a column {PREDICTION} to what pintune pins gives."
 def broken_in(model: Model, name: Source) -> list[Broken]:
     """A pin with no prediction, or with several, is an error."""
     task, pins = model.task, model.ledger.pins
+    require_no_regions(task, pins, "predictions can't prove it; verify the model itself")
     required, optional = task.columns()
     wanted = Wanted([(PREDICTION,)], [(PIN_ID,), (SCORE,), *required, *optional], advice=_ADVICE)
     table = unguarded(read_table(name, wanted, replace(task.options, header=None)))

@@ -52,7 +52,7 @@ class Solution:
     positive: Sequence[Pin]
     unsure: Sequence[Pin]
     promised: Sequence[Pin]
-    """The pins that have a confidence now, each with it."""
+    """The pins that have a confidence or a proof now, each with it."""
     probabilities: Mapping[int, tuple[float, float]]
     """Of a pin's answer before and after, by its ``id``, where the model gives any."""
     recall: Mapping[str, Any]
@@ -166,6 +166,9 @@ def _solution(result: Result, parts: Mapping[str, Sequence[Group]]) -> Solution:
     holding = [pin for pin in (*pins["learn"], *pins["keep"]) if id(pin) not in gone]
     levels = [level for own in result.pins for level in own.confidence.tolist()]
     promised = [replace(p, confidence=c) for p, c in zip(holding, levels, strict=True) if c]
+    proved = _pins_at([*result.proofs], [*parts["learn"], *parts["keep"]])
+    for pin, proof in zip(proved, result.proofs.values(), strict=True):
+        promised += [] if id(pin) in gone else [replace(pin, partition=proof.partition)]
     probabilities = {
         id(pin): (before, after)
         for role, own in result.confidence.items()

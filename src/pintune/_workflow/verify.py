@@ -16,16 +16,19 @@ from pintune._notes import note
 from pintune._pins.base import PinSet, as_sets
 from pintune._pins.storage import load_pins
 from pintune._report.figures import holding, places, promises
+from pintune._report.regions import proved
 from pintune._runtimes.base import Runtime
 from pintune._runtimes.names import NAMED, reader_of
 from pintune._runtimes.serving import runtimes
 from pintune._store.history import has_pins, model_of, own_ledger, read_history
 from pintune._store.model_note import exports_in
 from pintune._store.pin_lines import pin_record
+from pintune._tasks import NETWORK_KIND
 from pintune._workflow.call import Call, Data, Folder, calling, history_at, named
 from pintune._workflow.checking import Broken, Checked, stored_in
 from pintune._workflow.fix_data import read_judging
 from pintune._workflow.model import Model
+from pintune._workflow.proofs import Proofs, records, require_no_regions
 from pintune._workflow.results import VerifyResult, columns_of, row_of
 from pintune._workflow.saved_pins import held_to_saved
 from pintune._workflow.server_answers import broken_in, broken_on
@@ -65,7 +68,8 @@ def verify(
     Args:
         model: A folder, a name on the Hugging Face Hub, or an ONNX or GGUF file.
         pins: By default, the model's own. Or another folder that pintune wrote. Or inputs with
-            their answers, as ``fix`` takes them. Or sets of pins, or a file from ``save_pins``.
+            their answers, as ``fix`` takes them, VNN-LIB files among them. Or sets of pins, or a
+            file from ``save_pins``.
         confidence: The least probability of those answers. A folder's pins have their own.
         predictions: In place of a model, a server's answers to the inputs that ``pins`` lists.
         server: The address of a running server with OpenAI's API, to ask in place of the model.
@@ -149,7 +153,14 @@ class _Check:
         advice = f"To mend them, pass {source} to fix as `learn=`" + (
             failing and f", with `serve={failing!r}`"
         )
-        return self._result(model, broken, [Runtime.name, *names], checked.calls, f"{advice}.")
+        return self._result(
+            model,
+            broken,
+            [Runtime.name, *names],
+            checked.calls,
+            f"{advice}.",
+            proofs=checked.proofs,
+        )
 
     def tensors(self, name: str, sets: Sequence[PinSet], source: str) -> VerifyResult:
         model = Model.open(name := model_of(name), self.call, history=self.history)
@@ -165,12 +176,16 @@ class _Check:
         """A folder says how inputs are encoded, and what the outputs mean."""
         if not path.is_file():
             raise ValueError(f"{path}: no such file")
-        (runtime,) = runtimes(path, files=True)
         homes = path.absolute().parents[:2]
         fitting = (
             h for h in homes if has_pins(h) or (self.files and (h / "config.json").is_file())
         )
         folder = self.folder or next(map(str, fitting), None)
+        # Or it is a network of its own, with no model that it was exported from.
+        kind = read_history(self.folder, self.history).kind if self.folder else None
+        if path.suffix.lower() == ".onnx" and (kind == NETWORK_KIND or (self.files and not folder)):
+            return self.checkpoint(str(path))
+        (runtime,) = runtimes(path, files=True)
         if folder is None or self.serve:
             raise ValueError(f"{path} takes a folder as `pins=`, and no `serve=`")
         if (beside := _labels(homes)) and (own := _labels([Path(folder)])) and beside != own:
@@ -217,7 +232,11 @@ class _Check:
         if self.confidence and not model.task.probabilistic:
             raise ValueError(f"`confidence=` is for models that choose labels, and {name} does not")
         pins = model.task.prepared(read_judging(model, self.files, main=True), "judge")
+        if self.confidence:
+            require_no_regions(model.task, pins, "`confidence=` is for single inputs")
+        known = {pin.key: pin.partition for pin in model.ledger.pins if pin.partition}
         pins = [replace(pin, confidence=self.confidence or 0.0) for pin in pins]
+        pins = [replace(pin, partition=known.get(pin.key, "")) for pin in pins] if known else pins
         model.ledger = replace(model.ledger, pins=pins)
         return model
 
@@ -230,19 +249,29 @@ class _Check:
         advice: str = _SERVE,
         *,
         confident: bool = True,
+        proofs: Proofs = (),
     ) -> VerifyResult:
         pins = model.ledger.pins
-        lines = [f"{holding(len(pins))}{promises(pins) * confident}.", *places(where, calls)]
+        lines, sizes = (
+            [f"{holding(len(pins))}{promises(pins) * confident}."],
+            proved([own for _, own in proofs]),
+        )
+        lines += [*sizes, *places(where, calls)]
+        unknown = sum(own.status == "unknown" for _, own in proofs)
         if broken:
-            total = f"{len(broken):,} of {counted(len(pins), 'pin')} broken."
-            lines = [*(own.words(model.task) for own in broken), total, advice]
+            total = f"{len(broken) - unknown:,} of {counted(len(pins), 'pin')} broken"
+            total += (
+                f", and {unknown:,} unknown. A higher `max_boxes=` may tell." if unknown else "."
+            )
+            lines = [*(own.words(model.task) for own in broken), total, *sizes, advice]
         return VerifyResult(
             ok=not broken,
-            status="broken" if broken else "verified",
+            status="verified" if not broken else "unknown" if unknown == len(broken) else "broken",
             pins=len(pins),
             broken=[pin_record(own.pin) | _found(own) for own in broken],
             runtimes=where,
             calls=calls,
+            regions=records(model.task, proofs),
             notes=self.call.notes,
             _lines=lines,
             _listed=len(broken),

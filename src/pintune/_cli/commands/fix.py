@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--learn",
         action="append",
         metavar="FILE",
-        help="inputs with the answers that they must get, or a folder whose pins must hold. "
-        "This and the next two may be repeated",
+        help="inputs with the answers that they must get, a VNN-LIB file, or a folder whose "
+        "pins must hold. This and the next two may be repeated",
     )
     parser.add_argument(
         "--keep",
@@ -142,6 +142,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--query-only",
         "tune only how an embedding model reads queries, so that your index stays valid",
     )
+    flags.add_regions(parser)
     language = flags.add_language(parser)
     flags.switch(language, "--end", "the answer must stop after a completion")
     flags.switch(

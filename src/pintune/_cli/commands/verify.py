@@ -8,13 +8,14 @@ from pintune._cli.console import show
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", nargs="?", metavar="MODEL", help=f"{flags.MODEL}; or FILE.onnx or FILE.gguf"
+        "model", nargs="?", metavar="MODEL", help=f"{flags.MODEL}; or an export, or FILE.gguf"
     )
     parser.add_argument(
         "--pins",
         action="append",
         metavar="DIR|FILE",
-        help="the folder with the pins (default: MODEL), or labelled files: one --pins for each",
+        help="the folder with the pins (default: MODEL), or labelled or VNN-LIB files: one "
+        "--pins for each",
     )
     parser.add_argument(
         "--confidence", type=float, metavar="P", help="the least probability for a file's answers"

@@ -4,24 +4,21 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from pintune._formats.cells import Cell, folded, is_missing, listed, loose, quoted, text_of
+from pintune._formats.cells import Cell, folded, is_missing, listed, loose, quoted
 from pintune._formats.numbers import Numbers, readings
+from pintune._formats.ranges import is_range, numbers_or_ranges
 from pintune._formats.samples import Sample
 from pintune._formats.table import Table
 from pintune._notes import note
+from pintune._tasks.boxes.task import Row
 
 _FARTHEST = 1e6  # standard deviations; far beyond it float32 overflows inside the network
-
-
-class TableRow(Sample):
-    @property
-    def texts(self) -> tuple[str, ...]:
-        return (", ".join(f"{k}={text_of(v) or 'NA'}" for k, v in self.inputs.items()),)
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ class Numeric:
                     f"near the numbers that the model was trained on (about {self.mean:.4g})"
                 )
             rows.append((z, float(number is None)))
-        return torch.tensor(rows)[:, : self.size]
+        return torch.tensor(rows, dtype=torch.float64)[:, : self.size]
 
 
 @dataclass(frozen=True)
@@ -97,11 +94,11 @@ class TableEncoder:
         names = [feature.name for feature in self.features]
         for feature, position in zip(self.features, self._positions(table), strict=True):
             if isinstance(feature, Numeric):
-                columns.append(numbers.column(position))
+                columns.append(numbers_or_ranges(numbers, table, position))
             else:
                 columns.append([feature.category(cells[position]) for _, cells in table.rows])
         return [
-            TableRow(dict(zip(names, values, strict=True)), source, number)
+            Row(dict(zip(names, values, strict=True)), source, number)
             for (number, _), *values in zip(table.rows, *columns, strict=True)
         ]
 
@@ -121,9 +118,23 @@ class TableEncoder:
                 note(f"{table.name}: column {quoted(found)} is taken for {quoted(name)}")
         return positions
 
-    def encode(self, samples: Sequence[Sample]) -> Tensor:
+    def encode(self, samples: Sequence[Sample], dtype: torch.dtype = torch.float32) -> Tensor:
         parts = [f.encode(self._values(f.name, samples), samples) for f in self.features]
-        return torch.cat(parts, dim=1)
+        return torch.cat(parts, dim=1).to(dtype)
+
+    def ranged(self, sample: Sample) -> dict[str, int]:
+        """By the sample's own names for its columns."""
+        texts = (name for name, own in sample.inputs.items() if type(own) is str and ".." in own)
+        if not (names := [name for name in texts if is_range(sample.inputs[name])]):
+            return {}
+        starts = zip(
+            self.features, accumulate((f.size for f in self.features), initial=0), strict=False
+        )
+        places = {f.name: at for f, at in starts if isinstance(f, Numeric)}
+        own = {feature.name for feature in self.features}
+        similar = {loose(name): at for name, at in places.items()}
+        found = {n: places.get(n) if n in own else similar.get(loose(n)) for n in names}
+        return {name: at for name, at in found.items() if at is not None}
 
     def warn_of_unknown(self, table: Table, samples: Sequence[Sample]) -> None:
         for feature in self.features:

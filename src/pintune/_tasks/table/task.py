@@ -5,17 +5,17 @@ from dataclasses import asdict
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, float64
 
 from pintune._errors import explained
 from pintune._formats.samples import Pin, Sample
 from pintune._formats.table import Names, Table
 from pintune._formats.versioned import read_document, write_document
 from pintune._huggingface.checkpoint import Checkpoint
-from pintune._tasks.classifier import Classifier
+from pintune._tasks.boxes.task import BoxTask
 from pintune._tasks.heads.classes import Classes
 from pintune._tasks.heads.regression import Regression
-from pintune._tasks.table.features import Categorical, Numeric, TableEncoder, TableRow
+from pintune._tasks.table.features import Categorical, Numeric, TableEncoder
 from pintune._tasks.table.networks import NETWORKS, Mlp, Ode
 
 DESCRIPTION, _WEIGHTS = "table_model.json", "model.safetensors"
@@ -27,10 +27,8 @@ _EXPORTED = (
 )
 
 
-class TableTask(Classifier):
+class TableTask(BoxTask):
     head: Classes | Regression
-    sample_type = TableRow
-    input_names = None
     advice = "If it has no header row, pass `no_header=True`."
     chunk = 16384
 
@@ -88,11 +86,11 @@ class TableTask(Classifier):
     def cautions(self, pins: Sequence[Pin], *, exported: bool) -> list[str]:
         return [_EXPORTED] if exported else []
 
-    def shapes(self, samples: Sequence[Sample]) -> Sequence[object]:
-        return [None] * len(samples)
+    def ranged(self, sample: Sample) -> dict[str, int]:
+        return self.encoder.ranged(sample)
 
-    def encode(self, samples: Sequence[Sample]) -> Tensor:
-        return self.encoder.encode(samples)
+    def vectors(self, samples: Sequence[Sample]) -> Tensor:
+        return self.encoder.encode(samples, float64)
 
     def resize(self, names: Sequence[str]) -> None:
         weights = self.network.resized(self.module.state_dict(), len(self.head.names), len(names))

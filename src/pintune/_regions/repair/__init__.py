@@ -1,0 +1,1 @@
+"""Change the weights until the regions are proved, and change few other answers."""

@@ -1,0 +1,130 @@
+"""Descend on the bounds of the boxes that aren't proved, and halve those whose bounds are loose.
+
+Mending counterexamples alone would leave margins too thin for any proof.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from pintune._regions.proofs.attack import margins_at
+from pintune._regions.proofs.boxes import margins_on
+from pintune._regions.proofs.subject import Subject, batch_size
+from pintune._regions.repair.cover import Cover
+from pintune._regions.repair.harm import Harm
+from pintune._regions.repair.natural import NaturalDescent
+
+FIRST_CUTS, CUTS = 4000, 1000  # Before the first round, and after each.
+FINE = 0.02  # A bound that loses less than this share of the worst fault is as good as exact.
+STEPS, WARMING = 120, 30  # Of a round, and those over which the first one gathers speed.
+BOLDEST = 30
+# Every so many steps take the real bounds of some boxes. The others run one corner of each box,
+# and take its bound to be as far below that as it was.
+BOUND_EVERY, BOUNDED, CORNERS = 8, 48, 256
+AIM, WATCHED = 0.02, 0.5  # Margins, in units of the mean shortfall at first.
+URGENT = 30  # How much likelier a box is drawn if it is short of the aim.
+PENALTY = 0.1  # The harm that mending the shortfall is worth at first.
+HIGH = 30 * PENALTY
+NEARLY = 0.1  # With this share of the first shortfall left, the steps start to shrink,
+SHARES = (1.0, 0.8, 0.6, 0.45, 0.3, 0.15, 0.07)  # to these, round by round.
+MOST_ROUNDS, PATIENCE, PROGRESS = 60, 8, 0.9
+
+
+class Descent:
+    def __init__(
+        self,
+        subject: Subject,
+        cover: Cover,
+        harm: Harm,
+        parameters: list[Tensor],
+        shortfall: Callable[[], Tensor | float],
+    ) -> None:
+        """``shortfall()`` is that of the pins that are single inputs."""
+        self._subject, self._cover, self._harm, self._shortfall = subject, cover, harm, shortfall
+        self._draw = torch.Generator().manual_seed(0)
+        cover.examine(torch.arange(len(cover)))
+        cover.refine(FIRST_CUTS, FINE * float(-cover.seen.min().clamp(max=0)))
+        self._scale = self._shortfall_now() or 1e-6
+        self._aim, self._penalty = AIM * self._scale, PENALTY
+        self._steps = NaturalDescent(parameters, harm.probe)
+
+    def rounds(self) -> Iterator[bool]:
+        """After each, whether the harm has settled. They end when they get no further."""
+        cover, stage, left = self._cover, 0, deque[float](maxlen=PATIENCE)
+        first = self._left() or 1.0
+        for number in range(MOST_ROUNDS):
+            # Far from a proof, a high penalty needs longer steps to have any effect.
+            share = SHARES[stage] if stage else min(max(1, self._penalty**0.5), BOLDEST)
+            watched, settled = self._round(share, first=not number), stage == len(SHARES) - 1
+            cover.examine(torch.arange(len(cover)) if settled or number % 3 == 2 else watched)
+            cover.refine(max(CUTS, len(cover) // 8) * (4 if settled else 1))
+            yield settled
+            left.append(self._left())
+            if len(left) == PATIENCE and min(left) > PROGRESS * left[0] > 0:
+                return
+            if left[-1] > NEARLY * first or cover.unproved_share > NEARLY:
+                stage, self._penalty = 0, self._penalty * (3 if number else 1.5)
+                self._aim = min(self._aim, AIM * self._shortfall_now())
+            elif cover.proved and self._penalty > HIGH and number < MOST_ROUNDS // 2:
+                self._penalty /= 3  # Some of the harm that it took to get here can be undone.
+            else:
+                stage = stage - 1 if settled else stage + 1
+                self._penalty *= 1 / 1.5 if cover.proved and not settled else 1.5
+                self._aim *= 1.5 if settled else 1
+            if number % 2 or not stage:
+                self._steps.measure()
+
+    def _shortfall_now(self) -> float:
+        margins = self._cover.margin
+        return float(-margins[(margins <= 0) & margins.isfinite()].mean().nan_to_num())
+
+    def _left(self) -> float:
+        """The shortfall of the bounds, in the mean over each region."""
+        boxes, short = self._cover.boxes, (-self._cover.margin).clamp(0, 1e30)
+        return float((short * 0.5 ** boxes.depth.double()).sum())
+
+    def _round(self, share: float, *, first: bool) -> Tensor:
+        """Returns the boxes that it watched."""
+        watched = self._watched()
+        for step in range(STEPS):
+            with torch.enable_grad():
+                loss = self._loss(watched, bounded=step % BOUND_EVERY == 0)
+            self._steps.step(loss, share * min(1, (step + 1) / WARMING if first else 1))
+        return watched
+
+    def _watched(self) -> Tensor:
+        """Not the boxes that a cut will prove again, if they need it."""
+        cover, near = self._cover, self._aim + WATCHED * self._scale
+        tight = (cover.margin < near) & ((cover.seen < near) | ~cover.divisible)
+        watched = (tight | (cover.margin <= 0)) & cover.margin.isfinite()
+        self._looseness = (cover.seen - cover.margin).nan_to_num(0, 0, 0)
+        return watched.nonzero()[:, 0]
+
+    def _loss(self, watched: Tensor, *, bounded: bool) -> Tensor:
+        shortfall = self._shortfall()
+        if len(watched):
+            margins = self._bounds(watched) if bounded else self._corners(watched)
+            shortfall = shortfall + (self._aim - margins).nan_to_num(0, 0, 0).relu().mean()
+        return self._harm().cpu() + self._penalty * shortfall / self._scale
+
+    def _drawn(self, boxes: Tensor, count: int) -> Tensor:
+        chances = 1.0 + URGENT * (self._cover.margin[boxes] < self._aim)
+        return boxes[chances.multinomial(min(count, len(boxes)), generator=self._draw)]
+
+    def _bounds(self, watched: Tensor) -> Tensor:
+        cover, network = self._cover, self._subject.network(torch.float32)
+        boxes = self._drawn(watched, min(BOUNDED, 8 * batch_size(network, cover.free)))
+        conditions, ends = cover.conditions(boxes), (cover.boxes.low, cover.boxes.high)
+        margins = margins_on(network, ends[0][boxes], ends[1][boxes], conditions).cpu()
+        cover.margin[boxes] = margins.detach().double()
+        with torch.no_grad():
+            seen = margins_at(self._subject, cover.corner[boxes], conditions)
+            self._looseness[boxes] = (seen - margins).nan_to_num(0, 0, 0)
+        return margins
+
+    def _corners(self, watched: Tensor) -> Tensor:
+        cover, boxes = self._cover, self._drawn(watched, CORNERS)
+        seen = margins_at(self._subject, cover.corner[boxes], cover.conditions(boxes))
+        return seen - self._looseness[boxes]

@@ -1,0 +1,1 @@
+"""What the tasks share whose rows may give ranges of numbers."""
