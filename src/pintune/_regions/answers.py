@@ -24,7 +24,7 @@ class Form(ABC):
     def conditions(self, y: Tensor, outputs: int) -> Conditions: ...
 
     def ends(self, y: Tensor) -> set[int]:
-        """1 if the highest output may be the model's decision, −1 if the lowest, 0 if none."""
+        """With 1 if the highest output may be the model's decision, and −1 if the lowest."""
         return {1}
 
 
@@ -91,7 +91,7 @@ class Within(Form):
         return Conditions.join(parts)
 
     def ends(self, y: Tensor) -> set[int]:
-        return {0}
+        return set()
 
 
 class Clauses(Form):
@@ -110,7 +110,7 @@ class Clauses(Form):
         """A property that compares outputs may not say which end of their order counts."""
         weights = y[..., :-1]
         if (weights.sum(-1) != 0).all():
-            return {0}
+            return set()
         raised, lowered = (_shared(sign * weights > 0) for sign in (1, -1))
         if y.shape[2] > 1:  # Each clause keeps one output from an end.
             return {-1} if raised.any(-1).all() and not lowered.any() else {1, -1}

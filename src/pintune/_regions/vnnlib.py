@@ -25,6 +25,8 @@ _DECLARED = re.compile(r"\(\s*declare-const\s+([XY])_(\d{1,8})\s+Real\s*\)")
 _SIGNS = {"LessEqual": [1], "LessThan": [1], "GreaterEqual": [-1], "GreaterThan": [-1]}
 _SIGNS["Equal"] = [1, -1]
 
+_Terms = dict[tuple[str, int] | None, float]  # Weights by variable, and a constant.
+
 
 class _Inequality(NamedTuple):
     """``Σ weight · variable + constant ≤ 0``, of inputs or of outputs."""
@@ -106,14 +108,9 @@ def _case(comparisons: Sequence[Any]) -> list[_Inequality]:
 def _inequalities(comparison: Any) -> Iterator[_Inequality]:
     if (kind := type(comparison).__name__) not in _SIGNS:
         raise ValueError("it says that two values differ; write that with < and >")
-    weights, constant, roles = dict[int, float](), 0.0, set[str]()
-    for side, sign in (comparison.lhs, 1), (comparison.rhs, -1):
-        linear = side.to_linear_expr()
-        constant += sign * linear.constant
-        for term in linear.terms:
-            at = int(np.ravel_multi_index(term.var.indices or [0], term.var.shape or [1]))
-            weights[at] = weights.get(at, 0.0) + sign * term.coeff
-            roles.add(term.var.kind.name)
+    terms = _summed([comparison.lhs], [comparison.rhs])
+    constant, roles = terms.pop(None, 0.0), {role for role, _ in filter(None, terms)}
+    weights = {variable[1]: weight for variable, weight in terms.items() if variable}
     of_inputs = roles == {"Input"}
     if len(roles) != 1 or not any(weights.values()) or (of_inputs and len(weights) > 1):
         raise ValueError(
@@ -123,6 +120,34 @@ def _inequalities(comparison: Any) -> Iterator[_Inequality]:
         strict = kind.endswith("Than") and not of_inputs
         own = math.nextafter(sign * constant, math.inf) if strict else sign * constant
         yield _Inequality(of_inputs, {at: sign * w for at, w in weights.items()}, own)
+
+
+def _linear(expression: Any) -> _Terms:
+    """The library's own would drop small weights."""
+    match type(expression).__name__:
+        case "Var":
+            at = np.ravel_multi_index(expression.indices or [0], expression.shape or [1])
+            return {(expression.kind.name, int(at)): 1.0}
+        case "Negate":
+            return _summed([], [expression.expr])
+        case "Plus":
+            return _summed(expression.args, [])
+        case "Minus":
+            return _summed([expression.head], expression.rest)
+        case "Multiply":
+            first, *rest = sorted(map(_linear, expression.args), key=lambda own: [*own] == [None])
+            if any([*own] != [None] for own in rest):
+                raise ValueError("it multiplies two variables")
+            return {key: w * math.prod(own[None] for own in rest) for key, w in first.items()}
+    return {None: float(expression.value)}
+
+
+def _summed(added: Sequence[Any], subtracted: Sequence[Any]) -> _Terms:
+    total: _Terms = {}
+    for sign, parts in (1, added), (-1, subtracted):
+        for key, weight in chain.from_iterable(_linear(own).items() for own in parts):
+            total[key] = total.get(key, 0.0) + sign * weight
+    return total
 
 
 def _regions(

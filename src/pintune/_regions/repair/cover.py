@@ -12,6 +12,7 @@ from pintune._regions.proofs.partition import DEEPEST, Partition
 from pintune._regions.proofs.proving import Claim
 from pintune._regions.proofs.subject import Subject
 
+FINE = 0.05  # A bound that loses less than this share of the worst fault is as good as exact.
 LEVEL = 0.5  # Boxes are halved together if their bounds lose at least this share of the most.
 
 
@@ -48,6 +49,11 @@ class Cover:
         shares = 0.5 ** self.boxes.depth.double() * ((self.margin <= 0) & (self.boxes.depth > 0))
         return float(self.boxes.region.bincount(shares).max())
 
+    def tightest(self, count: int) -> Tensor:
+        """By their real margins, or by their bounds where no cut can raise those."""
+        margins = self.seen.where(self.divisible, self.margin)
+        return margins.topk(min(count, len(self)), largest=False).indices
+
     def unproved(self) -> Tensor:
         """The regions."""
         return self.boxes.region[self.margin <= 0].unique()
@@ -73,13 +79,15 @@ class Cover:
             self.seen[some] = margins_at(self._subject, found.corners, conditions)
             self._cut[some] = found.cuts.where(found.worth, -1)
 
-    def refine(self, quota: int, least: float = 0.0) -> None:
+    def refine(self, quota: int, aim: float = 0.0) -> None:
         """Halve up to ``quota`` unproved boxes, first those whose bounds lose the most.
 
-        One that loses less than ``least`` is left whole.
+        Where an input fails, the weights must bring it to the ``aim`` anyway.
         """
         while quota > 0:
             losses = (self.seen.clamp(max=0) - self.margin).clamp(max=1e300)
+            least = FINE * float(-self.seen.min().clamp(-1e30, 0))
+            least = torch.where(self.seen <= 0, aim / 2, 0).clamp(min=least)
             losses = losses.where(self.divisible & (self.margin <= 0) & (losses > least), 0)
             if not losses.any():
                 return

@@ -4,7 +4,7 @@ Mending counterexamples alone would leave margins too thin for any proof.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -15,16 +15,15 @@ from pintune._regions.proofs.subject import Subject, batch_size
 from pintune._regions.repair.cover import Cover
 from pintune._regions.repair.harm import Harm
 from pintune._regions.repair.natural import NaturalDescent
+from pintune._regions.repair.points import URGENT, Points
 
 FIRST_CUTS, CUTS = 4000, 1000  # Before the first round, and after each.
-FINE = 0.02  # A bound that loses less than this share of the worst fault is as good as exact.
 STEPS, WARMING = 120, 30  # Of a round, and those over which the first one gathers speed.
 BOLDEST = 30
 # Every so many steps take the real bounds of some boxes. The others run one corner of each box,
 # and take its bound to be as far below that as it was.
 BOUND_EVERY, BOUNDED, CORNERS = 8, 48, 256
 AIM, WATCHED = 0.02, 0.5  # Margins, in units of the mean shortfall at first.
-URGENT = 30  # How much likelier a box is drawn if it is short of the aim.
 PENALTY = 0.1  # The harm that mending the shortfall is worth at first.
 HIGH = 30 * PENALTY
 NEARLY = 0.1  # With this share of the first shortfall left, the steps start to shrink,
@@ -34,49 +33,51 @@ MOST_ROUNDS, PATIENCE, PROGRESS = 60, 8, 0.9
 
 class Descent:
     def __init__(
-        self,
-        subject: Subject,
-        cover: Cover,
-        harm: Harm,
-        parameters: list[Tensor],
-        shortfall: Callable[[], Tensor | float],
+        self, subject: Subject, cover: Cover, harm: Harm, parameters: list[Tensor], points: Points
     ) -> None:
-        """``shortfall()`` is that of the pins that are single inputs."""
-        self._subject, self._cover, self._harm, self._shortfall = subject, cover, harm, shortfall
+        self._subject, self._cover, self._harm, self._points = subject, cover, harm, points
         self._draw = torch.Generator().manual_seed(0)
         cover.examine(torch.arange(len(cover)))
-        cover.refine(FIRST_CUTS, FINE * float(-cover.seen.min().clamp(max=0)))
-        self._scale = self._shortfall_now() or 1e-6
-        self._aim, self._penalty = AIM * self._scale, PENALTY
+        cover.refine(FIRST_CUTS)
+        self._scale = self._shortfall() or points.look() or 1e-6
+        self._least_aim = AIM * min(self._scale, float(-cover.seen.min())) / 2
+        self.aim, self._penalty = AIM * self._scale, PENALTY
         self._steps = NaturalDescent(parameters, harm.probe)
 
     def rounds(self) -> Iterator[bool]:
         """After each, whether the harm has settled. They end when they get no further."""
         cover, stage, left = self._cover, 0, deque[float](maxlen=PATIENCE)
-        first = self._left() or 1.0
+        first, far = self._left() or self._scale, False
         for number in range(MOST_ROUNDS):
             # Far from a proof, a high penalty needs longer steps to have any effect.
-            share = SHARES[stage] if stage else min(max(1, self._penalty**0.5), BOLDEST)
+            share = min(max(1, self._penalty**0.5), BOLDEST) if far else SHARES[stage]
             watched, settled = self._round(share, first=not number), stage == len(SHARES) - 1
             cover.examine(torch.arange(len(cover)) if settled or number % 3 == 2 else watched)
-            cover.refine(max(CUTS, len(cover) // 8) * (4 if settled else 1))
+            cover.refine(max(CUTS, len(cover) // 8) * (4 if settled else 1), self.aim)
             yield settled
-            left.append(self._left())
+            left.append(self._left() + self._points.look())
             if len(left) == PATIENCE and min(left) > PROGRESS * left[0] > 0:
                 return
-            if left[-1] > NEARLY * first or cover.unproved_share > NEARLY:
+            if far := self._left() > NEARLY * first or cover.unproved_share > 0.5:
                 stage, self._penalty = 0, self._penalty * (3 if number else 1.5)
-                self._aim = min(self._aim, AIM * self._shortfall_now())
-            elif cover.proved and self._penalty > HIGH and number < MOST_ROUNDS // 2:
+                self.aim = max(self._least_aim, min(self.aim, AIM * self._shortfall()))
+            elif settled:
+                stage, self._penalty, self.aim = (
+                    len(SHARES) // 2,
+                    3 * self._penalty,
+                    1.5 * self.aim,
+                )
+            elif left[-1]:
+                stage, self._penalty = stage + 1, 1.5 * self._penalty
+            elif self._penalty > HIGH and not stage:
                 self._penalty /= 3  # Some of the harm that it took to get here can be undone.
             else:
-                stage = stage - 1 if settled else stage + 1
-                self._penalty *= 1 / 1.5 if cover.proved and not settled else 1.5
-                self._aim *= 1.5 if settled else 1
-            if number % 2 or not stage:
+                stage, self._penalty = stage + 1, self._penalty / 1.5
+            if number % 2 or far:
                 self._steps.measure()
 
-    def _shortfall_now(self) -> float:
+    def _shortfall(self) -> float:
+        """Of the boxes that aren't proved, in the mean."""
         margins = self._cover.margin
         return float(-margins[(margins <= 0) & margins.isfinite()].mean().nan_to_num())
 
@@ -96,21 +97,22 @@ class Descent:
 
     def _watched(self) -> Tensor:
         """Not the boxes that a cut will prove again, if they need it."""
-        cover, near = self._cover, self._aim + WATCHED * self._scale
+        cover, near = self._cover, self.aim + WATCHED * self._scale
         tight = (cover.margin < near) & ((cover.seen < near) | ~cover.divisible)
         watched = (tight | (cover.margin <= 0)) & cover.margin.isfinite()
         self._looseness = (cover.seen - cover.margin).nan_to_num(0, 0, 0)
         return watched.nonzero()[:, 0]
 
     def _loss(self, watched: Tensor, *, bounded: bool) -> Tensor:
-        shortfall = self._shortfall()
+        misses = self._points.misses()
+        shortfall = misses.sum() / max(2, int(misses.count_nonzero()))
         if len(watched):
             margins = self._bounds(watched) if bounded else self._corners(watched)
-            shortfall = shortfall + (self._aim - margins).nan_to_num(0, 0, 0).relu().mean()
+            shortfall = shortfall + (self.aim - margins).nan_to_num(0, 0, 0).relu().mean()
         return self._harm().cpu() + self._penalty * shortfall / self._scale
 
     def _drawn(self, boxes: Tensor, count: int) -> Tensor:
-        chances = 1.0 + URGENT * (self._cover.margin[boxes] < self._aim)
+        chances = 1.0 + URGENT * (self._cover.margin[boxes] < self.aim)
         return boxes[chances.multinomial(min(count, len(boxes)), generator=self._draw)]
 
     def _bounds(self, watched: Tensor) -> Tensor:
@@ -125,6 +127,10 @@ class Descent:
         return margins
 
     def _corners(self, watched: Tensor) -> Tensor:
+        """The lower of two: at the box's worst corner, and at a random place on its faces."""
         cover, boxes = self._cover, self._drawn(watched, CORNERS)
-        seen = margins_at(self._subject, cover.corner[boxes], cover.conditions(boxes))
-        return seen - self._looseness[boxes]
+        low, high = cover.boxes.low[boxes], cover.boxes.high[boxes]
+        shares = (3 * torch.rand(low.shape, generator=self._draw) - 1).clamp(0, 1)
+        x = torch.cat([cover.corner[boxes], low + (high - low) * shares])
+        corner, other = margins_at(self._subject, x, cover.conditions(boxes.repeat(2))).view(2, -1)
+        return (corner - self._looseness[boxes]).minimum(other)

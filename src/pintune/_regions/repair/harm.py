@@ -18,7 +18,7 @@ PLAIN = 1.0  # The weight of the outputs' mean squared change, in units of their
 class Harm:
     """Roughly the share of the decisions that have changed, and a little for each output's move.
 
-    ``ends`` say what a decision is: 1 for the highest output, −1 for the lowest, 0 for none.
+    ``ends`` say what a decision is: 1 for the highest output, and −1 for the lowest.
     The outputs of the ``free`` rows of ``x`` may move, as long as their decisions stay.
     """
 
@@ -38,7 +38,7 @@ class Harm:
         self._plain = (~free[sound.cpu()]).to(before) * PLAIN / variance
         self._ends: list[tuple[int, Tensor, Tensor]] = []
         closeness = torch.ones(len(self._x))
-        for end in sorted({*ends} - {0}):
+        for end in sorted(ends):
             scores = end * _scores(self._before)
             best, winner = scores.max(1, keepdim=True)
             lead = (best - scores).topk(2, largest=False).values[:, 1]

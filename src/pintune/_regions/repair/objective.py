@@ -1,8 +1,7 @@
-"""What the solver pursues when there are regions: a proof of each, with every other pin holding."""
+"""What the solver pursues where there are regions: a proof of each, and every other pin holding."""
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import cast
 
 import torch
@@ -11,60 +10,69 @@ from torch import Tensor
 from pintune._jacobian.metric import Metric
 from pintune._model.evaluator import Evaluator
 from pintune._pins.labels import Labels
+from pintune._regions.proofs.subject import Subject
 from pintune._regions.regions import Regions
 from pintune._regions.repair.cover import Cover
-from pintune._regions.repair.descent import Descent
+from pintune._regions.repair.descent import CUTS, Descent
 from pintune._regions.repair.harm import Harm
 from pintune._regions.repair.ordinary import most_rows, spared
+from pintune._regions.repair.points import Corners, Points
 from pintune._solver.outcome import Iteration, Reason, Stuck
 from pintune._solver.solve import Solver
-from pintune._tune.methods.base import Attempt
+from pintune._tune.methods.base import Attempt, Method
 
-MOST_POINTS = 128  # Of the watched pins that are single inputs, in one step.
+# The exact solver has the last word where there are single inputs too. It takes so many turns,
+# each with so many more of the boxes' worst corners, and spares so many ordinary inputs.
+TURNS, CORNERS, SPARED = 8, 128, 4096
 
 
-@dataclass
 class Repair:
-    metric: Metric
-    attempt: Attempt
-    _draw: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
-
-    def __post_init__(self) -> None:
-        problem = self.attempt.problem
-        kinds = [isinstance(pins, Regions) for pins in problem.bound.sets]
-        self._bound, self._is_region = problem.bound, problem.bound.numbering.spread(kinds).bool()
-        self._pins = problem.wanted[self._is_region[problem.wanted]]
+    def __init__(self, metric: Metric, attempt: Attempt, points: Points) -> None:
+        self.metric, self._points, self._reference = metric, points, attempt.reference
+        self._problem, self._bound = attempt.problem, attempt.problem.bound
+        self._pins = self._problem.wanted[~points.among[self._problem.wanted]]
+        self._draw = torch.Generator().manual_seed(0)
 
     def minimise(self, solver: Solver) -> None:
         if self._proved():
             solver.solve()
             if self._proved():
                 return
-        each = [*self._regions()]
+        each, problem = [*self._regions()], self._problem
         subject = each[0][0]._subject(each[0][1])
         network = subject.network()
         cover = Cover(subject, [regions._claim(row, network) for regions, _, row in each])
-        x, free = spared(
-            subject, cover, self._pins < self.attempt.problem.learned, self._known(cover)
-        )
+        x, free = spared(subject, cover, self._pins < problem.learned, self._known(cover))
         harm = Harm(subject, x, free, self._ends(), self._draw)
+        some = subject.batch(x[torch.randperm(len(x), generator=self._draw)[:SPARED]])
         self._bound.progress.stage("splitting the regions", 1)
-        descent = Descent(subject, cover, harm, [*solver.parameters], self._shortfall)
+        descent = Descent(subject, cover, harm, [*solver.parameters], self._points)
         for settled in descent.rounds():
-            if cover.seen.min() > 0 and self._mended_points(solver):
-                cover.examine(torch.arange(len(cover)))
-                cover.refine(len(cover))
             self._record(cover)
-            if settled and cover.proved:
+            if settled and self._finished(subject, cover, descent.aim, some):
                 for number, (regions, _, row) in enumerate(each):
                     regions._remember(row, cover.boxes.stored(number))
                 if self._proved():
-                    problem = self.attempt.problem
-                    problem.remark = (
-                        "; ".join(filter(None, [problem.remark, harm.remark()])) or None
-                    )
+                    remarks = filter(None, [problem.remark, harm.remark()])
+                    problem.remark = "; ".join(remarks) or None
                     return
         raise self._stuck(cover)
+
+    def _finished(self, subject: Subject, cover: Cover, aim: float, ordinary: Tensor) -> bool:
+        """Descent is slow to part a region from a pin close by, or to meet a fine tolerance."""
+        corners, method = list[Corners](), Method(reference=ordinary, headroom=aim)
+        while self._points.look() or not cover.proved:
+            if len(corners) == TURNS or not len(self._points.pins):
+                return False
+            boxes = cover.tightest(CORNERS)
+            room = (cover.seen - cover.margin)[boxes].where(~cover.divisible[boxes], 0)
+            x = subject.batch(cover.corner[boxes])
+            corners.append(Corners(x, cover.conditions(boxes), room.nan_to_num(0, 0, 0) + aim / 4))
+            if not self._points.mend(corners, method):
+                return False
+            cover.examine(torch.arange(len(cover)))
+            cover.refine(CUTS, torch.inf)
+        return True
 
     def _regions(self) -> Iterator[tuple[Regions, Evaluator, int]]:
         for evaluator, _, rows in self._bound.evaluators.split(self._pins):
@@ -72,66 +80,43 @@ class Repair:
 
     def _proved(self) -> bool:
         self._bound.progress.stage("proving the regions", len(self._pins))
-        slacks = (self._bound.slack(pin[None], self._bound.native) for pin in self._pins)
-        return all(slack > 0 for slack in slacks)
-
-    def _mended_points(self, solver: Solver) -> bool:
-        """Whether that took a step."""
-        steps = len(solver.history)
-        solver.solve()
-        return len(solver.history) > steps
-
-    def _shortfall(self) -> Tensor | float:
-        working = self.attempt.working
-        pins = working.pins[~self._is_region[working.pins]]
-        pins = pins[torch.randperm(len(pins), generator=self._draw)[:MOST_POINTS]].sort().values
-        aims = working.goals.aim[pins].minimum(2 * working.goals.floor[pins])
-        misses = (
-            (aims[own.at] - own.readout._slack(own.values, own.rows)).relu().sum()
-            for own in self._bound.differentiable(pins)
-        )
-        return sum(misses) / MOST_POINTS
+        return all(self._bound.slack(pin[None], self._bound.native) > 0 for pin in self._pins)
 
     def _known(self, cover: Cover) -> Tensor:
-        """The other pins' inputs and the reference."""
-        problem, low, reference = self.attempt.problem, cover.regions[0], self.attempt.reference
-        points = problem.wanted[~self._is_region[problem.wanted]]
-        parts = [own.inputs.subset(rows) for own, _, rows in self._bound.evaluators.split(points)]
-        size, known = low.shape[1], [low[:0].float()]
-        parts += [reference.inputs] if reference else []
-        share = most_rows(size) / 2 / max(1, sum(map(len, parts)))
+        """Some of the other pins' inputs, and of the reference."""
+        evaluators, size = self._bound.evaluators, cover.corner.shape[1]
+        parts = [own.inputs.subset(rows) for own, _, rows in evaluators.split(self._points.pins)]
+        parts += [self._reference.inputs] if self._reference else []
+        share, known = most_rows(size) / 2 / max(1, sum(map(len, parts))), [torch.zeros(0, size)]
         for inputs in (own for own in parts if own.leaves[0].shape[1:].numel() == size):
             rows = torch.randperm(len(inputs), generator=self._draw)[: int(share * len(inputs)) + 1]
             known.append(inputs.take(rows.sort().values)[0].reshape(-1, size).float().cpu())
-        return torch.cat(known)
+        return torch.cat(known).float()
 
     def _ends(self) -> set[int]:
         """What all pins agree on, or else all that any of them may mean."""
         sets = self._bound.sets
         each = [own._form.ends(own.y) for own in sets if isinstance(own, Regions)]
-        each = [own for own in each if own != {0}] + [
-            {1} for own in sets if isinstance(own, Labels)
-        ]
+        each = [*filter(None, each), *({1} for own in sets if isinstance(own, Labels))]
         return set.intersection(*each) or set.union(*each) if each else set()
 
     def _record(self, cover: Cover) -> None:
-        problem, unproved = self.attempt.problem, cover.margin <= 0
-        violation, broken = float(-cover.margin.min().clamp(max=0)), len(cover.unproved())
-        seconds = time.perf_counter() - problem.began
-        problem.history.append(
-            Iteration(violation + 0.0, broken, len(cover), int(unproved.sum()), seconds)
-        )
-        stage = f"step {len(problem.history)}, boxes that are proved"
-        self._bound.progress.stage(stage, len(cover), int((~unproved).sum()))
+        history, unproved = self._problem.history, int((cover.margin <= 0).sum())
+        violation, broken = max(0.0, float(-cover.margin.min())), len(cover.unproved())
+        seconds = time.perf_counter() - self._problem.began
+        history.append(Iteration(violation, broken, len(cover), unproved, seconds))
+        stage = f"step {len(history)}, boxes that are proved"
+        self._bound.progress.stage(stage, len(cover), len(cover) - unproved)
 
     def _stuck(self, cover: Cover) -> Stuck:
-        at_fault = self._pins[cover.unproved()] if not cover.proved else self._pins
-        if cover.seen.min() <= 0:
+        regions, points = self._pins[cover.unproved()], self._points.broken()
+        at_fault = torch.cat([regions if len(regions) else self._pins, points])
+        if cover.seen.min() <= 0 or len(points):
             return Stuck(
                 Reason.NO_PROGRESS,
                 at_fault,
-                "some inputs in these regions still get another answer. Look for pins in or near "
-                "them that ask for another, make them smaller, or tune more parameters.",
+                "some of their inputs still get another answer. Look for pins that lie close to a "
+                "region and ask for another, make the regions smaller, or tune more parameters.",
             )
         return Stuck(
             Reason.NOT_CONFIRMED,
