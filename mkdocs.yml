@@ -42,6 +42,7 @@ nav:
       - language-models.md
       - deploying.md
       - tables.md
+      - regions.md
       - python.md
       - protect.md
       - sklearn.md

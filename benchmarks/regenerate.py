@@ -24,6 +24,7 @@ PICTURES = {
     "reach.png": "reach.png",
     "review.png": "review.png",
     "edits.png": "edits.png",
+    "landing.png": "control-landing.png",
     "lasa.png": "control-lasa.png",
     "unicycles.png": "control-unicycles.png",
 }

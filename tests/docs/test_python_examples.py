@@ -27,9 +27,10 @@ pytestmark = pytest.mark.usefixtures("here")
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # By page. Those of control.md run in tests/control, and that of tables.md in tests/runtimes.
-# The last of control-examples.md only converts a data set, with a package that no test needs.
+# The second of control-examples.md only converts a data set, with a package that no test needs.
+# Its last takes a while, and tests/regions has a smaller one.
 EXAMPLES = {"README": 1, "python": 1, "pin-kinds": 1, "serving": 1, "sklearn": 2, "protect": 5}
-EXAMPLES |= {"scale": 2, "tasks": 4, "language-models": 1, "control": 4, "control-examples": 2}
+EXAMPLES |= {"scale": 2, "tasks": 4, "language-models": 1, "control": 4, "control-examples": 3}
 EXAMPLES |= {
     "index": 1,
     "tutorial": 8,
@@ -39,6 +40,7 @@ EXAMPLES |= {
     "files": 1,
     "api-workflow": 1,
     "tables": 1,
+    "regions": 1,
 }
 
 

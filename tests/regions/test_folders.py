@@ -13,6 +13,8 @@ from torch import nn
 
 import pintune as pt
 from pintune._tasks.network.module import OnnxNetwork
+from tests.docs.test_python_examples import run as run_example
+from tests.docs.test_shell_examples import commands, run_all
 from tests.kit import PLANT_COLUMNS, contents, plants, run, write
 from tests.regions.networks import NETWORKS
 from tests.regions.test_vnnlib import HEAD
@@ -95,12 +97,13 @@ def test_a_network_is_verified_repaired_and_taken_back():
 
 def test_unknown_is_not_verified():
     network()
-    stated("p.vnnlib", (-1, -1), (1, 1), "(>= Y_0 1.2)")
-    pt.verify("net.onnx", "p.vnnlib")
     stated("p.vnnlib", (-1, -1), (1, 1), "(and (<= Y_0 Y_2) (<= Y_2 Y_1) (<= Y_1 0.4))")
     assert pt.verify("net.onnx", "p.vnnlib")
     found = run("verify", "net.onnx", "--pins", "p.vnnlib", "--max-boxes", 1, "--json", code=1).json
     assert (found["status"], found["regions"][0]["status"]) == ("unknown", "unknown")
+    assert (
+        pt.verify("net.onnx", pt.Regions.from_vnnlib("p.vnnlib", max_boxes=1)).status == "unknown"
+    )
 
 
 def test_the_lowest_output_may_be_the_label():
@@ -109,6 +112,12 @@ def test_the_lowest_output_may_be_the_label():
     stated("p.vnnlib", (1, -1), (2, 0), "(<= Y_0 Y_1)")
     assert run("predict", "net.onnx", "rows.csv").predictions == ["0"]
     run("verify", "net.onnx", "--pins", "rows.csv", "--pins", "p.vnnlib", "--lowest-wins")
+    run("fix", "net.onnx", "--learn", "rows.csv", "--lowest-wins", "--out", "low")
+    with pytest.raises(ValueError, match="not tensors"):
+        pt.verify("low", pt.Regions.from_vnnlib("p.vnnlib"))
+    write("rows.csv", "X_0,X_1,label", [(1, 0, 0)])
+    run("fix", "net.onnx", "--learn", "rows.csv", "--out", "high")
+    assert "for the highest output" in run("verify", "high", "--lowest-wins", code=2).err
 
 
 def test_what_does_not_fit_is_refused_by_name():
@@ -160,6 +169,9 @@ def test_a_row_of_a_table_model_may_give_ranges(garden):
     for cell, words in {"3..2": "the lower first", "2-3": "30..40", "2..": "two ends"}.items():
         write("bad.csv", "height,water,soil,kind", [[1400, cell, "sand", "Oak"]])
         assert words in run("verify", "v1", "--pins", "bad.csv", code=2).err
+    for cell in "sand|clay", "1..3":
+        write("bad.csv", "height,water,soil,kind", [["1..2", 2, cell, "Oak"]])
+        assert "a row for each" in run("verify", "v1", "--pins", "bad.csv", code=2).err
 
 
 def test_a_range_of_rows_may_ask_for_a_range_of_numbers():
@@ -167,3 +179,12 @@ def test_a_range_of_rows_may_ask_for_a_range_of_numbers():
     pt.fit("plants.csv", target="yield", ignore="kind", model="mlp", epochs=100, out="m")
     rows = [{"height": "1000..1200", "water": 4, "soil": "clay", "yield": y} for y in ("8..14", 11)]
     assert [own.status for own in pt.verify("m", rows).regions] == ["proved", "counterexample"]
+
+
+def test_the_manuals_examples_run(capsys):
+    run_example("regions", 0)
+    assert capsys.readouterr().out.splitlines()[1].startswith("proved")
+    network()
+    stated("unsafe.vnnlib", (0, 0), (0.6, 0.3), "(>= Y_0 Y_2)")
+    stated("holds.vnnlib", (1, -1), (2, 0.5), "(>= Y_1 Y_0)")
+    assert "Proved 2 regions" in run_all(commands("regions"))[-1].out

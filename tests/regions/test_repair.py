@@ -120,3 +120,19 @@ def test_training_under_protect_ends_with_the_region_proved(model, trained):
     assert not unchanged(model, trained)
     assert (model(inside(region)).argmax(1) == 2).all()
     assert model(x).argmax() == 2
+
+
+def test_steps_that_overshoot_a_narrow_band_are_shortened():
+    model = nn.Linear(2, 2)
+    model.weight.data, model.bias.data = torch.tensor([[1.2, -0.4], [-0.1, 1.5]]), torch.zeros(2)
+    region = pt.Regions([[2.0, 0]], [[3.0, 1]], within=([1.9, -0.1], [3.1, 1.1]))
+    pt.tune(model, region)
+    assert (model(inside(region)) - torch.tensor([2.5, 0.5])).abs().max() <= 0.6
+
+
+def test_a_confidence_is_for_the_single_inputs(model):
+    point = pt.Labels(torch.tensor([[1.0, -0.2]]), [2])
+    with pytest.warns(UserWarning, match="not for regions"):
+        result = pt.tune(model, [corner(), point], confidence=0.8)
+    assert [own.confidence.tolist() for own in result.pins] == [[0], [0.8]]
+    assert model(point.x).softmax(1)[0, 2] >= 0.8

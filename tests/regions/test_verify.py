@@ -86,6 +86,13 @@ def through_a_view(x):
     return y
 
 
+def with_a_counter(x):
+    knot = torch.tensor(0.0)
+    y = (x - knot).relu()
+    knot += 0.5
+    return y + (x - knot).relu()
+
+
 def into_a_constant(x):
     y = torch.zeros(x.shape)
     y += x
@@ -107,6 +114,7 @@ def into_a_constant(x):
         (Doing(lambda x: x + x.data.sin()), "1 .Doing"),
         (Doing(lambda x: x.half().float()), "float16"),
         (Doing(through_a_view), "changed in place"),
+        (Doing(with_a_counter), "changes a constant in place"),
         (Doing(into_a_constant), "writes into another tensor"),
     ],
 )
@@ -114,6 +122,18 @@ def test_other_layers_are_refused_by_name(layer, words):
     model = nn.Sequential(nn.Linear(2, 2), layer, nn.Linear(2, 2))
     with pytest.raises(ValueError, match=words):
         pt.verify(model, pt.Regions(*SQUARE, 0))
+
+
+def test_a_model_may_change_its_input_and_drop_its_last_axis():
+    model = nn.Sequential(Doing(lambda x: x.sub_(1)), nn.Linear(2, 1), nn.Flatten(0))
+    assert status(model, pt.Regions(*SQUARE, within=(-9, 9))) == "proved"
+    proof = pt.verify(model, pt.Regions(*SQUARE, within=(8, 9))).proofs[0, 0]
+    assert proof.counterexample.abs().max() <= 1
+
+
+def test_a_sigmoids_output_has_no_sign_to_decide_by():
+    with pytest.raises(ValueError, match=r"within=\(0.5"):
+        pt.verify(nn.Sequential(nn.Linear(2, 1), nn.Sigmoid()), pt.Regions(*SQUARE, 1))
 
 
 def test_a_hook_is_part_of_the_model():
@@ -128,7 +148,7 @@ def test_half_precision_and_other_runtimes_are_refused():
     region = pt.Regions(*SQUARE, within=(-5, 5))
     with pytest.raises(ValueError, match="float32 or float64"):
         pt.verify(stack().bfloat16(), region)
-    with pytest.raises(ValueError, match="bfloat16"):
+    with pytest.raises(ValueError, match="not in bf16"):
         pt.verify(stack(), region, serve="bf16")
     with pytest.raises(ValueError, match="not in bf16"):
         pt.tune(stack(), region, serve="bf16")

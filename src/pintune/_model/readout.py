@@ -44,6 +44,9 @@ class Readout:
         """Of up to ``room`` bytes, if it knows a prefix that no search would find."""
         return None
 
+    def _require_servable(self, runtime: str) -> None:
+        """Raise if no model but the real one can be judged so."""
+
     def _telling(self, outputs: Tensor) -> Tensor | None:
         """The outputs that decide the answers, for the metric. ``None`` for logits of classes."""
         return None

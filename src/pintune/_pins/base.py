@@ -66,6 +66,7 @@ class PinSet(Readout, ABC):
     headroom: ClassVar[float] = 0.5
     _leeway = 0.0  # How far a server's own preprocessing may move a margin.
     _probabilistic = False  # It has `_odds`.
+    _sets_of_inputs = False  # Each pin stands for many, and a call's confidence passes it by.
     _writes: ClassVar[bool] = False  # Its answers are decoded, a token at a time.
     _padding: ClassVar[int] = NOT_PINNED
     _joinable: ClassVar[bool] = False  # `settings` tell all. A subclass must say so again.

@@ -86,7 +86,7 @@ class BoundPins:
         }
         self.evaluators, self.native = Evaluators(runner, list(runtimes)), Native(runtimes)
         self.served: Sequence[Runtime] = ()  # Where else the pins must hold.
-        self.twins: list[Evaluators] = []  # Of those runtimes that have any.
+        self.twins: dict[Runtime, Evaluators] = {}  # Of those runtimes that have any.
         # With twins: the pins without them, and where those of each runtime start.
         self.original: BoundPins | None = None
         self.first_twin: Mapping[Runtime, int] = {}
@@ -108,7 +108,7 @@ class BoundPins:
     @property
     def proofs(self) -> dict[PinRef, Proof]:
         """As they were last found in the pins' own runtimes."""
-        found, start = {}, 0
+        found, start = dict[PinRef, Proof](), 0
         for evaluator in self.evaluators.each:
             own = self.native.proofs(evaluator)
             refs = self.refs(start + torch.tensor([*own], dtype=torch.long))

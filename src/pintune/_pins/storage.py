@@ -13,7 +13,7 @@ MOST_STREAMED_BYTES = 2**30  # A file is put together in memory.
 
 def save_pins(pins: Pins, path: _files.FilePath) -> None:
     """Write a set, or a list of sets, to one safetensors file. It contains the inputs."""
-    sets, tensors = [], {}
+    sets, tensors = [], dict[str, Tensor]()
     for i, item in enumerate(as_sets(pins, "pins")):
         inputs = item._inputs
         if item.kind is None:

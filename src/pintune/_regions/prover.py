@@ -35,7 +35,8 @@ class Prover(Runtime):
         subject, network = regions._subject(evaluator), None
         for at, row in enumerate(rows.tolist()):
             if row not in self._proofs:
-                network = network or subject.checked(regions._corners(row))
+                network = network or subject.network()
+                subject.require_faithful(network, regions._samples(row))
                 claim = regions._claim(row, network)
                 proof = prove(subject, network, claim)
                 # It was made for other weights, and a box that had a cut too many keeps it.

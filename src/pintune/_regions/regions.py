@@ -46,6 +46,7 @@ class Regions(PinSet):
     """
 
     kind = "regions"
+    _sets_of_inputs = True
 
     def __init__(
         self,
@@ -147,6 +148,12 @@ class Regions(PinSet):
     def _runtime(self, call: Caller) -> Runtime:
         return Prover()
 
+    def _require_servable(self, runtime: str) -> None:
+        raise ValueError(
+            f"a region is proved on the model's own layers, and not in {runtime}; pass "
+            "`serve='none'`, or leave it out"
+        )
+
     def _agrees(self, row: int, other: PinSet, other_row: int, *, strict: bool) -> bool:
         return True  # Its own search for clashes looks at more than equal centres.
 
@@ -167,13 +174,19 @@ class Regions(PinSet):
     def _served(self, call: Caller, x: Tensor) -> Tensor:
         return call.run(self, 1, x)
 
-    def _corners(self, row: int) -> Tensor:
+    def _samples(self, row: int) -> Tensor:
         low, high = self.low[row].flatten(), self.high[row].flatten()
-        return torch.stack([low, (low + high) / 2, high])
+        shares = torch.rand(3, len(low), generator=torch.Generator().manual_seed(row)).double()
+        return low + (high - low) * torch.cat([shares[:2].round(), shares[2:]])
 
     def _claim(self, row: int, network: Network) -> Claim:
         low, high = self.low[row].reshape(1, -1), self.high[row].reshape(1, -1)
         require_room(network, free := int((high > low).sum()))
+        if network.sizes[-1] == 1 and self._form.name in ("label", "allowed") and network.squashed:
+            raise ValueError(
+                "a single output decides by its sign, and this one is a sigmoid's; pass "
+                "within=(0.5, inf) for class 1, or within=(-inf, 0.5) for class 0"
+            )
         conditions = self._conditions(torch.tensor([row]), network.sizes[-1])
         budget = self.max_boxes or usual_budget(network, free)
         return Claim(low, high, conditions, budget, self._partitions[self._slots[row]])

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor, nn
 
@@ -49,6 +50,10 @@ class Runtime(ABC):
     def twin(self, evaluator: Evaluator) -> Evaluator | None:
         """Its rows on this runtime's frozen layers and the real tuned ones, if that can be had."""
         return None
+
+    def jittering(self) -> AbstractContextManager[None]:
+        """In the block, its twin rounds activations about as it does itself."""
+        return nullcontext()
 
     def noise(self, evaluator: Evaluator) -> float:
         """How far that slack may lie from a plain forward pass's. Zero if it is that pass."""

@@ -60,8 +60,8 @@ NAMED = {
     "gguf": Named(
         "_language.servers.llama_cpp:Gguf",
         "llama.cpp at temperature 0",
-        "llama-server's cache of prompts, which --no-cache-prompt turns off, sampling, a penalty "
-        "on repeats, or another build or processor",
+        "sampling, a penalty on repeats, another build or processor, or a cache of prompts in "
+        "another state than the two that were tried",
         "gguf",
         "model.gguf",
         given=True,

@@ -70,6 +70,7 @@ class Served(Runtime):
     def slack(
         self, evaluator: Evaluator, rows: Tensor, most: int | None
     ) -> Iterator[tuple[Tensor, Tensor]]:
+        evaluator.readout._require_servable(self.name)
         if self.model is None:
             self.model = self.convert(evaluator)
         served: Any = copy.copy(evaluator)

@@ -213,6 +213,12 @@ class Task(ABC):
 
     # Regions.
 
+    def require_as_meant(self, remembered: Mapping[str, Any], pins: Sequence[Pin]) -> None:  # noqa: B027
+        """Raise if today's options would give a folder's ``pins`` another meaning."""
+
+    def require_plain_outputs(self) -> None:  # noqa: B027
+        """Raise if pins that are tensors would mean something else on ``module``."""
+
     def is_region(self, pin: Pin) -> bool:
         """Whether it stands for many inputs. Only then are the next two called."""
         return False

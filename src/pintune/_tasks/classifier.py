@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from pintune._formats.cells import Cell, folded, listed, quoted
 from pintune._formats.layouts import choices
@@ -19,7 +19,7 @@ from pintune._tasks.heads.regression import Value
 
 
 class Classifier(Task):
-    answer_types = (Label, Tags, Value)
+    answer_types: ClassVar[tuple[type[Answer], ...]] = (Label, Tags, Value)
 
     def __init__(self, head: Head) -> None:
         self.head, self.unit, self.scale = head, head.unit, head.scale

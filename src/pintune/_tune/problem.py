@@ -62,7 +62,7 @@ class Problem:
         if options.limits.on_holdout and not sum(map(len, as_sets(options.holdout, "holdout"))):
             raise ValueError("max_flips and max_drop are budgets on a held-out set; pass holdout=")
         for pins in self.learn if options.confidence else ():
-            if not pins._probabilistic:
+            if not (pins._probabilistic or pins._sets_of_inputs):
                 raise ValueError(f"confidence has no meaning for {type(pins).__name__}")
         with borrowed(model):  # It refuses what isn't a model with weights.
             parameters.require_finite(model)
@@ -156,6 +156,7 @@ class Problem:
         """Of every fix, and of each kept pin that has it now."""
         spare = self._odds["pins"] - logit(confidence)
         promised = (torch.arange(len(slack)) < self.taught) | (spare > 0)
+        promised &= self.bound.numbering.spread([p._sets_of_inputs for p in self.bound.sets]) == 0
         self.bound.promise(promised.double() * confidence)
         return slack.minimum(spare).where(promised, slack)
 

@@ -114,6 +114,7 @@ class Model:
     def require_kind(self, ledger: Ledger) -> None:
         if ledger.kind != (kind := self.ledger.kind):
             raise ValueError(f"{self.name} takes {kind} inputs, but the pins are on {ledger.kind}s")
+        self.task.require_as_meant(ledger.options, ledger.pins)
 
     def read_as(self, ledger: Ledger) -> None:
         """Let what ``ledger`` remembers fill the gaps in the caller's options."""

@@ -63,6 +63,8 @@ def run_round(
         result, held = solution.result, given.size + len(model.ledger.pins)
         measures, worse = task_scores.again(plan.options.limits, held)
         note(*filter(None, [result.remark]))
+        if confidence and any(map(task.is_region, given.learn)):
+            note("the confidence is promised for single inputs, not for regions")
         solution, adapter = adapting.finish(model, solution)
     measures |= {PERPLEXITY: asdict(result.perplexity)} if result.perplexity else {}
     step = replace(_step(model, given, plan, solution, sources), measures=measures)

@@ -27,6 +27,7 @@ def pin_sets(path: Path) -> tuple[PinSet, ...]:
     name = str(path.parent if path.name == PINS else path)
     with calling() as call:
         model = Model.open(model_of(name), call, read_history(name))
+        model.task.require_plain_outputs()
         return tuple(group.pin_set for group in groups(model.task, model.ledger.pins))
 
 
@@ -34,6 +35,7 @@ def held_to_saved(
     model: Model, sets: Sequence[PinSet], source: str, places: Sequence[Place]
 ) -> tuple[list[Broken], Verification]:
     """Give ``model`` pins that are tensors, in place of its own, and check those."""
+    model.task.require_plain_outputs()
     found = check(model.task.module, sets, places, Options())
     pins = {
         (number, row): Pin(Sample({"set": f"set {number}"}, source, row), _Tensor())
@@ -46,4 +48,9 @@ def held_to_saved(
     runtime = {ref: name for name, refs in reversed(where) for ref in refs}
     other = Prediction(Answer(), "something else")
     margins = {ref: float(found.slack[ref[0]][ref[1]]) for ref in found.broken}
-    return [Broken(pins[ref], other, m, runtime[ref]) for ref, m in margins.items()], found
+    broken = {ref: Broken(pins[ref], other, m, runtime[ref]) for ref, m in margins.items()}
+    for ref, proof in ((ref, own) for ref, own in found.proofs.items() if ref in broken):
+        x = proof.counterexample
+        said = replace(other, text="unknown" if x is None else f"{other.text} for {x.tolist()}")
+        broken[ref] = replace(broken[ref], said=said, proof=proof if x is None else None)
+    return [*broken.values()], found

@@ -257,7 +257,7 @@ class _Check:
             proved([own for _, own in proofs]),
         )
         lines += [*sizes, *places(where, calls)]
-        unknown = sum(own.status == "unknown" for _, own in proofs)
+        unknown = sum(own.proof.status == "unknown" for own in broken if own.proof)
         if broken:
             total = f"{len(broken) - unknown:,} of {counted(len(pins), 'pin')} broken"
             total += (

@@ -50,7 +50,9 @@ class Conditions:
 
     def values(self, outputs: Tensor) -> Tensor:
         functions = self.functions.to(outputs)
-        return (functions[..., :-1] @ outputs.flatten(1)[..., None])[..., 0] + functions[..., -1]
+        return (functions[..., :-1] @ outputs.reshape(len(outputs), -1, 1))[..., 0] + functions[
+            ..., -1
+        ]
 
     def margins(self, outputs: Tensor) -> Tensor:
         return self.deciding(self.values(outputs))[0]

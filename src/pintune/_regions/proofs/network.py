@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pintune._regions.proofs.activations import Activation
+from pintune._regions.proofs.activations import SIGMOID, Activation
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +100,13 @@ class Network:
     sizes: Sequence[int]  # Of the values.
     dtype: torch.dtype
     device: torch.device
+
+    @property
+    def squashed(self) -> bool:
+        """Whether it ends in a sigmoid."""
+        *_, before, last = None, *self.layers
+        plain = isinstance(last, Affine) and not last.roundings
+        return plain and isinstance(before, Activated) and before.activation is SIGMOID
 
     @property
     def products(self) -> int:

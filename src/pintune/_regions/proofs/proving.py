@@ -68,6 +68,6 @@ def _failure(subject: Subject, claim: Claim, point: Tensor) -> Proof | None:
     # In the model's own dtype, and inside the region wherever that dtype has such a number.
     x = x.where(x >= low, x.nextafter(x + torch.inf)).where(x <= high, x.nextafter(x - torch.inf))
     x = subject.batch(x.double().clamp(low, high)[None])
-    outputs = subject.serve(x).cpu()
+    outputs = subject.serve(x.clone()).cpu()
     margin = float(claim.conditions.margins(outputs.double()).nan_to_num(-torch.inf))
     return None if margin > 0 else Proof("counterexample", 0, margin, x[0].cpu(), outputs[0])

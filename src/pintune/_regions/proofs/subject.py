@@ -23,18 +23,21 @@ class Subject:
     serve: Callable[[Tensor], Tensor]  # On one sample, as it is served.
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.run(self.batch(x)).flatten(1)
+        return self.run(self.batch(x)).reshape(len(x), -1)
 
     def batch(self, x: Tensor) -> Tensor:
-        return x.reshape(len(x), *self.example.shape[1:]).to(self.example)
+        """A copy, since a model may change its input."""
+        return x.reshape(len(x), *self.example.shape[1:]).to(self.example, copy=True)
 
     def network(self, dtype: torch.dtype = torch.float64) -> Network:
         return network_of(self.model, self.run, self.example.clone(), dtype)
 
-    def checked(self, points: Tensor) -> Network:
-        """Its network, if that gives what the model does on some ``points``, each run alone."""
-        network, points = self.network(), points.to(self.example.device)
-        outputs = torch.cat([self.serve(self.batch(x[None])).flatten(1) for x in points]).to(points)
+    def require_faithful(self, network: Network, points: Tensor) -> None:
+        """The ``network`` must give what the model does on some ``points``, each run alone."""
+        points = points.to(self.example.device)
+        outputs = torch.cat([self.serve(self.batch(x[None])).reshape(1, -1) for x in points]).to(
+            points
+        )
         draw = torch.Generator().manual_seed(0)
         weights = torch.randn(len(points), 4, outputs.shape[1], generator=draw).to(points)
         functions = torch.cat([weights, -weights @ outputs[..., None]], 2)
@@ -44,7 +47,6 @@ class Subject:
                 "a region can't be proved for this model: its outputs are not those of its layers "
                 "in float32. Look for random numbers, state that is kept between calls, or TF32"
             )
-        return network
 
 
 def require_room(network: Network, free: int) -> None:

@@ -5,7 +5,7 @@ They are seen below Python, so that neither a hook nor a scripted part can hide 
 
 import sys
 import traceback
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ class Value:
 
 class Step(NamedTuple):
     name: str
-    function: Callable[..., Any]
+    function: Any  # An operator of ATen.
     arguments: dict[str, Any]  # By name, with a `Value` for each tensor that depends on the input.
     results: list[Value]
     layer: str
@@ -62,6 +62,7 @@ class _Recorder(TorchDispatchMode):
         self.steps: list[Step] = []
         self._known, self._names = known, {id(own): name for name, own in model.named_modules()}
         self._memory: dict[int, dict[int, Value]] = {}  # By storage and tensor.
+        self._read: set[int] = set()  # The storages of the constants in the steps.
         self._alive: list[Tensor] = []  # So that neither is used again for another.
 
     def note(self, tensor: Tensor) -> Value:
@@ -92,8 +93,13 @@ class _Recorder(TorchDispatchMode):
         given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
         arguments = tree_map_only(Tensor, self.value, defaults | given)
 
-        if not any(isinstance(own, Value) for own in tree_leaves(arguments)):
+        leaves = tree_leaves(arguments)
+        if not any(isinstance(own, Value) for own in leaves):
+            written = (arguments.get(a.name) for a in schema.arguments if a.is_write)
+            if self._read.intersection(_storages(tree_leaves([*written]))):
+                raise _refusal(self.layer(), "it changes a constant in place after using it")
             return func(*args, **kwargs)
+        self._read.update(_storages(leaves))
         name = func.overloadpacket.__name__.strip("_")
         if name not in self._known:
             decides = name == "local_scalar_dense"
@@ -120,6 +126,10 @@ class _Watcher(TorchFunctionMode):
         if reads and isinstance(self._recorder.value(args[0]), Value):
             raise _refusal(self._recorder.layer(), "it takes its input out of PyTorch")
         return func(*args, **(kwargs or {}))
+
+
+def _storages(leaves: Iterable[Any]) -> list[int]:
+    return [_storage(own) for own in leaves if isinstance(own, Tensor) and own.numel()]
 
 
 def _storage(tensor: Tensor) -> int:

@@ -27,6 +27,7 @@ class Cover:
         stored = [own.partition for own in claims]
         self.boxes = Partition.restored(low, high, stored, int(self._budgets.max()))
         self.margin, self.seen = torch.zeros(2, len(self)).double()
+        self.watched = torch.zeros(len(self), dtype=torch.bool)  # Halves inherit it.
         self.corner, self._cut = self.boxes.low.clone(), torch.zeros_like(self.boxes.region)
 
     def __len__(self) -> int:
@@ -86,8 +87,8 @@ class Cover:
         """
         while quota > 0:
             losses = (self.seen.clamp(max=0) - self.margin).clamp(max=1e300)
-            least = FINE * float(-self.seen.min().clamp(-1e30, 0))
-            least = torch.where(self.seen <= 0, aim / 2, 0).clamp(min=least)
+            fine = FINE * float(-self.seen.min().clamp(-1e30, 0))
+            least = torch.where(self.seen <= 0, aim / 2, 0).clamp(min=fine)
             losses = losses.where(self.divisible & (self.margin <= 0) & (losses > least), 0)
             if not losses.any():
                 return
@@ -95,9 +96,9 @@ class Cover:
             boxes = losses.topk(min(count, quota, int((losses > 0).sum()))).indices
             boxes = boxes[: int(self._room()[boxes].min())]
             halves = self.boxes.split(boxes, self._cut[boxes])
-            self.margin, self.seen, self.corner, self._cut = (
+            self.margin, self.seen, self.corner, self._cut, self.watched = (
                 torch.cat([own, own[boxes]])
-                for own in (self.margin, self.seen, self.corner, self._cut)
+                for own in (self.margin, self.seen, self.corner, self._cut, self.watched)
             )
             self._examine(halves)
             quota -= len(boxes)

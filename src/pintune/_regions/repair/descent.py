@@ -19,7 +19,8 @@ from pintune._regions.repair.points import URGENT, Points
 
 FIRST_CUTS, CUTS = 4000, 1000  # Before the first round, and after each.
 STEPS, WARMING = 120, 30  # Of a round, and those over which the first one gathers speed.
-BOLDEST = 30
+BOLDEST = 30  # Times the usual step.
+OVERSHOT = 1.2  # If a round raises the shortfall by this factor, its steps were too long.
 # Every so many steps take the real bounds of some boxes. The others run one corner of each box,
 # and take its bound to be as far below that as it was.
 BOUND_EVERY, BOUNDED, CORNERS = 8, 48, 256
@@ -48,16 +49,22 @@ class Descent:
         """After each, whether the harm has settled. They end when they get no further."""
         cover, stage, left = self._cover, 0, deque[float](maxlen=PATIENCE)
         first, far = self._left() or self._scale, False
+        caution = 1.0
         for number in range(MOST_ROUNDS):
             # Far from a proof, a high penalty needs longer steps to have any effect.
             share = min(max(1, self._penalty**0.5), BOLDEST) if far else SHARES[stage]
-            watched, settled = self._round(share, first=not number), stage == len(SHARES) - 1
+            watched, settled = (
+                self._round(caution * share, first=not number),
+                stage == len(SHARES) - 1,
+            )
             cover.examine(torch.arange(len(cover)) if settled or number % 3 == 2 else watched)
             cover.refine(max(CUTS, len(cover) // 8) * (4 if settled else 1), self.aim)
             yield settled
             left.append(self._left() + self._points.look())
             if len(left) == PATIENCE and min(left) > PROGRESS * left[0] > 0:
                 return
+            if len(left) > 1 and left[-1] > max(OVERSHOT * left[-2], NEARLY * first):
+                caution /= 3
             if far := self._left() > NEARLY * first or cover.unproved_share > 0.5:
                 stage, self._penalty = 0, self._penalty * (3 if number else 1.5)
                 self.aim = max(self._least_aim, min(self.aim, AIM * self._shortfall()))
@@ -96,12 +103,12 @@ class Descent:
         return watched
 
     def _watched(self) -> Tensor:
-        """Not the boxes that a cut will prove again, if they need it."""
+        """None leaves, or the harm would pull it back. A box that only needs cuts stays out."""
         cover, near = self._cover, self.aim + WATCHED * self._scale
         tight = (cover.margin < near) & ((cover.seen < near) | ~cover.divisible)
-        watched = (tight | (cover.margin <= 0)) & cover.margin.isfinite()
+        cover.watched |= tight | (cover.margin <= 0)
         self._looseness = (cover.seen - cover.margin).nan_to_num(0, 0, 0)
-        return watched.nonzero()[:, 0]
+        return (cover.watched & cover.margin.isfinite()).nonzero()[:, 0]
 
     def _loss(self, watched: Tensor, *, bounded: bool) -> Tensor:
         misses = self._points.misses()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import product
 
 from torch import nn
 
@@ -26,19 +27,18 @@ class RegionMethod(Method):
         return self.points.parameters(model, trainable)
 
     def ordinary(self, problem: Problem) -> Reference:
-        for runtime in problem.options.runtimes:
-            raise ValueError(
-                f"a region is proved on the model's own layers, and not in {runtime.name}; pass "
-                "`serve='none'`, or leave it out"
-            )
+        for pins, runtime in product(problem.bound.sets, problem.options.runtimes):
+            pins._require_servable(runtime.name)
         if problem.options.distributed:
             raise ValueError("regions are repaired in one process; leave out `distributed=`")
         return super().ordinary(problem)
 
     @contextmanager
     def objectives(self, attempt: Attempt, metric: Metric) -> Iterator[list[Objective]]:
-        points = Points(attempt)
-        if points.among[attempt.problem.wanted[~attempt.holds]].any():
+        problem, points = attempt.problem, Points(attempt)
+        if problem.options.confidence and any(isinstance(own, Regions) for own in problem.learn):
+            problem.cautions.append("the confidence is promised for single inputs, not for regions")
+        if points.among[problem.wanted[~attempt.holds]].any():
             points.learn(self.points)
         yield [Repair(metric, attempt, points)]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 MOMENTUM = 0.9
 RATE = 0.1  # Of Newton's step. The matrices all mend the same fault, and don't know of each other.
 TRUST = 0.01  # The root of the most harm that one step may do.
-DAMPING = 0.3  # The harm that is charged for changing one weight by the usual size of its matrix.
+DAMPING = 3.0  # The harm that is charged for changing one weight by the usual size of its matrix.
 DRAWS = 64
 WIDEST = 1024  # A longer axis keeps its plain basis.
 
@@ -43,8 +43,8 @@ class NaturalDescent:
         ]
         self._curvatures = [*map(torch.full_like, self._momenta, self._damping)]
         for gradients in self._draws():
-            for curvature, own in zip(self._curvatures, self._turned(gradients), strict=True):
-                curvature.addcmul_(own, own, value=1 / DRAWS)
+            for curvature, turned in zip(self._curvatures, self._turned(gradients), strict=True):
+                curvature.addcmul_(turned, turned, value=1 / DRAWS)
 
     def step(self, loss: Tensor, share: float) -> None:
         """A ``share`` of the usual one."""

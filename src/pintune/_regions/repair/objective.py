@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from itertools import chain
 from typing import cast
 
 import torch
@@ -47,9 +48,11 @@ class Repair:
         some = subject.batch(x[torch.randperm(len(x), generator=self._draw)[:SPARED]])
         self._bound.progress.stage("splitting the regions", 1)
         descent = Descent(subject, cover, harm, [*solver.parameters], self._points)
-        for settled in descent.rounds():
+        for settled in chain(descent.rounds(), [None]):  # At last, the exact solver alone.
             self._record(cover)
-            if settled and self._finished(subject, cover, descent.aim, some):
+            exactly = settled is None or (settled and len(self._points.pins) > 0)
+            done = self._finished(subject, cover, descent.aim, some) if exactly else settled
+            if done and cover.proved:
                 for number, (regions, _, row) in enumerate(each):
                     regions._remember(row, cover.boxes.stored(number))
                 if self._proved():
@@ -61,8 +64,9 @@ class Repair:
     def _finished(self, subject: Subject, cover: Cover, aim: float, ordinary: Tensor) -> bool:
         """Descent is slow to part a region from a pin close by, or to meet a fine tolerance."""
         corners, method = list[Corners](), Method(reference=ordinary, headroom=aim)
+        cover.examine(torch.arange(len(cover)))
         while self._points.look() or not cover.proved:
-            if len(corners) == TURNS or not len(self._points.pins):
+            if len(corners) == TURNS:
                 return False
             boxes = cover.tightest(CORNERS)
             room = (cover.seen - cover.margin)[boxes].where(~cover.divisible[boxes], 0)

@@ -71,6 +71,9 @@ class BoxTask(Classifier):
             part = replace(table, rows=cells)
             values = zip(cells, numbers_or_ranges(Numbers(part), part, position), strict=True)
             found = {n: _between(value) for (n, _), value in values if isinstance(value, str)}
+        for number, answer in found.items():
+            if isinstance(answer, OneOf) and len(answer.allowed) == len(self.head.names):
+                raise ValueError(f"{table.where(number)} allows every class, and so asks nothing")
         rest = replace(table, rows=[row for row in table.rows if not found.get(row[0])])
         others = iter(super().answers(rest, position))
         return [found.get(number) or next(others) for number, _ in table.rows]

@@ -1,6 +1,6 @@
 """A network in an ONNX file. Its pins are VNN-LIB properties, or rows of numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,10 @@ from pintune._regions import vnnlib
 from pintune._regions.regions import Regions
 from pintune._runtimes.names import require_extra
 from pintune._tasks import NETWORK
-from pintune._tasks.boxes.answers import Property
+from pintune._tasks.boxes.answers import OneOf, Property
 from pintune._tasks.boxes.task import BoxTask, Row
 from pintune._tasks.heads.classes import Classes
+from pintune._tasks.heads.label_names import Label
 from pintune._tasks.heads.regression import Regression
 from pintune._tasks.network.module import OnnxNetwork
 from pintune._tasks.network.pins import FileRegions, in_file
@@ -66,6 +67,22 @@ class NetworkTask(BoxTask):
     def read_with(self, options: ReadOptions) -> None:
         super().read_with(options)
         self.module.sign = -1 if options.lowest_wins and self.head.names else 1
+
+    def remembered(self, learn: Sequence[Pin]) -> dict[str, Any]:
+        return super().remembered(learn) | {"lowest_wins": self.module.sign < 0}
+
+    def require_as_meant(self, remembered: Mapping[str, Any], pins: Sequence[Pin]) -> None:
+        theirs, own = remembered.get("lowest_wins"), self.options.lowest_wins
+        labelled = any(isinstance(pin.answer, Label | OneOf) for pin in pins)
+        if labelled and own is not None and own != bool(theirs):
+            end = "lowest" if theirs else "highest"
+            raise ValueError(
+                f"a folder's labels are for the {end} output, and `lowest_wins=` can't change that"
+            )
+
+    def require_plain_outputs(self) -> None:
+        if self.module.sign < 0:
+            raise ValueError("with `lowest_wins=True`, pins are rows or VNN-LIB files, not tensors")
 
     def columns(self) -> tuple[list[Names], list[Names]]:
         return [(name,) for name in self._names], []

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pintune._formats.cells import Cell, folded, is_missing, listed, loose, quoted
 from pintune._formats.numbers import Numbers, readings
-from pintune._formats.ranges import is_range, numbers_or_ranges
+from pintune._formats.ranges import ends, is_range, numbers_or_ranges
 from pintune._formats.samples import Sample
 from pintune._formats.table import Table
 from pintune._notes import note
@@ -60,6 +60,18 @@ class Categorical:
     def category(self, cell: Cell) -> str | None:
         return None if is_missing(cell) and folded(cell) not in self.categories else folded(cell)
 
+    def require_one(self, cell: Cell, where: str) -> None:
+        """Several would pass for an unknown category, and so for a missing value."""
+        if cell is None or folded(cell) in self.categories:
+            return
+        parts = [folded(part) for part in str(cell).split("|")]
+        ranged = is_range(cell) and all(map(readings, ends(cell)))
+        if ranged or (parts[1:] and any(part in self.categories for part in parts)):
+            raise ValueError(
+                f"{where}, column {quoted(self.name)}: {quoted(cell)} stands for several "
+                "categories; write a row for each"
+            )
+
     def encode(self, values: Sequence[Cell], samples: Sequence[Sample]) -> Tensor:
         positions = {category: i for i, category in enumerate(self.categories)}
         hot = torch.tensor([positions.get(folded(value), self.size) for value in values])
@@ -96,6 +108,8 @@ class TableEncoder:
             if isinstance(feature, Numeric):
                 columns.append(numbers_or_ranges(numbers, table, position))
             else:
+                for cell, number in {cells[position]: n for n, cells in table.rows[::-1]}.items():
+                    feature.require_one(cell, table.where(number))
                 columns.append([feature.category(cells[position]) for _, cells in table.rows])
         return [
             Row(dict(zip(names, values, strict=True)), source, number)
@@ -131,7 +145,10 @@ class TableEncoder:
             self.features, accumulate((f.size for f in self.features), initial=0), strict=False
         )
         places = {f.name: at for f, at in starts if isinstance(f, Numeric)}
-        own = {feature.name for feature in self.features}
+        own = {feature.name: feature for feature in self.features}
+        for name in names:  # A pin of another model, in which that column is a number.
+            if isinstance(feature := own.get(name), Categorical):
+                feature.require_one(sample.inputs[name], sample.where)
         similar = {loose(name): at for name, at in places.items()}
         found = {n: places.get(n) if n in own else similar.get(loose(n)) for n in names}
         return {name: at for name, at in found.items() if at is not None}
