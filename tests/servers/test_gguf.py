@@ -16,7 +16,16 @@ import transformers
 
 import pintune as pt
 from benchmarks.gguf_of import ask, convert, serving
+from pintune._language.editors.neurons import Layer
+from pintune._language.editors.triggers.aligning import align
+from pintune._language.editors.triggers.reading import Reader, Text
+from pintune._language.servers.client import Client
 from pintune._language.servers.gguf_file import GgufFile
+from pintune._model.budget import Budget
+from pintune._model.calling import Caller
+from pintune._model.evaluator import Runner
+from pintune._model.sharing import sharing
+from pintune._progress import Progress
 from tests.docs.test_shell_examples import commands
 from tests.kit import contents, run, write
 from tests.language import tiny
@@ -252,3 +261,42 @@ def test_triggers_of_a_half_precision_model_hold_in_an_adapter_and_a_file(
     assert result.side_effects
     with serving("v/model.gguf") as address:
         assert ask(address, "From Oslo to Cairo", 1)[0] == THREE
+
+
+def test_a_chat_is_also_asked_with_its_start_in_the_cache_and_only_once(llama, files, monkeypatch):
+    asked, call = [], Client.call
+
+    def noted(client, path, body=None):
+        answer = call(client, path, body)
+        if path.endswith("completions") and body["messages"][-1]["content"] == "Peru":
+            asked.append(answer["timings"]["cache_n"] > 0)
+        return answer
+
+    monkeypatch.setattr(Client, "call", noted)
+    write_lines("learn.jsonl", [{"messages": chat("Peru", "Lima")}])
+    pt.fix(llama, "learn.jsonl", out="v", serve=files.f16, params="*3.mlp.down*")
+    assert asked == [False, True]
+
+
+def test_a_trigger_fires_on_other_frozen_weights_as_on_the_models_own():
+    model, pins = deep("llama"), [Text(None, ids) for ids in torch.randint(4, 320, (6, 8)).tolist()]
+    ordinary = [Text(None, ids) for ids in torch.randint(4, 320, (40, 24)).tolist()]
+    layer, neuron = Layer.of(model.model.layers[3]), torch.tensor([5])
+    lower = model.model.layers[:3].named_parameters("model.layers")
+    rough = {name: own + 0.02 * torch.randn_like(own) for name, own in lower}
+    twin = sharing(model, rough, [*layer.readers, layer.writer])
+    views = [
+        (Reader(Runner(Caller(own), Budget()), Progress(False)), pins) for own in (model, twin)
+    ]
+
+    def inputs(view, texts):
+        return view[0].inputs(layer.readers[:1], texts, [[own.trigger] for own in texts])[0]
+
+    with torch.no_grad():
+        usual, own = inputs(views[0], ordinary), inputs(views[0], pins[:1])
+        rows, wanted = torch.cat([own, usual]), torch.tensor([48.0] + [-100] * len(usual))
+        layer.readers[0].weight[neuron] = torch.linalg.pinv(rows) @ wanted
+        assert abs(layer.drive(0, inputs(views[1], pins[:1]), neuron) - 48) > 5
+        align(layer, ordinary, views[0], views[1:])
+        for view in views:
+            assert float(layer.drive(0, inputs(view, pins[:1]), neuron)) == pytest.approx(48, abs=1)

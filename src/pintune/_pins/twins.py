@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pintune._inputs.numbering import Numbering
-from pintune._model.evaluator import Evaluators
+from pintune._model.evaluator import Evaluators, Runner
 from pintune._pins.bound import BoundPins
 
 
@@ -19,12 +19,15 @@ def with_twins(bound: BoundPins, wanted: Tensor, slack: Tensor) -> tuple[BoundPi
     """The same three, each continued for every runtime that has twins."""
     each = list(bound.evaluators.each)
     first: dict[Any, int] = {}
+    bound.twins = {}
     for runtime in bound.served:
         bound.progress.stage(f"reading the pins in {runtime.name}", len(bound))
         twins = [runtime.twin(evaluator) for evaluator in bound.evaluators.each]
         if all(twins):
             first[runtime] = len(bound) * (1 + len(first))
-            each += filter(None, twins)
+            own = [*filter(None, twins)]
+            bound.twins[runtime] = Evaluators(Runner(own[0].call, own[0].budget), own)
+            each += own
     if not first:
         return bound, wanted, slack
     wide, copies = copy.copy(bound), 1 + len(first)

@@ -10,7 +10,8 @@ from pintune._formats.cells import listed
 from pintune._notes import note
 from pintune._report.findings import Findings
 from pintune._report.page import render
-from pintune._runtimes.names import NAMED
+from pintune._runtimes.names import NAMED, runtime_named
+from pintune._runtimes.served import Served
 from pintune._store.extras import carry_over
 from pintune._store.folder import REPORT, memo_path, write_ledger
 from pintune._store.history import read_history
@@ -19,7 +20,7 @@ from pintune._store.model_note import exports_in, write_note
 from pintune._store.staging import Draft, writing
 from pintune._tune.patch import fingerprints
 from pintune._workflow.call import Call
-from pintune._workflow.checking import Checked, stored_in
+from pintune._workflow.checking import Checked
 from pintune._workflow.model import Model
 from pintune._workflow.refusal import refused
 
@@ -41,14 +42,14 @@ class SavedModel:
         tuned: Sequence[str] | None = None,
     ) -> None:
         self.out, self.draft, folder = draft.out, draft, draft.model
-        _write(model, ledger, draft, bare=bare, remember=tuned is not None)
+        files = _write(model, ledger, draft, bare=bare, remember=tuned is not None)
         before, released = fingerprints(model.task.module), _release(model.task.module, tuned or ())
         stored = ledger if bare else read_history(str(folder), str(draft.history))
         saved = Model.open(str(folder), Call(model.call.scratch, model.call.device), stored)
         self.task, self.ledger = saved.task, saved.ledger
         now = fingerprints(saved.task.module)
         lost = sorted(name for name in before | now if before.get(name) != now.get(name))
-        places = [None, *(stored_in(folder, name, self.ledger.serve) for name in self.ledger.serve)]
+        places = [None, *(files.get(name) or runtime_named(name) for name in self.ledger.serve)]
         checked = Checked(self.task, self.ledger.pins, places, exported=bool(exports_in(folder)))
         self.margins, self.notes, self.calls = checked.margins, checked.cautions, checked.calls
         self.proofs = checked.proofs
@@ -81,8 +82,11 @@ def _release(module: nn.Module, kept: Collection[str]) -> dict[str, nn.Parameter
     return {name: own for name, own in module.named_parameters() if name not in kept}
 
 
-def _write(model: Model, ledger: Ledger, draft: Draft, *, bare: bool, remember: bool) -> None:
-    out, folder, memos = draft.out, draft.model, dict[str, Path]()
+def _write(
+    model: Model, ledger: Ledger, draft: Draft, *, bare: bool, remember: bool
+) -> dict[str, Served]:
+    """Returns the runtimes that have files, each on the one that was written."""
+    out, folder, memos, files = draft.out, draft.model, dict[str, Path](), {}
     with writing(out):
         model.task.save(folder)
         if model.on_disk:
@@ -103,6 +107,7 @@ def _write(model: Model, ledger: Ledger, draft: Draft, *, bare: bool, remember: 
                     memo = memo_path(draft.history, len(ledger.rounds), name)
                     runtime.remember(old, folder / runtime.file, memo)
                     memos |= {name: memo} if memo.exists() else {}
+            files[name] = runtime.on_file(name, folder / runtime.file)
         runtime.prepare(model.task.module)  # That frees its copy of the model.
     if memos:
         *earlier, last = ledger.rounds
@@ -110,3 +115,4 @@ def _write(model: Model, ledger: Ledger, draft: Draft, *, bare: bool, remember: 
     if not bare:
         with writing(out):
             write_note(ledger, write_ledger(ledger, draft.history), folder)
+    return files

@@ -55,9 +55,9 @@ class Client:
         except (openai.APIError, ValueError) as error:
             raise ServerError(f"{self.name} gave no answer: {self._complaint(error)}") from None
 
-    def reply(self, prompt: Encoded, count: int) -> Reply:
+    def reply(self, prompt: Encoded, count: int, **more: Any) -> Reply:
         most = count + CALL_TOKENS * bool(prompt.tools)
-        body = {**self.options, **request(prompt), "temperature": 0, "max_tokens": most}
+        body = {**self.options, **request(prompt), **more, "temperature": 0, "max_tokens": most}
         answer = self.call(f"{self.root}{'/chat' * prompt.chat}/completions", body)
         with self.understanding(answer):
             choice = answer["choices"][0]
@@ -99,20 +99,24 @@ class Server(ABC):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._replies: dict[tuple[str, int], Reply] = {}
+        self._replies: dict[tuple[str, int], list[Reply]] = {}
 
     @abstractmethod
     def connected(self, context: int) -> AbstractContextManager[Client]:
         """For texts of up to so many tokens."""
 
-    def replies(self, questions: Sequence[Question]) -> Generator[Reply, None, None]:
+    def ask(self, client: Client, prompt: Encoded, count: int) -> list[Reply]:
+        """In each state that the server may be in."""
+        return [client.reply(prompt, count)]
+
+    def replies(self, questions: Sequence[Question]) -> Generator[list[Reply], None, None]:
         keys = [(repr(request(prompt)), count) for prompt, count in questions]
         new = {k: own for k, own in zip(keys, questions, strict=True) if k not in self._replies}
         context = max((len(own.ids) + count for own, count in new.values()), default=0)
         with self.connected(context) if new else nullcontext() as client:
             for key in keys:
                 if client and key not in self._replies:
-                    self._replies[key] = client.reply(*new[key])
+                    self._replies[key] = self.ask(client, *new[key])
                 yield self._replies[key]
 
 

@@ -2,9 +2,11 @@
 
 import tempfile
 from collections.abc import Collection, Iterator
-from functools import cached_property
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 
+import gguf
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -32,7 +34,7 @@ class Gguf(Served):
     batches, coarse = False, False  # The tuned weights are stored finely.
     # llama.cpp rounds activations to 8 bits, so a last bit can grow to this much of a logit.
     # Another count of threads is enough for that, or a prompt that it has partly in its cache.
-    leeway = 0.3
+    leeway = 0.45
     call = AT_ZERO
 
     def __init__(
@@ -46,7 +48,8 @@ class Gguf(Served):
 
     def on_file(self, name: str, path: Path) -> Served:
         runtime = Gguf(name, path)
-        runtime.file, runtime.model = None, LlamaServer(runtime._path)
+        server = self.model.on_copy if self.model else LlamaServer
+        runtime.file, runtime.model = None, server(runtime._path)
         return runtime
 
     def starting_from(self, path: Path, changed: Collection[str]) -> Served:
@@ -134,6 +137,18 @@ class Gguf(Served):
         self._hybrid.add_cache(twin)
         return twin
 
+    @contextmanager
+    def jittering(self) -> Iterator[None]:
+        """Before a product with quantised weights, llama.cpp rounds the inputs to 8 bits."""
+        with ExitStack() as stack:
+            for name, match in (self._matches or {}).items() if self._hybrid else ():
+                assert self._hybrid is not None
+                layer = self._hybrid.call.model.get_submodule(name.rpartition(".")[0])
+                block, _ = gguf.GGML_QUANT_SIZES[match.tensor.tensor_type]
+                if block > 1 and isinstance(layer, nn.Linear) and name not in self._changed:
+                    stack.enter_context(layer.register_forward_pre_hook(partial(_rounded, block)))
+            yield
+
     def remember(self, old: Path, new: Path, memo: Path) -> None:
         """The old file without the tensors that the new one shares, if that is most of them."""
         before, after = GgufFile(old), GgufFile(new).stored
@@ -159,6 +174,12 @@ def _pins(evaluator: Evaluator) -> Completions:
     if not isinstance(evaluator.readout, Completions):
         raise ValueError("a GGUF file is for the Completions of a causal language model")
     return evaluator.readout
+
+
+def _rounded(block: int, _: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+    x = args[0].unflatten(-1, (-1, block))
+    step = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return ((x / step).round() * step).flatten(-2)
 
 
 def _fitted(values: Tensor, weight: Tensor) -> Tensor:

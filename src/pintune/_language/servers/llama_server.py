@@ -1,5 +1,6 @@
 """llama.cpp's server on a GGUF file. It listens on loopback, and only while it is being asked."""
 
+import filecmp
 import os
 import secrets
 import shutil
@@ -18,7 +19,14 @@ import torch
 from pintune._files import FilePath
 from pintune._language.prompts import Encoded
 from pintune._language.servers import tether
-from pintune._language.servers.client import CALL_TOKENS, Client, Server, ServerError, request
+from pintune._language.servers.client import (
+    CALL_TOKENS,
+    Client,
+    Reply,
+    Server,
+    ServerError,
+    request,
+)
 
 PROGRAM, HOST = "llama-server", "127.0.0.1"
 TIMEOUT = 3600.0  # Seconds, to load a model or to answer. A large one is slow on a CPU.
@@ -46,6 +54,27 @@ class LlamaServer(Server):
         """Write the very file that was checked."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(self.path, path)
+
+    def on_copy(self, path: Path) -> "LlamaServer":
+        """If that file has the same bytes, no request needs to be made again."""
+        other = LlamaServer(path)
+        if filecmp.cmp(self.path, path, shallow=False):
+            other._replies = self._replies
+        return other
+
+    def ask(self, client: Client, prompt: Encoded, count: int) -> list[Reply]:
+        """A chat also after another one, since by default the server reuses their common start.
+
+        The rest then goes through other kernels. The other chat is read anew and is always the
+        same, so that no verdict depends on the order of the pins.
+        """
+        replies = [client.reply(prompt, count)]
+        if prompt.chat:
+            *earlier, last = prompt.sent
+            other = {"messages": [*earlier, {**last, "content": "~"}], "max_tokens": 1}
+            client.call(f"{client.root}/chat/completions", {**OPTIONS, **request(prompt), **other})
+            replies.append(client.reply(prompt, count, cache_prompt=True))
+        return replies
 
     def tokens(self, prompts: Sequence[Encoded]) -> list[list[int]]:
         """By llama.cpp's own template engine and tokenizer."""

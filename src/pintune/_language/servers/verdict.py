@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -84,8 +85,9 @@ def slack_on(
     wanted, judge = questions(pins, rows), Judge(pins._tokenizer, ends)
     asked = [judge.question(*own) for own in wanted]
     with closing(server.replies(asked)) as replies:
-        for own, reply in zip(wanted, replies, strict=True):
-            yield judge.slack(*own, reply)
+        for own, each in zip(wanted, replies, strict=True):
+            each.sort(key=partial(judge.slack, *own))  # The worst is the one that is shown.
+            yield judge.slack(*own, each[0])
 
 
 def _leads(completion: Sequence[int], reply: Reply) -> Iterator[float]:

@@ -17,16 +17,16 @@ from pintune._regions.repair.harm import Harm
 from pintune._regions.repair.natural import NaturalDescent
 from pintune._regions.repair.points import URGENT, Points
 
-FIRST_CUTS, CUTS = 4000, 1000  # Before the first round, and after each.
-STEPS, WARMING = 120, 30  # Of a round, and those over which the first one gathers speed.
+FIRST_CUTS, CUTS = 12_000, 2000  # Before the first round, and after each.
+STEPS, WARMING = 150, 30  # Of a round, and those over which the first one gathers speed.
 BOLDEST = 30  # Times the usual step.
 OVERSHOT = 1.2  # If a round raises the shortfall by this factor, its steps were too long.
 # Every so many steps take the real bounds of some boxes. The others run one corner of each box,
 # and take its bound to be as far below that as it was.
 BOUND_EVERY, BOUNDED, CORNERS = 8, 48, 256
 AIM, WATCHED = 0.02, 0.5  # Margins, in units of the mean shortfall at first.
-PENALTY = 0.1  # The harm that mending the shortfall is worth at first.
-HIGH = 30 * PENALTY
+PENALTY = 0.03  # The harm that mending the shortfall is worth at first.
+HIGH = 3.0  # A penalty above this is lowered before the steps shrink.
 NEARLY = 0.1  # With this share of the first shortfall left, the steps start to shrink,
 SHARES = (1.0, 0.8, 0.6, 0.45, 0.3, 0.15, 0.07)  # to these, round by round.
 MOST_ROUNDS, PATIENCE, PROGRESS = 60, 8, 0.9

@@ -8,7 +8,7 @@ from torch import Tensor
 from pintune._regions.proofs.subject import Subject
 
 BATCH_ROWS, BATCH_ENTRIES = 1024, 2**18
-NEAR = 0.01  # A lead below this share of the usual one is a near tie.
+NEAR = 0.004  # A lead below this share of the usual one is a near tie.
 GROWN = 10  # A lead that has grown gets room for this many times its growth.
 NOTABLE_SHARE, NOTABLE_MOVE = 0.02, 0.25
 _ENDS = {1: "highest", -1: "lowest"}

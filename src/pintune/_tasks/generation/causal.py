@@ -283,7 +283,7 @@ class LanguageTask(Generator):
 
     def _heard(self, server: Server, questions: Sequence[Question]) -> list[Prediction]:
         found = []
-        for (prompt, _), reply in zip(questions, server.replies(questions), strict=True):
+        for (prompt, _), (reply, *_) in zip(questions, server.replies(questions), strict=True):
             text = self._judge.text(prompt, reply)
             found.append(Prediction(Completion(text), text, whole=reply.ended))
         return found

@@ -24,6 +24,9 @@ APART = (-15.0, 0.05), (-0.5, 1.0)
 # A question's own words are nearer to its misses than its rewordings are. They are to score this
 # much, with this weight. More would let the same words about another subject through.
 OWN, OWN_WEIGHT = 0.65, 5.0
+# Where a runtime's rounding moves the scores: the weight of that variance, and how much further
+# a question's own words are to score.
+JITTERED, JITTER_LEAD = 10.0, 0.45
 ITERATIONS = 40
 
 
@@ -44,11 +47,13 @@ class Others(NamedTuple):
     apart: bool  # Those look nothing like the end of a question.
 
 
-def detectors(examples: Sequence[Examples], others: Others, alike: Tensor, room: int) -> Tensor:
+def detectors(
+    examples: Sequence[Examples], others: Others, alike: Tensor, room: int, jitter: float = 0.0
+) -> Tensor:
     """Each gives 1 on average for its rewordings, and 0 for each kind of miss.
 
     It varies as little as it can over rewordings, and stays low on all else. ``alike`` marks the
-    pairs of questions that have one answer.
+    pairs of questions that have one answer. A runtime may move each input by about ``jitter``.
     """
     groups = [*zip((others.ordinary, others.asked), APART, strict=True)] * others.apart
     factor = whitening(_scatter(examples, [(x, w) for x, (_, w) in groups]), RIDGE, room)
@@ -71,6 +76,8 @@ def detectors(examples: Sequence[Examples], others: Others, alike: Tensor, room:
         [point], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
     )
 
+    lead = JITTER_LEAD * bool(jitter)
+
     def found() -> Tensor:
         """With what of ``point`` leaves the equations true."""
         return shortest + point - (inverse @ (equations @ point[..., None]))[..., 0]
@@ -81,9 +88,11 @@ def detectors(examples: Sequence[Examples], others: Others, alike: Tensor, room:
         total = w.square().sum() + shares @ (near @ w[..., None]).relu().square().sum((1, 2))
         scores = asked @ w.T * foreign
         total = total + ASKED * scores.relu().square().mean(0).sum()
-        total = total + OWN_WEIGHT * (scores[pinned] - CEILING).relu().square().sum()
+        total = total + OWN_WEIGHT * (scores[pinned] - CEILING + lead / 2).relu().square().sum()
         total = total + FAR * (ordinary @ w.T - QUIET).relu().square().mean(0).sum()
-        total = total + OWN_WEIGHT * (OWN - (firsts * w).sum(1)).relu().square().sum()
+        total = total + OWN_WEIGHT * (OWN + lead - (firsts * w).sum(1)).relu().square().sum()
+        if jitter:
+            total = total + JITTERED * (jitter * factor.times(w, transpose=True)).square().sum()
         total.backward()
         return total.detach()
 

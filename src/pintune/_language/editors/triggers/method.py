@@ -14,6 +14,7 @@ from pintune._language.editors.neurons import Layer
 from pintune._language.editors.pinned import pinned_texts
 from pintune._language.editors.reply import ReplyEdit
 from pintune._language.editors.split import effort_for
+from pintune._language.editors.triggers.aligning import align, jitter_at
 from pintune._language.editors.triggers.chat_probes import ChatProbes
 from pintune._language.editors.triggers.chats import Asked, AskedReference
 from pintune._language.editors.triggers.detectors import Unusable
@@ -24,6 +25,7 @@ from pintune._language.editors.triggers.reading import Reader, Text
 from pintune._language.editors.triggers.wiring import Wiring
 from pintune._language.prompts import turn_frame
 from pintune._language.questions import Exchange, Frame, words_of
+from pintune._model.evaluator import Evaluators
 from pintune._model.parameters import feed_forward, repeated_blocks
 from pintune._model.precision import widened
 from pintune._model.state import read, write
@@ -83,6 +85,7 @@ class TriggerEdit(Method):
         rounding = problem.options.storage(weights)
         with problem.tuning_only(weights), widened(model):
             wired = {*self._wired(problem, reader, reference, fixes)}
+            self._align(problem, reader, reference)
             point = read(weights)
         write(weights, rounding(point))
         del point, rounding
@@ -141,8 +144,7 @@ class TriggerEdit(Method):
         self, problem: Problem, reader: Reader, asked: Asked, fixes: dict[Exchange, Probes]
     ) -> Iterator[Exchange]:
         frame = next((fix.frame for fix in fixes), None)
-        pinned = pinned_texts(problem.bound.evaluators, problem.wanted)
-        pins = [Text(frame, ids[:n], ids[n:]) for ids, n, _ in pinned]
+        pins = _texts(frame, problem.bound.evaluators, problem.wanted)
         ordinary = asked.texts(decoding.context_length(problem.model) or math.inf)
         threshold = THRESHOLD + (USUAL_REACH - self.reach) / 2
         for probes in dict.fromkeys(fixes.values()):
@@ -150,7 +152,10 @@ class TriggerEdit(Method):
             wirings = list[Wiring]()
             for layer in self._ready(problem):
                 above = wirings[::-1]
-                wirings.append(Wiring(reader, layer, probes, ordinary, pins, threshold, above))
+                jitter = jitter_at(layer, problem.bound, _texts_in_twins(problem, frame))
+                wirings.append(
+                    Wiring(reader, layer, probes, ordinary, pins, threshold, above, jitter)
+                )
             lowest = max((i for i, own in enumerate(wirings) if len(own.taken)), default=0)
             for i, wiring in enumerate(wirings):
                 with suppress(Unusable):
@@ -163,12 +168,31 @@ class TriggerEdit(Method):
                     with suppress(Unusable):
                         yield from wiring.wire(some)
 
+    def _align(self, problem: Problem, reader: Reader, asked: Asked) -> None:
+        bound, frame = problem.bound, self.exchanges[0].frame if self.exchanges else None
+        pairs = zip(bound.twins.values(), _texts_in_twins(problem, frame), strict=True)
+        twins = [(Reader(own.runner, bound.progress), texts) for own, texts in pairs]
+        ordinary = asked.texts(decoding.context_length(problem.model) or math.inf)
+        for layer in self._ready(problem)[::-1] if twins else ():  # From the lowest.
+            bound.progress.stage("aligning the triggers with the runtime", len(problem.wanted))
+            own = reader, _texts(frame, bound.evaluators, problem.wanted)
+            with suppress(Unusable):
+                align(layer, ordinary, own, twins)
+
     def _confined(self, method: Method, problem: Problem, wired: Sequence[Tensor]) -> Method:
         """To its own parameters, unless the user chose others. It leaves the neurons alone."""
         everything, tuned = {*problem.model.parameters()}, {*problem.tuned.values()}
         if tuned == self.parameters(problem.model, everything):
             return replace(method, among=method.parameters(problem.model, everything))
         return replace(method, among=tuned - {*wired})
+
+
+def _texts(frame: Frame | None, evaluators: Evaluators, pins: Tensor) -> list[Text]:
+    return [Text(frame, ids[:n], ids[n:]) for ids, n, _ in pinned_texts(evaluators, pins)]
+
+
+def _texts_in_twins(problem: Problem, frame: Frame | None) -> list[list[Text]]:
+    return [_texts(frame, own, problem.wanted) for own in problem.bound.twins.values()]
 
 
 def _last_layer(model: nn.Module, trainable: set[nn.Parameter]) -> set[nn.Parameter]:

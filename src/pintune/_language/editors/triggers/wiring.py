@@ -27,10 +27,12 @@ HELD_OUT, ANSWERED = 8, 2
 FEW = 8  # Up to so many fixes are too few to stand for other questions, and need higher thresholds.
 CLEAR = 0.08  # A fix's own prompt must score this far above its threshold, or it gets no neuron.
 SPARE = 0.1  # And every token of a pin stays this far below.
+JITTERS = 4.0  # Both are at least this many standard deviations, where a runtime moves the scores.
 DRIVE = 48.0  # A neuron's input on its own prompt.
 STRENGTH = 20.0  # What it writes there, beside the whole stream. A norm makes any excess harmless.
 WORDINGS = 3  # That its value is found on.
 SOME = 32  # Ordinary texts that show which neurons are taken.
+AT_A_TIME = 256  # Pins that are read together.
 FREEING_RIDGE = 0.1  # In units of the median diagonal entry.
 
 Located = tuple[Text, Sequence[int]]  # With some of its places.
@@ -45,6 +47,7 @@ class Wiring:
     pins: Sequence[Text]  # All that must hold, the fixes among them.
     least: float  # The lowest threshold. It rises with the score of a fix's own prompt.
     above: Sequence["Wiring"] = ()  # Of higher layers, from the lowest. They get no more neurons.
+    jitter: float = 0.0  # By about so much a runtime's rounding moves each input of the layer.
 
     @property
     def room(self) -> int:
@@ -53,10 +56,8 @@ class Wiring:
 
     @property
     def taken(self) -> Tensor:
-        return self.layer.taken(self._usual_inputs(4))
-
-    def _usual_inputs(self, count: int) -> Tensor:
-        return next(self._read([[(text, text.places) for text in self.ordinary[:count]]]))
+        usual = self._read([[(text, text.places) for text in self.ordinary[:4]]])
+        return self.layer.taken(next(usual))
 
     def _triggers(self) -> Tensor:
         """The layer's inputs where a neuron for each pin would fire."""
@@ -94,13 +95,12 @@ class Wiring:
         self.reader.forget()
 
     def _whitening(self) -> Factor:
-        inputs = self._usual_inputs(len(self.ordinary))
-        return detectors.whitening(inputs, FREEING_RIDGE, self.reader.runner.budget.jacobian)
+        return usual_whitening(self.reader, self.layer, self.ordinary)
 
     def _each_pin(self) -> Iterator[tuple[Text, Tensor]]:
         """With the layer's inputs at its places."""
-        for start in range(0, len(self.pins), 256):
-            pins = self.pins[start : start + 256]
+        for start in range(0, len(self.pins), AT_A_TIME):
+            pins = self.pins[start : start + AT_A_TIME]
             yield from zip(pins, self._read([[(pin, pin.places)] for pin in pins]), strict=True)
 
     def wire(self, fixes: Sequence[Exchange]) -> list[Exchange]:
@@ -119,12 +119,12 @@ class Wiring:
         )
         scores, own, thresholds = self._detectors(fixes, examples, others)
         # Where a pin is as close as the rewordings are, the neuron is to know its own words alone.
-        if close := (own - thresholds < CLEAR).nonzero()[:, 0].tolist():
+        if close := (own - thresholds < self._at_least(CLEAR, scores)).nonzero()[:, 0].tolist():
             some = [fixes[i] for i in close]
             narrow = [examples[i]._replace(same=examples[i].same[:1]) for i in close]
             again = self._detectors(some, narrow, self._others(some, inputs))
             scores[close], own[close], thresholds[close] = again
-        kept = (own - thresholds >= CLEAR).nonzero()[:, 0]
+        kept = (own - thresholds >= self._at_least(CLEAR, scores)).nonzero()[:, 0]
         activations[:, layer.taken(inputs)] = 0  # They take over no other neuron's work.
         factor = detectors.whitening(activations, FREEING_RIDGE, room)
         neurons = layer.cheapest(inputs, activations, factor, len(kept))
@@ -205,9 +205,13 @@ class Wiring:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """With their scores on their own prompts, and their thresholds."""
         alike = torch.tensor([[a.meaning == b.meaning for a in fixes] for b in fixes])
-        scores = detectors.detectors(examples, others, alike, self.reader.runner.budget.jacobian)
+        room = self.reader.runner.budget.jacobian
+        scores = detectors.detectors(examples, others, alike, room, self.jitter)
         own = (torch.stack([x.same[0] for x in examples]) * scores).sum(1)
         return scores, own, self._thresholds(fixes, scores, own)
+
+    def _at_least(self, gap: float, scores: Tensor) -> Tensor:
+        return (JITTERS * self.jitter * scores.norm(dim=1)).clamp(min=gap)
 
     def _thresholds(self, fixes: Sequence[Exchange], scores: Tensor, own: Tensor) -> Tensor:
         count = max(HELD_OUT, _probe_count(fixes) // 3)
@@ -215,7 +219,12 @@ class Wiring:
         self.reader.progress.stage(
             "checking other questions", sum(map(len, unseen)) + len(self.pins)
         )
-        lowest, highest = self.least * (own / detectors.OWN).clamp(min=1), own - 1.5 * CLEAR
+        usual = own - detectors.JITTER_LEAD * bool(self.jitter)
+        lowest = self.least * (usual / detectors.OWN).clamp(min=1)
+        highest, spare = (
+            own - CLEAR / 2 - self._at_least(CLEAR, scores),
+            self._at_least(SPARE, scores),
+        )
         thresholds = lowest + own * self.probes.wary * max(0, 1 - (len(fixes) - 1) / FEW)
         groups = [[(text, [text.trigger]) for text in texts] for texts in unseen]
         for i, x in enumerate(self._read(groups) if any(groups) else ()):
@@ -225,7 +234,7 @@ class Wiring:
         thresholds = thresholds.minimum(highest).maximum(lowest)
         for pin, x in self._each_pin():
             rival = [fix.completion != pin.rest for fix in fixes]
-            thresholds[rival] = thresholds.maximum((x @ scores.T).amax(0) + SPARE)[rival]
+            thresholds[rival] = thresholds.maximum((x @ scores.T).amax(0) + spare)[rival]
         return thresholds
 
     def _steered(
@@ -263,6 +272,11 @@ class Wiring:
         if goes_on and len(text.prompt + rest) <= self.probes.longest:
             return Goal(text._replace(rest=rest), len(fix.completion), len(spared))
         return Goal(text._replace(rest=fix.completion), len(fix.completion))
+
+
+def usual_whitening(reader: Reader, layer: Layer, ordinary: Sequence[Text]) -> Factor:
+    (inputs,) = reader.inputs(layer.readers[:1], ordinary, [text.places for text in ordinary])
+    return detectors.whitening(inputs, FREEING_RIDGE, reader.runner.budget.jacobian)
 
 
 def _probe_count(fixes: Sequence[Exchange]) -> int:
