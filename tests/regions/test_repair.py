@@ -42,7 +42,10 @@ def test_a_region_is_learnt_and_holds_through_a_later_fix(model, trained):
     assert [own.status for own in result.proofs.values()] == ["proved"] * 2
     assert (model(inside(corner())).argmax(1) == 2).all()
     outside = (x[:, 0] < -0.3) | (x[:, 1] < 1.2)
-    assert (model(x).argmax(1) != trained[0](x).argmax(1))[outside].float().mean() < 0.04
+    logits, before = trained[0](inside(corner())), trained[0](x[outside])
+    raised = before + (logits.amax(1) - logits[:, 2]).max() * torch.eye(3)[2]  # A bias would do.
+    ours, plain = ((own.argmax(1) != before.argmax(1)).sum() for own in (model(x[outside]), raised))
+    assert ours < plain / 2
     near = pt.Labels(torch.tensor([[-0.45, 1.6]]), [1])
     later = pt.tune(model, near, result.pins)
     assert (later.kept, later.skipped) == (2, [])

@@ -89,8 +89,8 @@ def test_version_3_is_read_as_it_is(tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     path = shutil.copytree(VERSION_1, tmp_path / "m") / "pintune/ledger.json"
-    path.write_text(json.dumps({"format": "pintune-ledger", "version": 5}))
-    with pytest.raises(ValueError, match=r"version 5.*upgrade pintune"):
+    path.write_text(json.dumps({"format": "pintune-ledger", "version": 6}))
+    with pytest.raises(ValueError, match=r"version 6.*upgrade pintune"):
         read_ledger(tmp_path / "m/pintune")
 
 

@@ -58,7 +58,7 @@ def test_several_turns_and_a_tool_call_are_learnt_through_the_template():
     said = run("predict", "v", "learn.jsonl", "--tokens", 20, "--scores")
     assert said.predictions == ["Tokyo", 'map{"x": 1}']
     assert all(0 < float(row["score"]) <= 1 for row in said.rows)
-    assert json.loads(Path("v.pintune/ledger.json").read_text())["version"] == 4
+    assert json.loads(Path("v.pintune/ledger.json").read_text())["version"] == 5
     assert "assistant: Lima" in Path("v.pintune/report.html").read_text()
     run("verify", "v", "--pins", "learn.jsonl")
 

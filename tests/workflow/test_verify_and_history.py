@@ -12,7 +12,8 @@ def test_verify_passes_a_fixed_folder(first):
     outcome = run("verify", first.folder, "--json").json
     expected = {"ok": True, "status": "verified", "pins": 34, "broken": [], "runtimes": ["torch"]}
     assert outcome == expected | {
-        "calls": ['pipeline("text-classification"), with each text alone']
+        "regions": [],
+        "calls": ['pipeline("text-classification"), with each text alone'],
     }
 
 

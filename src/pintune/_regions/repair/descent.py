@@ -48,15 +48,12 @@ class Descent:
     def rounds(self) -> Iterator[bool]:
         """After each, whether the harm has settled. They end when they get no further."""
         cover, stage, left = self._cover, 0, deque[float](maxlen=PATIENCE)
-        first, far = self._left() or self._scale, False
-        caution = 1.0
+        first, far, caution = self._left() or self._scale, False, 1.0
         for number in range(MOST_ROUNDS):
             # Far from a proof, a high penalty needs longer steps to have any effect.
             share = min(max(1, self._penalty**0.5), BOLDEST) if far else SHARES[stage]
-            watched, settled = (
-                self._round(caution * share, first=not number),
-                stage == len(SHARES) - 1,
-            )
+            watched = self._round(caution * share, first=not number)
+            settled = stage == len(SHARES) - 1
             cover.examine(torch.arange(len(cover)) if settled or number % 3 == 2 else watched)
             cover.refine(max(CUTS, len(cover) // 8) * (4 if settled else 1), self.aim)
             yield settled
@@ -69,11 +66,8 @@ class Descent:
                 stage, self._penalty = 0, self._penalty * (3 if number else 1.5)
                 self.aim = max(self._least_aim, min(self.aim, AIM * self._shortfall()))
             elif settled:
-                stage, self._penalty, self.aim = (
-                    len(SHARES) // 2,
-                    3 * self._penalty,
-                    1.5 * self.aim,
-                )
+                stage, self._penalty = len(SHARES) // 2, 3 * self._penalty
+                self.aim *= 1.5
             elif left[-1]:
                 stage, self._penalty = stage + 1, 1.5 * self._penalty
             elif self._penalty > HIGH and not stage:
