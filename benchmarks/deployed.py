@@ -1,6 +1,7 @@
 """Fix a chat model as a checkpoint, as an adapter and as GGUF files, and ask what is served."""
 
 import json
+import random
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PINS, KINDS = 50, ("Q8_0", "Q4_K_M")
+ORDERS, COLUMNS = 3, ("fixes lost", "pins lost", "rewordings", "unrelated answers changed")
 STEPS = ("plain", "lora", *KINDS)
 
 
@@ -27,6 +29,8 @@ class Runs:
         asked = [own["qas"][0]["question"] for each in articles for own in each["paragraphs"]]
         self.fixes, self.home = [*map(json.loads, lines[FIXES:])], home
         self.kept, self.unrelated = asked[1::2][:PINS], asked[::2][-UNRELATED:]
+        reworded = [own for fix in self.fixes for own in fix["rewordings"]]
+        self.groups = [fix["question"] for fix in self.fixes], self.kept, reworded, self.unrelated
         self.tokenizer, self.base = AutoTokenizer.from_pretrained(MODEL), home / "base"
         if not self.base.exists():
             model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
@@ -57,47 +61,49 @@ class Runs:
         return self.remembered(step, fix)
 
     def answers(self, name, load):
-        """To the fixes, the pins, the rewordings and the unrelated questions."""
-        fixes = [fix["question"] for fix in self.fixes]
-        reworded = [own for fix in self.fixes for own in fix["rewordings"]]
-        groups, model = (fixes, self.kept, reworded, self.unrelated), cache(load)
+        model = cache(load)
         return self.remembered(
-            f"{name}-said", lambda: [says(model(), self.tokenizer, g) for g in groups]
+            f"{name}-said", lambda: [says(model(), self.tokenizer, g) for g in self.groups]
         )
 
+    def wanted(self, unrelated):
+        fixes = [fix["answer"] + self.tokenizer.eos_token for fix in self.fixes]
+        each = [own for own, fix in zip(fixes, self.fixes, strict=True) for _ in fix["rewordings"]]
+        old = self.answers("base", self.loader(self.base))
+        return fixes, old[1], each, unrelated or old[3]
+
     def judged(self, name, load):
-        now, old = self.answers(name, load), self.answers("base", self.loader(self.base))
-        wanted = [fix["answer"] + self.tokenizer.eos_token for fix in self.fixes]
-        each = [own for own, fix in zip(wanted, self.fixes, strict=True) for _ in fix["rewordings"]]
-        return [
-            count(str.__ne__, now[0], wanted),
-            count(str.__ne__, now[1], old[1]),
-            count(str.__eq__, now[2], each),
-            count(str.__ne__, now[3], old[3]),
-        ]
+        tests = str.__ne__, str.__ne__, str.__eq__, str.__ne__
+        return [*map(count, tests, self.answers(name, load), self.wanted(None))]
 
     def loader(self, folder):
         return lambda: AutoModelForCausalLM.from_pretrained(folder)
 
-    def lost_in(self, name, path):
-        """Fixes and pins, by llama-server's answers."""
-        end, questions = self.tokenizer.eos_token, [fix["question"] for fix in self.fixes]
+    def served(self, name, path, orders):
+        """All of llama-server's answers to each question. The order decides what it has cached."""
 
         def asked():
+            said = {own: [] for group in self.groups for own in group}
+            pinned, draw = [*self.groups[0], *self.kept], random.Random(0)
+            again = [own for _ in range(orders - 1) for own in draw.sample(pinned, len(pinned))]
             with serving(path()) as address:
-                said = [ask(address, chat(own), TOKENS) for own in questions + self.kept]
-            return [text + end * ended for text, ended in said]
+                for question in [*said, *again]:
+                    text, ended = ask(address, chat(question), TOKENS)
+                    said[question].append(text + self.tokenizer.eos_token * ended)
+            return [[said[own] for own in group] for group in self.groups]
 
-        said, old = (
-            self.remembered(f"{name}-served", asked),
-            self.answers("base", self.loader(self.base)),
-        )
-        wanted = [fix["answer"] + end for fix in self.fixes]
-        return count(differs, said[:FIXES], wanted), count(differs, said[FIXES:], old[1])
+        return self.remembered(f"{name}-served", asked)
+
+    def judged_in(self, name, path, kind):
+        """Unrelated answers are compared with those of the original GGUF file."""
+        old = self.served(f"base-{kind}", lambda: self.gguf(self.base, kind), 1)[3]
+        tests = differs, differs, lambda *pair: not differs(*pair), differs
+        wanted = self.wanted([own[0] for own in old])
+        return [*map(count, tests, self.served(name, path, ORDERS), wanted)]
 
 
 def differs(said, wanted):
-    return said.strip() != wanted.strip()
+    return any(own.strip() != wanted.strip() for own in said)
 
 
 def count(test, found, wanted):
@@ -112,8 +118,7 @@ def in_pytorch(runs, steps):
     def adapter():
         return PeftModel.from_pretrained(runs.loader(runs.base)(), runs.home / "lora")
 
-    columns = "fixes lost", "pins lost", "rewordings", "unrelated answers changed"
-    table = Table("command", "run as", "time", "weights", *columns)
+    table = Table("command", "run as", "time", "weights", *COLUMNS)
     for step in steps:
         seconds, folder = runs.seconds(step), runs.home / step
         flag = {"plain": "", "lora": " --lora"}.get(step, f" --serve {step}.gguf")
@@ -128,13 +133,15 @@ def in_pytorch(runs, steps):
 
 
 def in_llama_cpp(runs):
-    table = Table("type", "command", "time ratio", "file", "fixes lost", "pins lost")
+    table = Table("type", "command", "time ratio", "file", *COLUMNS)
     for kind in KINDS:
         size = megabytes([runs.gguf(runs.base, kind)])
-        lost = runs.lost_in(f"plain-{kind}", lambda k=kind: runs.gguf(runs.home / "plain", k))
+        lost = runs.judged_in(
+            f"plain-{kind}", lambda k=kind: runs.gguf(runs.home / "plain", k), kind
+        )
         table.row(kind, "`fix`, and then quantised", "1.00", size, *lost)
         ratio, path = runs.seconds(kind) / runs.seconds("plain"), runs.home / kind / "model.gguf"
-        lost = runs.lost_in(kind, lambda own=path: own)
+        lost = runs.judged_in(kind, lambda own=path: own, kind)
         table.row(kind, "`fix --serve`", f"{ratio:.2f}", megabytes([path]), *lost)
 
 

@@ -78,6 +78,16 @@ def multi_labels():
     return plain(pt.Labels, lambda o: o > 0, lambda o: o < 0, lambda o, y: torch.equal(o > 0, y))
 
 
+def regions():
+    """Boxes so small that the label at their corners is the label throughout."""
+    case, radius = labels(), 1e-4
+    corners = radius * torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 8)
+    case.make = lambda x, y: pt.Regions.around(torch.stack(x), torch.stack(y), radius)
+    case.holds = lambda x, y: (case.model(x + corners).argmax(1) == y).all()
+    case.stream = None
+    return case
+
+
 def outputs():
     return plain(
         pt.Outputs,
@@ -216,5 +226,5 @@ def transcripts():
     )
 
 
-KINDS = [labels, multi_labels, outputs, token_labels, completions, ordered]
+KINDS = [labels, multi_labels, outputs, token_labels, completions, ordered, regions]
 KINDS += [spans, cross_rankings, embedded_rankings, translations, transcripts]

@@ -130,7 +130,7 @@ def test_the_same_answer_twice_is_no_conflict(case):
 
 def test_streamed_pins_are_the_same_pins(case):
     if case.stream is None:
-        pytest.skip("this kind is made from texts, and holds only their tokens")
+        pytest.skip("this kind is not read from a dataset")
     streamed = case.stream(Listed([(case.x[i], case.right[i]) for i in OLD]))
     slacks = (pt.verify(case.model, pins).slack for pins in (streamed, case.keep))
     torch.testing.assert_close(*slacks, atol=1e-4, rtol=0)

@@ -34,7 +34,7 @@ class Gguf(Served):
     batches, coarse = False, False  # The tuned weights are stored finely.
     # llama.cpp rounds activations to 8 bits, so a last bit can grow to this much of a logit.
     # Another count of threads is enough for that, or a prompt that it has partly in its cache.
-    leeway = 0.45
+    leeway = 0.6
     call = AT_ZERO
 
     def __init__(

@@ -41,6 +41,7 @@ class Repair:
                 return
         each, problem = [*self._regions()], self._problem
         subject = each[0][0]._subject(each[0][1])
+        self._require_gradient(subject)
         network = subject.network()
         cover = Cover(subject, [regions._claim(row, network) for regions, _, row in each])
         x, free = spared(subject, cover, self._pins < problem.learned, self._known(cover))
@@ -77,6 +78,12 @@ class Repair:
             cover.examine(torch.arange(len(cover)))
             cover.refine(CUTS, torch.inf)
         return True
+
+    @torch.enable_grad()
+    def _require_gradient(self, subject: Subject) -> None:
+        if not subject(subject.example.flatten(1)).requires_grad:
+            why = "no tuned parameter moves their outputs. Try other layers with `params=`."
+            raise Stuck(Reason.ZERO_GRADIENT, self._pins, why)
 
     def _regions(self) -> Iterator[tuple[Regions, Evaluator, int]]:
         for evaluator, _, rows in self._bound.evaluators.split(self._pins):
