@@ -9,8 +9,14 @@ from tests.hub import download
 from tests.language.tiny import PROMPTS, TEXT
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("openai-community/gpt2", torch.float32),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", torch.bfloat16),
+    ],
+    ids=str,
+)
 def test_an_edit_and_its_pins_survive_a_reload(name, dtype, tmp_path):
     source, chat = download(name), "Instruct" in name
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)

@@ -69,7 +69,7 @@ def test_the_file_in_the_folder_holds_the_pins_and_the_limits_are_said(served):
         assert "int8 kernels, or batch sizes above 1" in text
     assert "In onnx-int8: " in said
     assert run("verify", folder, "--json").json["runtimes"] == ["torch", "onnx-int8"]
-    assert json.loads(Path(f"{folder}.pintune/ledger.json").read_text())["version"] == 4
+    assert json.loads(Path(f"{folder}.pintune/ledger.json").read_text())["version"] == 5
     assert b"site-packages" not in (folder / INT8).read_bytes()
 
 

@@ -38,7 +38,7 @@ def test_fixes_and_pins_hold_in_a_pipeline_through_every_command(before):
     assert all(float(row["score"]) >= 0.6 for row in said.rows)
     assert len(run("verify", "base", "--pins", "v1", "--json", code=1).json["broken"]) == 2
     assert "<mark>" in Path("v1.pintune/report.html").read_text()
-    assert json.loads(Path("v1.pintune/ledger.json").read_text())["version"] == 4
+    assert json.loads(Path("v1.pintune/ledger.json").read_text())["version"] == 5
     run("undo", "v1", "--out", "back")
     for name in ("model.safetensors", "tokenizer.json"):
         assert contents("back")[name] == contents("base")[name]

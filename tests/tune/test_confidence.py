@@ -65,7 +65,7 @@ def test_verify_and_protect_hold_a_model_to_it(task):
 def test_a_file_has_a_version_that_older_readers_refuse(task, tmp_path):
     pt.save_pins(pt.tune(task.model, task.learn, confidence=0.9).pins, tmp_path / "pins")
     with safe_open(tmp_path / "pins", "pt") as file:
-        assert json.loads(file.metadata()["pintune"])["version"] == 3
+        assert json.loads(file.metadata()["pintune"])["version"] == 4
 
 
 @pytest.mark.parametrize("logits", [1, 4])
