@@ -3,6 +3,7 @@
 import csv
 import json
 import multiprocessing
+import os
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -69,6 +70,7 @@ def repaired(folder, home, network, violated, kept):
 def _solve(path, violated, seconds, answers):
     from maraboupy import Marabou
 
+    os.dup2(2, 1)  # It prints, and only the table belongs on stdout.
     options = Marabou.createOptions(verbosity=0, timeoutInSeconds=seconds)
     network = Marabou.read_onnx(str(path))
     status, *_ = network.solve(verbose=False, options=options, propertyFilename=str(violated))
