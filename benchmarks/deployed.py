@@ -79,27 +79,27 @@ class Runs:
     def loader(self, folder):
         return lambda: AutoModelForCausalLM.from_pretrained(folder)
 
-    def served(self, name, path, orders):
+    def served(self, name, path, groups, orders=1):
         """All of llama-server's answers to each question. The order decides what it has cached."""
 
         def asked():
-            said = {own: [] for group in self.groups for own in group}
+            said = {own: [] for group in groups for own in group}
             pinned, draw = [*self.groups[0], *self.kept], random.Random(0)
             again = [own for _ in range(orders - 1) for own in draw.sample(pinned, len(pinned))]
             with serving(path()) as address:
                 for question in [*said, *again]:
                     text, ended = ask(address, chat(question), TOKENS)
                     said[question].append(text + self.tokenizer.eos_token * ended)
-            return [[said[own] for own in group] for group in self.groups]
+            return [[said[own] for own in group] for group in groups]
 
         return self.remembered(f"{name}-served", asked)
 
-    def judged_in(self, name, path, kind):
+    def judged_in(self, name, path, kind, orders):
         """Unrelated answers are compared with those of the original GGUF file."""
-        old = self.served(f"base-{kind}", lambda: self.gguf(self.base, kind), 1)[3]
-        tests = differs, differs, lambda *pair: not differs(*pair), differs
-        wanted = self.wanted([own[0] for own in old])
-        return [*map(count, tests, self.served(name, path, ORDERS), wanted)]
+        old = self.served(f"base-{kind}", lambda: self.gguf(self.base, kind), [self.unrelated])
+        said = self.served(name, path, [*self.groups[:2], self.unrelated], orders)
+        wanted = *self.wanted()[:2], [own[0] for own in old[-1]]
+        return [count(differs, said[group], wanted[group]) for group in (0, 1, -1)]
 
 
 def differs(said, wanted):
