@@ -66,15 +66,15 @@ class Runs:
             f"{name}-said", lambda: [says(model(), self.tokenizer, g) for g in self.groups]
         )
 
-    def wanted(self, unrelated):
+    def wanted(self):
         fixes = [fix["answer"] + self.tokenizer.eos_token for fix in self.fixes]
         each = [own for own, fix in zip(fixes, self.fixes, strict=True) for _ in fix["rewordings"]]
         old = self.answers("base", self.loader(self.base))
-        return fixes, old[1], each, unrelated or old[3]
+        return fixes, old[1], each, old[3]
 
     def judged(self, name, load):
         tests = str.__ne__, str.__ne__, str.__eq__, str.__ne__
-        return [*map(count, tests, self.answers(name, load), self.wanted(None))]
+        return [*map(count, tests, self.answers(name, load), self.wanted())]
 
     def loader(self, folder):
         return lambda: AutoModelForCausalLM.from_pretrained(folder)
@@ -133,15 +133,15 @@ def in_pytorch(runs, steps):
 
 
 def in_llama_cpp(runs):
-    table = Table("type", "command", "time ratio", "file", *COLUMNS)
+    table = Table("type", "command", "time ratio", "file", *COLUMNS[:2], COLUMNS[-1])
     for kind in KINDS:
         size = megabytes([runs.gguf(runs.base, kind)])
         lost = runs.judged_in(
-            f"plain-{kind}", lambda k=kind: runs.gguf(runs.home / "plain", k), kind
+            f"plain-{kind}", lambda k=kind: runs.gguf(runs.home / "plain", k), kind, 1
         )
         table.row(kind, "`fix`, and then quantised", "1.00", size, *lost)
         ratio, path = runs.seconds(kind) / runs.seconds("plain"), runs.home / kind / "model.gguf"
-        lost = runs.judged_in(kind, lambda own=path: own, kind)
+        lost = runs.judged_in(kind, lambda own=path: own, kind, ORDERS)
         table.row(kind, "`fix --serve`", f"{ratio:.2f}", megabytes([path]), *lost)
 
 
