@@ -67,6 +67,7 @@ class Runs:
         )
 
     def wanted(self):
+        """Of the fixes, the pins, the rewordings and the unrelated questions, as in ``groups``."""
         fixes = [fix["answer"] + self.tokenizer.eos_token for fix in self.fixes]
         each = [own for own, fix in zip(fixes, self.fixes, strict=True) for _ in fix["rewordings"]]
         old = self.answers("base", self.loader(self.base))
@@ -96,10 +97,10 @@ class Runs:
 
     def judged_in(self, name, path, kind, orders):
         """Unrelated answers are compared with those of the original GGUF file."""
-        old = self.served(f"base-{kind}", lambda: self.gguf(self.base, kind), [self.unrelated])
+        (old,) = self.served(f"base-{kind}", lambda: self.gguf(self.base, kind), [self.unrelated])
         said = self.served(name, path, [*self.groups[:2], self.unrelated], orders)
-        wanted = *self.wanted()[:2], [own[0] for own in old[-1]]
-        return [count(differs, said[group], wanted[group]) for group in (0, 1, -1)]
+        wanted = *self.wanted()[:2], [own[0] for own in old]
+        return [count(differs, *pair) for pair in zip(said, wanted, strict=True)]
 
 
 def differs(said, wanted):
