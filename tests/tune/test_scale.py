@@ -48,7 +48,7 @@ class Cramped(nn.Module):
     ("error", "options"), [(torch.OutOfMemoryError, {}), (RuntimeError, {"reach": 0})]
 )
 def test_running_out_of_memory_makes_batches_smaller(task, error, options):
-    model = Cramped(task.model, 160, error)
+    model = Cramped(task.model, 40, error)
     result = pt.tune(model, task.learn, pt.Labels.record(model, task.x), **options)
     assert pt.verify(model, result.pins).ok
     assert torch.equal(task.model(task.x).argmax(1), task.y)
