@@ -6,21 +6,24 @@ Every model is judged after a reload, through its usual serving call.
 import importlib
 import json
 import random
-import sys
 import tempfile
+import time
 from pathlib import Path
 
 import transformers
-from common import Table, arguments, command, timed
+from common import Table, arguments, command, isolated, timed
 from tasks.peer import distilled_replay
 
 TASKS = {
     "entities": "entities:Entities",
     "answers": "answers:Answers",
+    "cross-encoder": "rankings:CrossEncoder",
     "embedder": "rankings:Embedder",
     "translation": "translation:Translation",
     "speech": "speech:Speech",
     "chat": "chat:Chat",
+    "resnet": "photographs:ResNet",
+    "vit": "photographs:ViT",
 }
 
 
@@ -28,8 +31,7 @@ def main():
     parser = arguments(__doc__, seeds=0)
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--work", type=Path, help="keep the chosen rows and the models here")
-    parser.add_argument("--only", choices=["pintune", "peer"])
+    parser.add_argument("--work", type=Path, help="keep the chosen rows here")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -38,7 +40,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.work or Path(scratch)
         folder.mkdir(exist_ok=True)
-        compare(task, folder, args.seed, args.only)
+        compare(task, folder, args.seed)
 
 
 def remembered(path, make):
@@ -47,8 +49,8 @@ def remembered(path, make):
     return json.loads(path.read_text())
 
 
-def compare(task, folder, seed, only):
-    rows = remembered(folder / "rows.json", lambda: task.split(random.Random(seed)))
+def compare(task, folder, seed):
+    rows = remembered(folder / "rows.json", lambda: task.split(random.Random(seed), folder))
     fixes, pins, held = rows
     before = remembered(folder / "before.json", lambda: task.serve(task.model, held))
     files = []
@@ -56,28 +58,30 @@ def compare(task, folder, seed, only):
         lines = (json.dumps(task.written(row, role)) + "\n" for row in part)
         (folder / f"{role}.jsonl").write_text("".join(lines))
         files += [f"--{role}", folder / f"{role}.jsonl"]
-    table = Table("method", "broken", "worse", "better", task.measure, *task.extras, "peak memory")
+    columns = "method", "time", "in sweeps", "broken", "worse", "better", task.measure
+    table = Table(*columns, *task.extras, "peak memory")
 
-    def judge(title, model, memory=""):
-        said = before if model is None else task.serve(model, held)
-        pairs = zip(fixes + pins, task.serve(model, fixes + pins), strict=True) if model else ()
-        broken = sum(not task.holds(*pair) for pair in pairs) if model else len(fixes)
-        scores = f"{task.score(held, said):.2f}", *task.more(model or task.model, rows)
-        table.row(title, broken, *task.flips(held, before, said), *scores, memory)
+    sweeps = []
 
-    judge("before", None)
+    def judge(title, model, seconds, memory=""):
+        said = task.serve(model, held)
+        answers, sweep = timed(task.serve, model, fixes + pins)
+        sweeps.append(sweep if sweeps else task.sweep(model, fixes + pins) or sweep)
+        broken = sum(not task.holds(*pair) for pair in zip(fixes + pins, answers, strict=True))
+        times = (f"{seconds:.0f} s", f"{seconds / sweeps[0]:.1f}") if seconds else ("", "")
+        scores = f"{task.score(held, said):.2f}", *task.more(model, rows)
+        table.row(title, *times, broken, *task.flips(held, before, said), *scores, memory)
+
+    scores = f"{task.score(held, before):.2f}", *task.more(task.model, rows)
+    table.row("before", "", "", len(fixes), 0, 0, *scores, "")
     with tempfile.TemporaryDirectory() as scratch:
-        for number, flags in enumerate(task.settings if only != "peer" else ()):
+        for number, flags in enumerate(task.settings):
             out = Path(scratch, str(number))
             _, seconds, peak = command("fix", task.model, *files, *task.flags, *flags, "--out", out)
-            print(f"{flags}: {seconds:.0f} s", file=sys.stderr)
-            judge(f"`{' '.join(['pintune fix', *flags])}`", str(out), f"{peak:.1f} GB")
-        peers = (
-            distilled_replay(task, fixes, pins, Path(scratch)) if only != "pintune" else iter(())
-        )
-        while (found := timed(next, peers, None))[0]:
-            print(f"{found[0][0]}: {found[1]:.0f} s", file=sys.stderr)
-            judge(*found[0])
+            judge(f"`{' '.join(['pintune fix', *flags])}`", str(out), seconds, f"{peak:.1f} GB")
+        given = task, fixes, pins, Path(scratch), time.time()
+        for found in isolated(distilled_replay, *given)[0]:
+            judge(*found)
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ def tables(data, folder):
         yield count, "rows", ("fit", table, *flags, "--out", first)
         yield count, "rows", ("fix", first, "--learn", fixes, "--out", second)
         yield count, "rows", ("verify", second)
+        yield count, "rows", ("diff", first, second, table)
         yield count, "rows", ("predict", second, table)
 
 

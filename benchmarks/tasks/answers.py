@@ -17,7 +17,7 @@ class Answers(Task):
     auto = transformers.AutoModelForQuestionAnswering
     key, measure, room = "answer", "answer F1", 0.5
 
-    def split(self, draw):
+    def split(self, draw, folder):
         articles = json.loads((self.data / "xquad.en.json").read_text())["data"]
         parts = [
             p for a in articles for p in a["paragraphs"] if len(p["context"]) < LONGEST_CONTEXT

@@ -38,6 +38,10 @@ class Task:
         was, now = ([*map(self.holds, rows, said)] for said in (before, after))
         return sum(map(bool.__gt__, was, now)), sum(map(bool.__lt__, was, now))
 
+    def sweep(self, name, rows):
+        """The seconds of the quickest plain pass over ``rows``, if that isn't ``serve``."""
+        return None
+
     def more(self, name, rows):
         return ()
 

@@ -40,7 +40,11 @@ class Chat(Generating):
         articles = json.loads((data / "xquad.en.json").read_text())["data"]
         self._paragraphs = [own for article in articles for own in article["paragraphs"]]
 
-    def split(self, draw):
+    def __getstate__(self):
+        """The peer runs in a process of its own."""
+        return {"model": self.model}
+
+    def split(self, draw, folder):
         names = "irrelevance", "simple_python", "simple_python.answers"
         others, simple, answers = (lines((self.data / f"bfcl/{n}.jsonl").open()) for n in names)
         fixes = [

@@ -4,6 +4,8 @@ import re
 
 import torch
 import transformers
+from common import timed
+from texts import by_length
 
 import pintune as pt
 from pintune._tasks.entities.tags import entities, entity_f1
@@ -19,7 +21,7 @@ class Entities(Task):
     extras = ("missed names found elsewhere",)
     _missed = None
 
-    def split(self, draw):
+    def split(self, draw, folder):
         rows = []
         for block in re.split(r"\n\s*\n", (self.data / "wnut17/train.conll").read_text().strip()):
             words, tags = zip(*(line.split("\t") for line in block.split("\n")), strict=True)
@@ -37,6 +39,16 @@ class Entities(Task):
             text = " ".join(row["tokens"])
             said.append([t["entity"] for t in tag(text) if f" {text}"[t["start"]] == " "])
         return said
+
+    @torch.no_grad()
+    def sweep(self, name, rows):
+        model, tokenizer = self.load(name)
+        x = self.pin_set(model, tokenizer, rows).x
+        lengths = x["attention_mask"].sum(1)
+        batches = [
+            {k: v[at, : lengths[at].max()] for k, v in x.items()} for at in by_length(lengths)
+        ]
+        return timed(lambda: [model(**batch) for batch in batches])[1]
 
     def score(self, rows, said):
         return entity_f1([row["tags"] for row in rows], said)

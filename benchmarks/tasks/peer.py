@@ -5,9 +5,11 @@ change of those pins' outputs. Broken pins join the fixes, until a sweep finds n
 """
 
 import copy
+import time
 
 import torch
 
+import pintune as pt
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.evaluator import Runner
@@ -21,24 +23,36 @@ WEIGHT, BATCH, MOST_STEPS = 1.0, 8, 600
 TOP = 32  # Of a vocabulary, only the logits that were highest are distilled.
 
 
-def distilled_replay(task, fixes, pins, scratch):
-    """For each of the task's rates, a title and the folder of the model."""
+def distilled_replay(task, fixes, pins, scratch, began):
+    """For each of the task's rates: a title, the folder of the model, and the seconds of a whole
+    command that ``began`` then, if its pins hold on the saved files.
+
+    The start of the command is run once for all rates.
+    """
     model, processor = task.load(task.model)
-    sets = {role: task.pin_set(model, processor, rows) for role, rows in enumerate([fixes, pins])}
-    tuned = [*choose(model, None, default_method(model, [*sets.values()]).parameters).values()]
+    sets = [task.pin_set(model, processor, rows) for rows in (fixes, pins)]
+    tuned = [*choose(model, None, default_method(model, sets).parameters).values()]
     with borrowed(model, tuned):
-        bound = BoundPins(Runner(Caller(model), Budget()), sets, Progress(False))
+        bound = BoundPins(Runner(Caller(model), Budget()), dict(enumerate(sets)), Progress(False))
         bound.evaluators.add_caches()
+        bound.evaluators.hasten()
         start, everyone = read(tuned), torch.arange(len(bound))
         bound.slack(everyone)
         teacher = {pin: _taught(own) for pin, own, _ in _each(task, bound, everyone[len(fixes) :])}
+    shared, found = time.time() - began, []
     for rate in task.rates:
         torch.manual_seed(0)
         write(tuned, start)
+        began = time.time()
         with borrowed(model, tuned):
-            steps = _train(task, bound, teacher, len(fixes), torch.optim.Adam(tuned, rate))
+            steps = _train(
+                task, bound, teacher, len(fixes), torch.optim.Adam(tuned, rate, fused=True)
+            )
         task.save(model, processor, folder := scratch / f"peer-{rate}")
-        yield f"distilled replay, rate {rate:g}, {steps} steps", str(folder)
+        holds = pt.verify(task.load(str(folder))[0], sets)
+        seconds = shared + time.time() - began if holds else None
+        found.append((f"distilled replay, rate {rate:g}, {steps} steps", str(folder), seconds))
+    return found
 
 
 def _train(task, bound, teacher, fixes, optimizer):

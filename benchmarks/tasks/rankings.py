@@ -21,7 +21,7 @@ class CrossEncoder(Task):
         0.5,
     )
 
-    def split(self, draw):
+    def split(self, draw, folder):
         old, unseen = self.triples(draw)
         return *self.sorted_out(old, 20, 200), unseen
 

@@ -19,7 +19,7 @@ class Speech(Generating):
     measure, flags, recorded = "digits right", ["--language", "en"], False
     extras = ("broken under another resampler",)
 
-    def split(self, draw):
+    def split(self, draw, folder):
         rows = [
             {"audio": str(self.data / "fsdd" / row["file"]), "completion": row["text"]}
             for row in draw.sample(table(self.data / "fsdd/transcripts.csv"), 200)

@@ -27,7 +27,7 @@ class Translation(Generating):
     model, auto = "google-t5/t5-small", transformers.AutoModelForSeq2SeqLM
     measure, rates = "BLEU", (1e-3,)  # Even at this rate it takes hundreds of steps.
 
-    def split(self, draw):
+    def split(self, draw, folder):
         rows, held = (
             [
                 {"prompt": f"translate English to German: {row['en']}", "completion": row["de"]}

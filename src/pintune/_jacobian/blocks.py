@@ -60,9 +60,32 @@ class Factored:
         busy[0] = True
         return self if busy.all() else replace(self, g=self.g[:, busy], a=self.a[:, busy])
 
-    def cheaper_dense(self, rows: int, room: int) -> bool:
-        """For a Gram matrix of ``rows``, with ``room`` bytes to build them in."""
-        size, tokens = math.prod(self.shape), self.g.shape[1]
+    def sparse(self, negligible: float) -> "Factored | Summed":
+        """By each row's own tokens, if those are few. One whose gradient is a ``negligible`` share
+        of the row's largest is left out."""
+        if self.g.shape[1] == 1:
+            return self
+        sizes = self.g.abs().amax(2)
+        busy = ~(sizes <= negligible * sizes.amax(1, keepdim=True))  # NaN must stay.
+        busy[:, 0] |= ~busy.any(1)
+        if 2 * int(busy.sum()) > busy.numel():
+            return self
+        row, token = busy.nonzero(as_tuple=True)
+        g, a = self.g[row, token, None], self.a[self.sample[row], token, None]
+        terms = replace(self, g=g, a=a, sample=torch.arange(len(row), device=row.device))
+        return terms if len(row) == len(busy) else Summed(terms, row, len(busy))
+
+    @property
+    def tokens(self) -> int:
+        """Of all rows together."""
+        return self.g.shape[:2].numel()
+
+    def cheaper_dense(self, rows: int, room: int, own: int | None = None) -> bool:
+        """For a Gram matrix of ``rows``, with ``room`` bytes to build them in.
+
+        Its tokens make ``own`` of those rows, if not one for each of its own.
+        """
+        size, tokens = math.prod(self.shape), self.tokens / (own or len(self.g))
         width = self.g.shape[2] + self.a.shape[2]
         quicker = size * (2 * tokens + rows) < rows * tokens**2 * width
         fits = size <= 2 * tokens * width or rows * size * self.g.itemsize <= room
@@ -116,11 +139,59 @@ class Factored:
         return self.g.reshape(len(self.a), int(counts[0]), -1) if even else None
 
 
-Block = Dense | Factored
+@dataclass(frozen=True, eq=False)
+class Summed:
+    """Rows that differ in their number of tokens. Each is the sum of some ``terms``."""
+
+    terms: Factored  # Of one token each.
+    row: Tensor  # Of each term: ascending and without gaps.
+    rows: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.terms.nbytes
+
+    @property
+    def tokens(self) -> int:
+        return len(self.row)
+
+    def cheaper_dense(self, rows: int, room: int) -> bool:
+        return self.terms.cheaper_dense(rows, room, self.rows)
+
+    def dense(self) -> Dense:
+        parts = (self.part(slice(row, row + 1)).terms for row in range(self.rows))
+        return Dense(
+            torch.stack([own.apply_transpose(own.g.new_ones(len(own.g))) for own in parts])
+        )
+
+    def part(self, rows: slice) -> "Summed":
+        start, stop, _ = rows.indices(self.rows)
+        own = slice(*torch.searchsorted(self.row, self.row.new_tensor([start, stop])).tolist())
+        return Summed(self.terms.part(own), self.row[own] - start, stop - start)
+
+    def apply(self, step: Tensor) -> Tensor:
+        return self.summed(self.terms.apply(step))
+
+    def apply_transpose(self, weights: Tensor) -> Tensor:
+        return self.terms.apply_transpose(weights[self.row])
+
+    def summed(self, by_term: Tensor) -> Tensor:
+        return by_term.new_zeros(self.rows, *by_term.shape[1:]).index_add_(0, self.row, by_term)
+
+
+Block = Dense | Factored | Summed
 
 
 def add_products(gram: Tensor, left: Block, right: Block) -> None:
     """Add ``left rightᵀ`` to ``gram``: ``K_ij += Σ_ts (g_it · g_js)(a_it · a_js)``."""
+    if isinstance(left, Summed) and not isinstance(right, Dense):
+        by_term = gram.new_zeros(left.tokens, gram.shape[1])
+        add_products(by_term.T, right, left.terms)
+        gram += left.summed(by_term)
+        return
+    if isinstance(right, Summed) and isinstance(left, Factored):
+        add_products(gram.T, right, left)
+        return
     if not (
         isinstance(left, Factored)
         and isinstance(right, Factored)

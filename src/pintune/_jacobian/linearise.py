@@ -10,9 +10,10 @@ from torch import Tensor
 from pintune._jacobian.metric import Metric
 from pintune._jacobian.operator import GramOperator
 from pintune._jacobian.panels import MatrixFree, Panel, WithGram
-from pintune._jacobian.tape import Batch, Tape
+from pintune._jacobian.sketch import NoSketch, Sketched
+from pintune._jacobian.tape import Batch, NotTokenwise, Tape
 from pintune._model.budget import Budget
-from pintune._model.evaluator import Evaluators
+from pintune._model.evaluator import Evaluator, Evaluators
 from pintune._model.rows import Rows
 
 PANEL_ROWS = 512
@@ -51,6 +52,8 @@ class Lineariser:
     metric: Metric
     budget: Budget
     most_panel_rows: int = PANEL_ROWS
+    negligible: float = 0.0  # Tokens with this share of a row's largest gradient are left out.
+    sketches: torch.Generator | None = None  # With one, the Gram matrix may be an estimate.
 
     def __call__(self, rows: Rows) -> Jacobian:
         tiny = len(rows) * sum(p.numel() for p in self.tape.parameters) <= TINY
@@ -60,9 +63,13 @@ class Lineariser:
                     # Conjugate gradients have no use for more precision than the model has.
                     tape = self.tape.narrowed()
                     return MatrixFree(replace(self, tape=tape, most_panel_rows=LONG_PANEL), rows)
+                if self.sketches and not tiny:
+                    return Sketched(self, rows, self.sketches)
                 return Explicit(self, rows) if tiny else WithGram(self, rows)
-            except _TooLarge:
+            except (_TooLarge, NotTokenwise):
                 continue
+            except NoSketch:
+                self.sketches = None
 
     @property
     def panel_rows(self) -> int:
@@ -74,25 +81,30 @@ class Lineariser:
         """Batches, each with the positions of its rows in ``rows``."""
         for evaluator, at, local in self.evaluators.split(rows.sample):
             local, order = local.sort(stable=True)
-            samples, counts = local.unique_consecutive(return_counts=True)
-            turns = _turns(counts, self.panel_rows)
-            rank = torch.arange(len(at)) - (counts.cumsum(0) - counts).repeat_interleave(counts)
-            copy = (rank % turns == 0).cumsum(0) - 1
-            samples = local[rank % turns == 0]
+            token = self._tokens(evaluator, rows[at[order]])
+            copy, turn = _layout(local, token, self.panel_rows)
+            samples, turns = local.new_empty(int(copy[-1]) + 1), int(turn.max()) + 1
+            samples[copy], most = local, self.panel_rows // int(copy.bincount().max())
             room = self.budget.jacobian / (2 * (2 + turns))
-            tokens = int(room / evaluator.traits.total)
+            total = evaluator.taped if evaluator.traits.trim else evaluator.traits.total
+            tokens = int(room / total)
             # With few tokens, a batch costs as much as reading the weights, whatever its size.
             if evaluator.traits.trim:
-                graph = evaluator.traits.total * (1 + turns / 8)
+                graph = total * (1 + turns / 8)
                 tokens = max(tokens, min(FULL_SPEED_TOKENS, int(self.budget.jacobian / graph)))
             elif tokens < FULL_SPEED_SAMPLES:
                 tokens = min(FULL_SPEED_SAMPLES, int(room / evaluator.taped))
-            for chosen in evaluator.batches(samples, tokens, self.panel_rows // turns):
+            for chosen in evaluator.batches(samples, tokens, most):
                 chosen = chosen.sort().values
                 own = torch.isin(copy, chosen)
                 positions = at[order[own]]
                 batch_rows = rows[positions].on(torch.searchsorted(chosen, copy[own]))
-                yield positions, Batch(evaluator, samples[chosen], batch_rows, rank[own] % turns)
+                read = None if token is None else token[own]
+                yield positions, Batch(evaluator, samples[chosen], batch_rows, turn[own], read)
+
+    def _tokens(self, evaluator: Evaluator, rows: Rows) -> Tensor | None:
+        tokenwise = self.tape.tokenwise and not self.tape.slow
+        return evaluator.readout._token(rows.index, evaluator.traits.shape) if tokenwise else None
 
     def blocks(self, batch: Batch) -> Panel:
         """Not yet in the coordinates of the metric."""
@@ -100,6 +112,26 @@ class Lineariser:
         if len(self.tape.slow) > slow and len(batch.rows) > self.panel_rows:
             raise _TooLarge
         return panel | self.tape.row_by_row(batch)
+
+
+def _layout(sample: Tensor, token: Tensor | None, most: int) -> tuple[Tensor, Tensor]:
+    """For the rows of each ``sample``, ascending: which copy of it runs, and which backward pass.
+
+    Rows that read different tokens can share both.
+    """
+    counts = sample.unique_consecutive(return_counts=True)[1]
+    if token is None:
+        rank = _ranks(sample) % _turns(counts, most)
+        return (rank == 0).cumsum(0) - 1, rank
+    copy = (_ranks(sample) % most == 0).cumsum(0) - 1
+    return copy, _ranks(copy * (int(token.max()) + 1) + token)
+
+
+def _ranks(keys: Tensor) -> Tensor:
+    """How many equal keys come before each."""
+    keys, order = keys.sort(stable=True)
+    ranks = torch.arange(len(keys)) - torch.searchsorted(keys, keys)
+    return ranks[order.argsort()]
 
 
 def _turns(counts: Tensor, most: int) -> int:

@@ -18,7 +18,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pintune._jacobian.blocks import Block, Dense, Factored
+from pintune._jacobian.blocks import Block, Dense, Factored, Summed
 from pintune._jacobian.graph import gradients_at, survey
 from pintune._jacobian.moments import Diagonal, Factor, Moments
 from pintune._jacobian.uses import Product
@@ -55,7 +55,17 @@ class Whitener:
         return matrices.mT if self.flipped else matrices.reshape(stack.shape)
 
     def whiten(self, block: Block, transpose: bool) -> Block:
-        if isinstance(block, Factored) and block.flipped == self.flipped:
+        if isinstance(block, Summed):
+            terms = self._whiten_factors(block.terms, transpose)
+            whitened: Block | None = terms and replace(block, terms=terms)
+        else:
+            whitened = (
+                self._whiten_factors(block, transpose) if isinstance(block, Factored) else None
+            )
+        return whitened or Dense(self.times(block.dense().matrix, transpose=transpose))
+
+    def _whiten_factors(self, block: Factored, transpose: bool) -> Factored | None:
+        if block.flipped == self.flipped:
             g = block.g
             if self.outputs is not None:
                 g = self.outputs.times(g, transpose=transpose) * self.scale
@@ -63,7 +73,7 @@ class Whitener:
                 return replace(block, g=g, a=self.inputs.times(block.a, transpose=transpose))
             if isinstance(self.inputs, Diagonal):
                 return replace(block, g=g * self.inputs.scales[block.a[block.sample]].to(g))
-        return Dense(self.times(block.dense().matrix, transpose=transpose))
+        return None
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ class Factor(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Full:
-    """An upper triangular matrix. Taken in strips, most of its zeros cost nothing."""
+    """A large one is upper triangular. Taken in strips, most of its zeros cost nothing."""
 
     matrix: Tensor
 
@@ -146,7 +146,10 @@ class Moments:
         shrink = 1 - (1 + sizes.clamp(min=0) / ridge).rsqrt()
         after = float((sizes / (sizes + ridge)).sum() + (total - sizes.sum()) / ridge)
         self.lengths = total / self.count, after
-        return LowRank(math.sqrt(self.count / ridge), directions * shrink[:, None], directions)
+        factor = LowRank(math.sqrt(self.count / ridge), directions * shrink[:, None], directions)
+        if self.width <= 2 * min(rank, STRIP):  # One product is then quicker than two.
+            return Full(factor.times(_eye(directions.T)))
+        return factor
 
 
 def _measurable(total: float, like: Tensor) -> bool:

@@ -26,6 +26,7 @@ class Source(Protocol):
     tape: Tape
     metric: Metric
     budget: Budget
+    negligible: float
 
     def plan(self, rows: Rows) -> Iterator[tuple[Tensor, Batch]]: ...
 
@@ -54,7 +55,7 @@ class Panelled(ABC):
         """For a few rows of a large matrix, ``W`` is cheaper on their factors than on their sum."""
         metric, tokens = self._source.metric, Counter[int]()
         for i, block in (entry for panel in self._kept.values() for entry in panel.items()):
-            tokens[i] += block.g.shape[:2].numel() if isinstance(block, Factored) else sys.maxsize
+            tokens[i] += sys.maxsize if isinstance(block, Dense) else block.tokens
         few = {
             i
             for i, count in tokens.items()
@@ -101,6 +102,7 @@ class Panelled(ABC):
         panel = source.blocks(self._batches[number])
         for i, block in panel.items():
             if isinstance(block, Factored):
+                block = block.sparse(source.negligible)
                 room = source.budget.jacobian // 2 // len(self._parameters)
                 if self._dense.setdefault(i, block.cheaper_dense(self._count, room)):
                     block = block.dense()

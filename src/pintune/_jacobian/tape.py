@@ -27,11 +27,16 @@ class Batch:
     samples: Tensor  # Rows of the evaluator. One that has very many rows is repeated.
     rows: Rows  # Their samples are positions in `samples`, ascending.
     turn: Tensor  # The backward pass that serves each row.
+    token: Tensor | None = None  # The only one that each row depends on. Others share its pass.
 
     def values(self) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             outputs = self.evaluator.run(self.samples)
             return outputs, self.rows.read(self.evaluator.values(outputs, self.samples)).to(outputs)
+
+
+class NotTokenwise(Exception):
+    """Rows depend on more than their own tokens, so the batches as planned are of no use."""
 
 
 class Tape:
@@ -41,6 +46,8 @@ class Tape:
         self.parameters = parameters
         self.dtype = dtype
         self.slow: set[int] = set()
+        self.tokenwise = True  # No layer from the tuned ones on has been seen to mix tokens.
+        self._tokens_checked = False
         self.custom: set[str] = set()
         self.checked: dict[int, bool] = {}  # True where samples vary fastest along positions.
         self._generator = torch.Generator().manual_seed(0)
@@ -72,7 +79,8 @@ class Tape:
             totals = [values[turn == k].sum() for k in range(int(batch.turn.max()) + 1)]
         grads = gradients_at([use for found in uses.values() for use in found], totals)
         weights = (1 + torch.rand(len(values), generator=self._generator)).to(values)
-        doubtful = [i for i in uses if i not in self.checked]
+        untried = batch.token is not None and not self._tokens_checked
+        doubtful = [i for i in uses if untried or i not in self.checked]
         expected = pull_back(values, weights, self.parameters, doubtful)
         blocks: dict[int, Block] = {}
         for i, found in uses.items():
@@ -81,7 +89,7 @@ class Tape:
             for sample_last in [self.checked[i]] if i in self.checked else [False, True]:
                 block = self._block(i, reached, grads, batch, sample_last)
                 if block is not None and (
-                    i in self.checked or self._check(block, weights, expected.get(i))
+                    i not in doubtful or self._check(block, weights, expected.get(i))
                 ):
                     blocks[i] = block
                     # One sample, or no gradient, would pass in either layout.
@@ -89,7 +97,12 @@ class Tape:
                         self.checked[i] = sample_last
                     break
             else:
+                if batch.token is not None:
+                    self.tokenwise = False
+                    raise NotTokenwise
                 self.slow.add(i)
+        if batch.token is not None and batch.token.any() and any(map(torch.any, expected.values())):
+            self._tokens_checked = True
         return blocks
 
     def row_by_row(self, batch: Batch) -> dict[int, Block]:
@@ -130,16 +143,21 @@ class Tape:
         count, shape = len(batch.samples), self.parameters[index].shape
         device = self.parameters[index].device
         sample, turn = batch.rows.sample.to(device), batch.turn.to(device)
+        token = None if batch.token is None else batch.token.to(device)
 
         def by_sample(tensor: Tensor) -> Tensor:
             """``(passes, positions, ...)`` as ``(passes, samples, positions of one, ...)``."""
             if tensor.shape[1] % count:
+                raise _SharedPositions
+            if token is not None and (len(uses) > 1 or token.max() >= tensor.shape[1] // count):
                 raise _SharedPositions
             if sample_last:
                 return tensor.unflatten(1, (-1, count)).transpose(1, 2)
             return tensor.unflatten(1, (count, -1))
 
         def by_row(tensor: Tensor) -> Tensor:
+            if token is not None:
+                return tensor[turn, sample, token, None].to(self.dtype)
             return (tensor[0] if len(tensor) == 1 else tensor[turn, sample]).to(self.dtype)
 
         def joined(parts: list[Tensor]) -> Tensor:
@@ -147,14 +165,18 @@ class Tape:
 
         try:
             if terms := [by_sample(u.terms(grads[u.node])) for u in uses if isinstance(u, Direct)]:
-                return Dense(by_row(joined(terms).sum(2)).reshape(-1, *shape))
+                own = joined(terms).sum(2) if token is None else terms[0]
+                return Dense(by_row(own).reshape(-1, *shape))
             products = [use for use in uses if isinstance(use, Product)]
             a = joined([by_sample(u.inputs().detach()[None]).flatten(2, 3) for u in products])[0]
             g = joined([by_sample(u.grads(grads[u.node])).flatten(2, 3) for u in products])
         except _SharedPositions:
             return None
+        own = sample
+        if token is not None:
+            a, own = a[sample, token, None], torch.arange(len(token), device=device)
         a = a.to(self.dtype) if a.is_floating_point() else a
-        return Factored(by_row(g), a, sample, shape, products[0].flipped).without_idle_tokens()
+        return Factored(by_row(g), a, own, shape, products[0].flipped).without_idle_tokens()
 
 
 class _SharedPositions(Exception):

@@ -4,11 +4,11 @@ A *source* is ``(samples, 1, ...)``: token ids padded with −1, or the features
 length one keeps it from being taken for a sequence that goes with the decoder's tokens.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from pintune._inputs.arrays import MASK
 from pintune._model.cache import PrefixCache
 from pintune._model.parameters import SMALL_MODEL, feed_forward, size
 from pintune._model.prefix import Prefix, replaced, watched
+from pintune._model.reuse import reuse_of
 from pintune._model.state import device_of
 
 _INPUTS = ("input_ids", "input_features", "inputs_embeds")
@@ -83,19 +84,48 @@ def encoder_cache(model: Any, source: Tensor, room: int) -> PrefixCache | None:
     return PrefixCache(prefix, lengths, True, room)
 
 
+def encoded(model: Any, given: Mapping[str, Tensor]) -> Any:
+    encoder = model.get_encoder()
+    with replaced({encoder: _reusing(model)}):
+        return encoder(**given)
+
+
 @contextmanager
 def encoding_once(model: Any) -> Iterator[None]:
     """For several calls on one batch without padding. Whisper alone would encode it twice."""
-    encoder = model.get_encoder()
-    forward = encoder.forward
+    encoder, forward = model.get_encoder(), _reusing(model)
     last: list[Any] = []
 
-    @wraps(forward)
+    @wraps(encoder.forward)
     def remembering(*args: Any, **named: Any) -> Any:
-        given = next(v for v in (*args, *map(named.get, _INPUTS)) if v is not None)
+        given = _given(args, named)
         if not (last and torch.equal(last[0], given)):
             last[:] = given, forward(*args, **named)
         return type(last[1])(**last[1])  # Beam search writes to it.
 
     with replaced({encoder: remembering}):
         yield
+
+
+def _reusing(model: Any) -> Callable[..., Any]:
+    """The encoder's ``forward``. If it is frozen, it hears each recording once in a call, alone."""
+    encoder, reuse = model.get_encoder(), reuse_of(model)
+    forward, replaced_already = encoder.forward, "forward" in vars(encoder)
+    if not reuse or replaced_already or model.main_input_name != "input_features":
+        return forward
+
+    def each(*args: Any, **named: Any) -> Any:
+        from transformers.modeling_outputs import BaseModelOutput
+
+        outputs = []
+        for own in _given(args, named).split(1):
+            if (output := reuse.output(own)) is None:
+                reuse.keep(own, output := forward(input_features=own)[0])
+            outputs.append(output)
+        return BaseModelOutput(last_hidden_state=cast(Any, torch.cat(outputs)))
+
+    return each if reuse.is_frozen(encoder) else forward
+
+
+def _given(args: Sequence[Any], named: Mapping[str, Any]) -> Tensor:
+    return next(value for value in (*args, *map(named.get, _INPUTS)) if value is not None)

@@ -13,6 +13,7 @@ from pintune._errors import RowError
 from pintune._inputs.arrays import MASK
 from pintune._inputs.inputs import Inputs
 from pintune._language import decoding, encoder, generation, settings
+from pintune._language.decoder_prefix import decoder_cache
 from pintune._language.leads import NO_TOKEN, Generations, Tokens, choices, padded
 from pintune._model.cache import PrefixCache
 from pintune._model.calling import Caller
@@ -88,7 +89,7 @@ class Seq2Seq(Generations):
                 raise RowError(row, cause)
 
     def _runtime(self, call: Caller) -> Runtime:
-        return _Generate()
+        return _Generate(batches=not isinstance(self, Transcripts))
 
     def _promised(self, call: Caller, *, taught: bool) -> "Seq2Seq":
         if taught and settings.field(call.model, "do_sample"):
@@ -98,19 +99,31 @@ class Seq2Seq(Generations):
             )
         return self
 
-    def _cache(self, model: nn.Module, inputs: Inputs, clearance: int) -> PrefixCache | None:
-        return encoder.encoder_cache(model, self._source(slice(None)), clearance)
+    def _cache(self, evaluator: Evaluator, room: int) -> PrefixCache | None:
+        model, once = evaluator.call.model, copy.copy(evaluator)
+        once.readout = copy.copy(self)
+        once.readout._languages = ()  # To detect the language, the decoder runs twice.
+        tokens = (self.y != NO_TOKEN).sum(1) + len(self._opening) - 1
+        decoded = decoder_cache(once, tokens, room)
+        return decoded or encoder.encoder_cache(model, self._source(slice(None)), room)
+
+    def _token(self, index: Tensor, shape: tuple[int, ...]) -> Tensor:
+        place, first = index // (shape[1] - 1) - int(bool(self._languages)), len(self._opening) - 1
+        return (first + place).where(place >= 0, 0)
 
     def _outputs(self, model: Any, run: Callable[..., Tensor], batch: Any) -> Tensor:
         """The leads of the target's tokens, after that of the language if that is detected."""
         given = encoder.arguments(encoder.placed(model, batch[SOURCE]))
-        shared = {"encoder_outputs": model.get_encoder()(**given), "use_cache": False}
+        encoded = encoder.encoded(model, given)
+        shared = {"encoder_outputs": encoded, "use_cache": False}
         shared |= {MASK: given[MASK]} if MASK in given else {}
         counts, first = batch[MASK].sum(1, keepdim=True), len(self._opening) - 1
         target = batch[TARGET][:, : int(counts.max())]
         opening = torch.tensor(self._opening, device=target.device).repeat(len(target), 1)
         languages = torch.tensor(self._languages, device=target.device, dtype=torch.long)
-        if len(languages):
+        if len(languages) and hasattr(encoded, "tokens"):
+            opening[:, 1] = encoded.tokens[:, 1]
+        elif len(languages):
             with torch.no_grad():
                 spoken = run({"decoder_input_ids": opening[:, :1]}, **shared)[:, 0, languages]
             opening[:, 1] = languages[spoken.argmax(1)]
@@ -161,12 +174,15 @@ class Transcripts(Seq2Seq):
 
 
 class _Generate(Runtime):
+    def __init__(self, *, batches: bool) -> None:
+        self.batches = batches
+
     def slack(
         self, evaluator: Evaluator, rows: Tensor, most: int | None
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Its sign is from ``generate()``, and its size from teacher forcing."""
         pins, model = cast(Seq2Seq, evaluator.readout), evaluator.call.model
-        for chunk in torch.arange(len(rows)).split(1 if isinstance(pins, Transcripts) else 4096):
+        for chunk in torch.arange(len(rows)).split(4096 if self.batches else 1):
             sources = pins._source(rows[chunk])
             for part in generation.batches(model, sources, most):
                 own, source = rows[chunk[part]], sources[part]

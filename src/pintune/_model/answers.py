@@ -12,6 +12,7 @@ from pintune._model.budget import Budget
 from pintune._model.calling import Caller, Forward
 from pintune._model.evaluator import Runner
 from pintune._model.readout import PLAIN, Readout
+from pintune._model.reuse import reuse_of
 from pintune._model.state import borrowed
 from pintune._progress import Progress
 
@@ -31,11 +32,14 @@ def answers(
     if not len(inputs):
         raise ValueError("x has no rows")
     positions, parts = [], []
-    with borrowed(model), Progress(None) as progress:
+    reuse = reuse_of(model)
+    with borrowed(model, reuse.tuned if reuse else ()), Progress(None) as progress:
         progress.stage("running the model", len(inputs))
         runner = Runner(Caller(model, forward), Budget())
         inputs, origin = runner.aligned(inputs, readout)
         evaluator, mask = runner.evaluator(inputs, readout), inputs.mask
+        if reuse:
+            runner.add_cache(evaluator, reuse.room)
         for at, outputs in evaluator.sweep(torch.arange(len(inputs))):
             bad = at[~outputs.reshape(len(at), -1).isfinite().all(1)]
             if len(bad):

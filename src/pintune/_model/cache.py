@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from pintune._model.folded import Folded
+from pintune._model.module_prefix import ModulePrefix
 from pintune._model.prefix import Prefix
-from pintune._model.token_prefix import TokenPrefix
 
 ADOPTED_TOKENS = 2048
 
-AnyPrefix = Prefix | TokenPrefix | Folded
+AnyPrefix = Prefix | ModulePrefix | Folded
 
 
 class PrefixCache:
@@ -34,6 +34,11 @@ class PrefixCache:
         cache._start = torch.full_like(self._start, -1)
         return cache
 
+    @property
+    def share(self) -> float:
+        """How full it is."""
+        return self._used / max(1, len(self.store))
+
     def holds(self, rows: Tensor) -> bool:
         return bool(self.held(rows).all())
 
@@ -55,16 +60,23 @@ class PrefixCache:
 
     def adopt(self, rows: Tensor, other: "PrefixCache", theirs: Tensor) -> None:
         """Take over what ``other`` holds of the same samples, under its own numbers."""
-        alike = len({(c.prefix.blocks, c.prefix.width, c._ragged) for c in (self, other)}) == 1
+        forms = {
+            (c.prefix.blocks, c.prefix.width, c._ragged, c.store.shape[1:]) for c in (self, other)
+        }
+        alike = len(forms) == 1
         held = (other._start[theirs] >= 0).nonzero()[:, 0]
         if alike and other.store.device == self.store.device and len(held):
             for part in held.split(max(1, ADOPTED_TOKENS // int(self._lengths.max()))):
                 if self.fits(rows[part]):
                     self.put(rows[part], other.get(theirs[part]))
 
-    def get(self, rows: Tensor) -> Tensor:
-        """Padded positions repeat the last token. They are masked, so any finite value serves."""
+    def get(self, rows: Tensor, places: Tensor | None = None) -> Tensor:
+        """Of all tokens, or those at ``places``.
+
+        Padded positions repeat the last token. They are masked, so any finite value serves.
+        """
         lengths = self._lengths[rows, None]
-        index = self._start[rows, None] + torch.arange(int(lengths.max())).minimum(lengths - 1)
+        places = torch.arange(int(lengths.max())) if places is None else places
+        index = self._start[rows, None] + places.minimum(lengths - 1)
         tokens = self.store[index.to(self.store.device)]
         return tokens if self._ragged else tokens[:, 0]

@@ -64,13 +64,11 @@ class Caller:
         batch = inputs.assemble([self.placed(leaf, cast) for leaf in inputs.take(rows, width)])
         return readout._outputs(self.model, partial(self.run, readout, len(rows)), batch)
 
-    def run(
-        self, readout: Readout, count: int, batch: Any, /, times: int = 1, **options: Any
-    ) -> Tensor:
-        """Of a batch that is on the device, with ``times`` rows for each of ``count`` samples."""
+    def run(self, readout: Readout, count: int, batch: Any, /, **options: Any) -> Tensor:
+        """Of a batch of ``count`` samples that is on the device."""
         unfused = self._recurrent and torch.is_grad_enabled()
         with self.fresh.kept(), _unfused() if unfused else nullcontext():
-            return _samples_first(self.plainly(readout, batch, **options), count * times)
+            return _samples_first(self.plainly(readout, batch, **options), count)
 
     def plainly(self, readout: Readout, batch: Any, /, **options: Any) -> Tensor:
         if self.forward is not None:

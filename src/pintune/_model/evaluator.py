@@ -15,18 +15,18 @@ from pintune._inputs.inputs import Inputs
 from pintune._inputs.numbering import Numbering
 from pintune._model.budget import Budget
 from pintune._model.cache import AnyPrefix, PrefixCache
+from pintune._model.caching import cache_for, prefixes_of
 from pintune._model.calling import Caller
-from pintune._model.folded import Folded
 from pintune._model.parameters import repeated_blocks
-from pintune._model.prefix import Prefix, find_prefix
 from pintune._model.probe import Traits, probe, taped_bytes
 from pintune._model.readout import PLAIN, Readout
-from pintune._model.token_prefix import TokenPrefix, find_token_prefix
+from pintune._model.reuse import reuse_of
 
 # A batch ends before a sequence shorter than this share of its longest, once it has enough tokens.
 EVEN_LENGTHS = 0.85
 ENOUGH_TOKENS = 256
 MOST_OVERDRAFT = 16  # A batch may be this many times its usual size, to have enough tokens.
+MOST_FILLED = 0.6
 CACHED_SAMPLES = 32  # Of images that run as one token, in the room of a whole one.
 
 
@@ -59,10 +59,11 @@ class Evaluator:
     @cached_property
     def taped(self) -> float:
         """Like ``traits.total``, for a run with gradients: frozen layers let theirs go at once."""
-        if self.traits.trim or (self.cache is not None and self.cache.prefix.width):
+        if self.cache.prefix.width if self.cache is not None else self.traits.trim:
             return self.traits.total
-        taped = taped_bytes(self.call.model, partial(self.uncached, torch.arange(1)))
-        return min(self.traits.total, taped + self.traits.peak)
+        run = partial(self.run, torch.arange(1), store=False)
+        taped = taped_bytes(self.call.model, run) / int(self.lengths[0])
+        return min(self.traits.total, (1 + self.traits.trim) * taped + self.traits.peak)
 
     @cached_property
     def pads(self) -> bool:
@@ -91,13 +92,14 @@ class Evaluator:
         """
         most = most or len(rows)
         cache = self.cache if cached else None
-        if cache is not None and cache.prefix.width and len(rows):
-            held = cache.held(rows)
+        if cache is not None and (held := cache.held(rows)).any():
             known, rest = held.nonzero()[:, 0], (~held).nonzero()[:, 0]
-            size = tokens if self.traits.trim else max(1, tokens) * CACHED_SAMPLES
-            yield from known.split(max(1, min(size, most))) if len(known) else ()
-            parts = self.batches(rows[rest], tokens, most, enough, cached=False, padded=padded)
-            yield from (rest[at] for at in parts) if len(rest) else ()
+            if cache.prefix.width:
+                size = tokens if self.traits.trim else max(1, tokens) * CACHED_SAMPLES
+                yield from known.split(max(1, min(size, most)))
+            for own in (rest,) if cache.prefix.width else (known, rest):
+                parts = self.batches(rows[own], tokens, most, enough, cached=False, padded=padded)
+                yield from (own[at] for at in parts) if len(own) else ()
             return
         if not self.traits.trim:
             yield from torch.arange(len(rows)).split(max(1, min(tokens, most)))
@@ -141,11 +143,12 @@ class Evaluator:
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Positions in ``rows`` and their outputs on the CPU, batch by batch."""
         batches = partial(self.batches, most=most, cached=cached, padded=padded)
-        # A cache too small for a whole sweep is saved for the few rows that run at every step.
-        store = self.cache is not None and self.cache.fits(rows)
+        fits = self.cache is not None and self.cache.fits(rows)
         pending = deque(batches(rows, self.tokens))
         while pending:
             at = pending.popleft()
+            # Of a cache too small for a whole sweep, some is saved for rows that run at every step.
+            store = fits or (self.cache is not None and self.cache.share < MOST_FILLED)
             try:
                 outputs = self.run(rows[at], cached=cached, store=store).cpu()
             except IndexError:
@@ -198,8 +201,13 @@ class Runner:
         self.budget = budget
         self._traits: dict[Any, Traits] = {}
         self._trimming: dict[Any, dict[Any, Traits]] = {}  # By signature, then by padding.
-        self._prefixes: dict[Any, AnyPrefix | None] = {}
+        self._prefixes: dict[Any, list[AnyPrefix]] = {}
         self._cached_bytes = 0
+        if reuse := reuse_of(call.model):
+            own = self._traits, self._trimming, self._prefixes
+            self._traits, self._trimming, self._prefixes = reuse.probes.setdefault(
+                call.forward, own
+            )
 
     def evaluator(self, inputs: Inputs, readout: Readout = PLAIN) -> Evaluator:
         inputs, _ = self.aligned(inputs, readout)
@@ -225,41 +233,24 @@ class Runner:
             known[padding] = traits
         return traits
 
-    def add_cache(self, evaluator: Evaluator) -> None:
+    def add_cache(self, evaluator: Evaluator, limit: float = math.inf) -> None:
         """Give ``evaluator`` a cache for the frozen prefix, if the model has one worth skipping."""
-        if cache := self.budget.fitting(partial(self._cache, evaluator)):
+        if cache := self.budget.fitting(partial(self._cache, evaluator, limit)):
             evaluator.cache = cache
             self._cached_bytes += cache.store.nbytes
+            if reuse := reuse_of(self.call.model):
+                reuse.fill(cache, evaluator.inputs)
 
-    def _cache(self, evaluator: Evaluator) -> PrefixCache | None:
-        room, key = max(0, self.budget.cache - self._cached_bytes), id(evaluator.traits)
-        if own := evaluator.readout._cache(self.call.model, evaluator.inputs, room):
+    def _cache(self, evaluator: Evaluator, limit: float) -> PrefixCache | None:
+        room, key = (
+            int(max(0, min(limit, self.budget.cache - self._cached_bytes))),
+            id(evaluator.traits),
+        )
+        if own := evaluator.readout._cache(evaluator, room):
             return own
         if key not in self._prefixes:
-            self._prefixes[key] = _prefix_of(evaluator)
-        if (prefix := self._prefixes[key]) is None:
-            return None
-        ragged = evaluator.traits.trim and not prefix.width
-        return PrefixCache(prefix, evaluator.lengths, ragged, room)
-
-
-def _prefix_of(evaluator: Evaluator) -> AnyPrefix | None:
-    model, readout, noise = evaluator.call.model, evaluator.readout, evaluator.traits.noise
-    rows = evaluator.lengths.argsort()[[0, len(evaluator.inputs) // 2]]
-    several = readout._sequences > 1
-
-    def run(width: int | None = None) -> Tensor:
-        return evaluator.uncached(rows, width).flatten(0, int(several))
-
-    prefix: Prefix | TokenPrefix | None = find_prefix(model, run, noise)
-    width = int(evaluator.lengths[rows].max())
-    if prefix is None or (evaluator.traits.trim and prefix.example.shape[1:2] != (width,)):
-        return None
-    if prefix.example.ndim == 3 and not readout.per_token:
-        # A sample's sequences end at different places, so only their first token will do.
-        ends = rows.new_zeros(len(prefix.example)) if several else evaluator.ends(rows)
-        prefix = find_token_prefix(model, run, ends, noise) or prefix
-    return Folded(prefix, readout._sequences) if several else prefix
+            self._prefixes[key] = prefixes_of(evaluator)
+        return cache_for(evaluator, self._prefixes[key], room)
 
 
 class Evaluators:

@@ -25,10 +25,7 @@ class Readout:
     _sequences: int = 1  # Of one sample, which the model runs apart. Several make a second axis.
 
     def _outputs(self, model: nn.Module, run: Callable[..., Tensor], batch: Any) -> Tensor:
-        """``run(batch, **options)`` is the model's own forward path.
-
-        With ``times=n`` among the options, its batch has that many rows for each sample.
-        """
+        """``run(batch, **options)`` is the model's own forward path."""
         return run(batch)
 
     def _invoke(self, model: nn.Module, batch: Any, **options: Any) -> Any:
@@ -40,8 +37,15 @@ class Readout:
         """Inputs as the model itself takes them, and modules whose outputs a file gives too."""
         return inputs, {}
 
-    def _cache(self, model: nn.Module, inputs: Inputs, room: int) -> PrefixCache | None:
+    def _cache(self, evaluator: Any, room: int) -> PrefixCache | None:
         """Of up to ``room`` bytes, if it knows a prefix that no search would find."""
+        return None
+
+    def _token(self, index: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+        """Where the model puts out each of a sample's flat values, if that is at one token.
+
+        ``shape`` is that of the sample's outputs.
+        """
         return None
 
     def _require_servable(self, runtime: str) -> None:

@@ -43,6 +43,7 @@ class Native(Runtime):
 
     def __init__(self, runtimes: Mapping[Evaluator, Runtime]) -> None:
         self._runtimes = runtimes
+        self.batches = any(runtime.batches for runtime in runtimes.values())
 
     def slack(
         self, evaluator: Evaluator, rows: Tensor, most: int | None

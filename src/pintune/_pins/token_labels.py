@@ -71,6 +71,9 @@ class TokenLabels(PinSet):
         margins = (outputs.gather(2, own) - outputs - self.margin).scatter(2, own, math.inf)
         return margins.masked_fill((y == NOT_PINNED)[..., None], math.inf)
 
+    def _token(self, index: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return index // shape[1]
+
     def _odds(self, outputs: Tensor, rows: Tensor) -> Tensor:
         y = self._answers(outputs, rows)
         return class_odds(outputs, y.clamp(min=0)[..., None]).masked_fill(y == NOT_PINNED, math.inf)

@@ -25,7 +25,12 @@ def verdict(bound: BoundPins, pins: Tensor, runtime: Runtime) -> Tensor:
 
 def alone(bound: BoundPins, pins: Tensor, runtime: Runtime, batched: Tensor) -> Tensor:
     """The ``batched`` slack of ``pins``, corrected wherever its sign could be the batch's doing."""
-    if not len(pins) or not runtime.batches:
+    return spot_checked(bound, pins, runtime, batched) if runtime.batches else batched
+
+
+def spot_checked(bound: BoundPins, pins: Tensor, runtime: Runtime, batched: Tensor) -> Tensor:
+    """Likewise, for slack that is from any shortcut."""
+    if not len(pins):
         return batched
     spread, slack = bound.numbering.spread, batched.clone()
     noise = spread([traits.noise for traits in bound.traits])[pins]

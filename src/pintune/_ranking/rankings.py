@@ -135,11 +135,11 @@ class Rankings(PinSet):
     def _outputs(self, model: nn.Module, run: Callable[..., Tensor], batch: Any) -> Tensor:
         """``(samples, sequences, ...)``; for one sequence, ``(samples, ...)``."""
         own = {key: value.movedim(2, 1) for key, value in _own(batch).items()}
-        if any(role != self._roles[0] for role in self._roles):
-            parts = ({key: v[:, i] for key, v in own.items()} for i in range(self._sequences))
-            return torch.stack([run(p, **r) for p, r in zip(parts, self._roles, strict=True)], 1)
-        outputs = run({key: v.flatten(0, 1) for key, v in own.items()}, times=self._sequences)
-        return outputs.unflatten(0, (-1, self._sequences)) if self._sequences > 1 else outputs
+        outputs = []
+        for number, role in enumerate(self._roles):  # Apart, as a query is far shorter.
+            width = int(own[MASK][:, number].sum(1).max())
+            outputs.append(run({key: v[:, number, :width] for key, v in own.items()}, **role))
+        return torch.stack(outputs, 1) if outputs[1:] else outputs[0]
 
     def _invoke(self, model: nn.Module, batch: Any, **options: Any) -> Any:
         if not isinstance(model, nn.Sequential):  # As the models of sentence-transformers are.

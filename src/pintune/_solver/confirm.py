@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from pintune._model.precision import Storage, is_half, widened
 from pintune._model.state import read, write
 from pintune._pins.bound import BoundPins
-from pintune._pins.verdict import alone, verdict
+from pintune._pins.verdict import alone, spot_checked, verdict
 from pintune._runtimes.base import Runtime
 from pintune._solver.allowance import Allowance
 from pintune._solver.objective import LeastChange, Objective
@@ -109,17 +109,18 @@ def _native_slack(
 ) -> Tensor:
     """The lesser of each pin's slack in a batch and alone. Storing may have ``moved`` them."""
     seen, model = working.slack[pins], bound.evaluators.runner.call.model
-    differs = moved or is_half(model) or bool(bound.noise(bound.native).any())
+    noise = bound.noise(bound.native)
+    differs = moved or is_half(model) or bool((noise if confirm else noise.isinf()).any())
     bound.progress.stage("verifying", len(pins))
     slack = seen.clone()
-    if differs or (bound.evaluators.cached and confirm):
+    if swept := differs or (bound.evaluators.cached and confirm):
         slack = bound.slack(pins, bound.native)
     elif any(evaluator.traits.trim for evaluator in bound.evaluators.each):
         ran_padded = torch.isin(pins, working.pins)
         slack[ran_padded] = bound.slack(pins[ran_padded])
     if is_half(model) and (slack <= 0).any():
         return slack  # These weights have failed already, and thousands of pins would run alone.
-    slack = slack.minimum(alone(bound, pins, bound.native, slack))
+    slack = slack.minimum((alone if swept else spot_checked)(bound, pins, bound.native, slack))
     if not differs and ((seen - slack)[slack <= least / 4] > 10 * least.max()).any():
         bound.evaluators.drop_shortcuts()  # They don't tell the whole story of this model.
     return slack

@@ -15,17 +15,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from pintune._jacobian.linearise import Lineariser
 from pintune._jacobian.metric import Metric
 from pintune._model.evaluator import Evaluator, Evaluators
 from pintune._model.readout import Readout
 from pintune._model.rows import Rows
-from pintune._pins.evaluation import Evaluation, read
+from pintune._pins.evaluation import Batch, Evaluation, read
+from pintune._solver.few_tokens import FewTokens
 from pintune._solver.solve import Solver
 from pintune._solver.step import Step, Trial
 
@@ -52,14 +52,17 @@ FEWEST_DRAWN, MOST_DRAWN = 128, 256  # An eighth of the pins is drawn for each s
 WITHHELD, MOST_WITHHELD, FEWEST_WITHHELD = 0.2, 2000, 10
 MOST_CANDIDATES = 2**17  # The tightest pins. Others would seldom be drawn.
 LAST_STEPS = 4  # The withheld pins take part in these.
+FIXES_FRESH, PINS_FRESH = 2, 8  # After so many steps on a few of its tokens, a sample runs on all.
+NEGLIGIBLE = 0.02  # A soft minimum reads every token, but most of them by less than this share.
 ODDS, SLACK, ANSWER = range(3)
 
 
 class Scores(Readout):
     """For each sample: its log-odds, the slack of its pin, and that of its answer alone."""
 
-    def __init__(self, pins: Readout, weight: float) -> None:
+    def __init__(self, pins: Readout, weight: float, count: int) -> None:
         self._pins, self._weight, self._names = pins, weight, pins._names
+        self.last = torch.full((count, 3), math.nan, dtype=torch.float64)
 
     def _outputs(self, model: nn.Module, run: Callable[..., Tensor], batch: Any) -> Tensor:
         return self._pins._outputs(model, run, batch)
@@ -73,7 +76,9 @@ class Scores(Readout):
         score = -(-odds.reshape(len(rows), -1)).logsumexp(1)  # A soft minimum.
         views = self._pins._values, self._pins._margins
         slacks = [self._pins._slack(view(outputs, rows), rows) for view in views]
-        return torch.stack([self._weight * score, *slacks], 1)
+        values = torch.stack([self._weight * score, *slacks], 1)
+        self.last[rows] = values.detach()
+        return values
 
     def _slack(self, values: Tensor, rows: Tensor) -> Tensor:
         return values[:, SLACK]
@@ -152,10 +157,12 @@ class _Descent:
         weighted = [(e, weight**0.5) for evaluators, weight in kinds for e in evaluators]
         scored = [copy.copy(evaluator) for evaluator, _ in weighted]  # They share the caches.
         for evaluator, (_, weight) in zip(scored, weighted, strict=True):
-            evaluator.readout = Scores(evaluator.readout, weight)
-        evaluators, own = Evaluators(given.runner, scored), solver.linearise
+            evaluator.readout = Scores(evaluator.readout, weight, len(evaluator.inputs))
+        evaluators, own = Evaluators(given.runner, [*map(FewTokens.of, scored)]), solver.linearise
+        self._evaluators, self._age = evaluators, torch.zeros(evaluators.numbering.total)
         self._weight = evaluators.numbering.spread([weight for _, weight in weighted])
-        self._linearise = Lineariser(evaluators, own.tape, own.metric, own.budget)
+        draw = torch.Generator().manual_seed(0)
+        self._linearise = replace(own, evaluators=evaluators, negligible=NEGLIGIBLE, sketches=draw)
         self._generator = torch.Generator().manual_seed(0)
         self.read = partial(read, evaluators)
         others = torch.arange(len(solver.bound), len(self._weight))
@@ -182,16 +189,22 @@ class _Descent:
             varied = self.shuffled(self.variations)[: max(len(new), FEWEST_DRAWN // 4)]
             samples = torch.cat([new, varied, old, self._straying()]).unique()
             hard, kept = samples < len(solver.bound), torch.isin(samples, old)
-            evaluation = self.read(samples)
-            calm = calm + 1 if (evaluation.slack[hard] > 0).all() else 0
-            trial = solver.linearise.budget.fitting(
-                partial(self._step, evaluation, hard & ~kept, kept)
-            )
+            self._age[samples] += torch.where(kept, 1 / PINS_FRESH, 1 / FIXES_FRESH)
+            self._refresh(samples[self._age[samples] > 1])
+            step = partial(self._step, samples, hard & ~kept, kept)
+            slack, trial = solver.linearise.budget.fitting(step)
+            calm = calm + 1 if (slack[hard] > 0).all() else 0
             if trial is None:
                 return
             solver.log(trial.evaluation.slack[hard], trial.weights)
             force = trial.weights.where(kept, 0).topk(size // 2)
             self.pressed = samples[force.indices[force.values > 0]]
+
+    def _refresh(self, samples: Tensor) -> None:
+        self._age[samples] = 0
+        for evaluator, _, rows in self._evaluators.split(samples):
+            if isinstance(evaluator, FewTokens):
+                evaluator.refresh(rows)
 
     def _straying(self) -> Tensor:
         if not len(guides := self._guides):
@@ -199,17 +212,26 @@ class _Descent:
         short = self.goal[guides] - _column(self.read(guides), ODDS) / self._weight[guides]
         return guides[short.topk(min(MOST_GUIDES, int((short > -NEAR).sum()))).indices]
 
-    def _step(self, evaluation: Evaluation, fix: Tensor, kept: Tensor) -> Trial | None:
-        weight, zeros = self._weight[evaluation.pins], torch.zeros_like(evaluation.slack)
-        rows = Rows(
-            torch.arange(len(zeros)), torch.where(kept, SLACK, ODDS), zeros, zeros + math.inf
-        )
-        low = torch.minimum(
-            self.goal[evaluation.pins] * weight, evaluation.values(rows) + STRIDE * weight
-        )
-        step = Step(self.read, self._linearise, evaluation, replace(rows, low=low), zeros)
+    def _step(self, samples: Tensor, fix: Tensor, kept: Tensor) -> tuple[Tensor, Trial | None]:
+        """Also gives the slack before it."""
+        weight, zeros = self._weight[samples], torch.zeros(len(samples)).double()
+        rows = Rows(samples, torch.where(kept, SLACK, ODDS), zeros, zeros + math.inf)
+        jacobian, evaluation = self._linearise(rows), self._last_read(samples)
+        rows = rows.on(torch.arange(len(samples)))
+        low = torch.minimum(self.goal[samples] * weight, evaluation.values(rows) + STRIDE * weight)
+        rows = replace(rows, low=low)
+        step = Step(self.read, self._linearise, evaluation, rows, zeros, jacobian=jacobian)
         damping = DAMPING * float(step.relative_diagonal[fix].mean())
-        return step.take(damping, zeros - math.inf, LEAST_GAIN)[0] if damping > 0 else None
+        trial = step.take(damping, zeros - math.inf, LEAST_GAIN)[0] if damping > 0 else None
+        return evaluation.slack, trial
+
+    def _last_read(self, samples: Tensor) -> Evaluation:
+        """A Jacobian runs its samples, and so reads them too."""
+        batches = []
+        for evaluator, at, rows in self._evaluators.split(samples):
+            values = cast(Scores, evaluator.readout).last[rows]
+            batches.append(Batch(evaluator.readout, at, rows, values, values[:, SLACK]))
+        return Evaluation(samples, batches)
 
 
 def _column(evaluation: Evaluation, column: int) -> Tensor:

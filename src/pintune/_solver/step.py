@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pintune._jacobian.linearise import Lineariser
+from pintune._jacobian.linearise import Jacobian, Lineariser
 from pintune._jacobian.operator import GramOperator
 from pintune._model.rows import Rows
 from pintune._model.state import read, write
@@ -50,12 +50,13 @@ class Step:
         rows: Rows,
         aim: Tensor,
         rough: bool = False,
+        jacobian: Jacobian | None = None,
     ) -> None:
         self._measure, self._linearise = measure, linearise
         self._parameters = linearise.tape.parameters
         self._start = read(self._parameters)
         self.evaluation, self.rows, self._aim = evaluation, rows, aim
-        self.jacobian = linearise(rows.on(evaluation.pins[rows.sample]))
+        self.jacobian = jacobian or linearise(rows.on(evaluation.pins[rows.sample]))
         gram = self.jacobian.gram()
         diagonal = gram.diagonal().abs().cpu()  # Where terms cancel, rounding may go below zero.
         self.finite = bool(diagonal.sum().isfinite())

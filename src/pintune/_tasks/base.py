@@ -13,6 +13,7 @@ from pintune._formats.cells import Cell
 from pintune._formats.samples import Answer, Inputs, Pin, Plane, Prediction, Sample
 from pintune._formats.table import Names, ReadOptions, Table, preferring
 from pintune._huggingface.checkpoint import Checkpoint
+from pintune._model.parameters import last_block
 from pintune._pins.base import PinSet
 from pintune._runtimes.base import FORWARD
 from pintune._runtimes.proof import Proof
@@ -231,6 +232,9 @@ class Task(ABC):
         raise NotImplementedError
 
     # A round of ``fix``.
+
+    usual_parameters = staticmethod(last_block)
+    """Those that its pins' own method will tune. A wrong guess only costs time."""
 
     def review(self, learn: Sequence[Pin]) -> list[Pin]:
         """Raise if these fixes mustn't be taught. Returns pins on what they leave unsaid."""

@@ -12,6 +12,7 @@ from pintune._model import parameters
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.evaluator import Runner
+from pintune._model.reuse import end_reuse
 from pintune._model.snapshot import Snapshot
 from pintune._model.state import borrowed, finish, tuning_only
 from pintune._pins.base import PinRef, Pins, PinSet, as_sets
@@ -67,6 +68,7 @@ class Problem:
         with borrowed(model):  # It refuses what isn't a model with weights.
             parameters.require_finite(model)
         self.tuned = parameters.choose(model, options.params, choose)
+        end_reuse(model, unless=() if trains else self.tuned.values())
         self.snapshot = Snapshot(model, None if trains else self.tuned)
         self.history: list[Iteration] = []
         self.wanted = self._replaced = torch.arange(0)  # Those that must hold, and that gave way.

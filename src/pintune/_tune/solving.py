@@ -11,6 +11,7 @@ from pintune._jacobian.linearise import Lineariser
 from pintune._jacobian.metric import Metric
 from pintune._jacobian.tape import Tape
 from pintune._model.precision import is_half, widened
+from pintune._model.reuse import reusing
 from pintune._model.state import borrowed, read, write
 from pintune._pins.base import Pins
 from pintune._pins.clashes import equal_targets
@@ -67,6 +68,7 @@ def _among_processes(problem: Problem, method: Method, confirm: bool) -> Tensor:
             assembled(problem.options.distributed) as processes,
             borrowed(problem.model, list(problem.tuned.values())),
             Progress(problem.options.progress if processes.leads else False) as bar,
+            reusing(problem.model, problem.tuned.values(), problem.budget.cache),
         ):
             problem.bind(bar, processes)
             return _tune(problem, processes, method, confirm)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from pintune._huggingface.lora import RANKS, USUAL_RANK, Lora, Target, Unmerged, shape_of
+from pintune._model.reuse import end_reuse
 from pintune._notes import note
 from pintune._runtimes.names import NAMED, runtime_named
 from pintune._workflow.model import Model
@@ -60,6 +61,7 @@ def finish(model: Model, solution: Solution) -> tuple[Solution, dict[str, object
     if model.lora is None:
         kept = SHAPE in options and hasattr(model.task.module, "peft_config")
         return solution, {SHAPE: options[SHAPE]} if kept else {}
+    end_reuse(model.task.module)
     model.task.module, patch, before = model.lora.finished()
     most = {"most": model.lora.most}
     before = options.get(SHAPE, before | most)

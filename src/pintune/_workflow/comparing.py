@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pintune._formats.samples import Pin, Prediction
+from pintune._model.reuse import end_reuse
 from pintune._report.findings import Change, Findings, Spread
 from pintune._tasks.base import Task
 from pintune._workflow.fix_data import FixData
@@ -33,6 +34,7 @@ def compared(
     """Compare the saved model with the one in memory, which this takes back to how it was."""
     solution.patch.revert(old.module)
     if given.new_labels:
+        end_reuse(old.module)
         old.take_back({}, len(given.new_labels))
     known = solution.probabilities
 

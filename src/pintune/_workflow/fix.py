@@ -3,13 +3,16 @@
 import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from pintune._checks import require_between, texts
+from pintune._model.budget import Budget
+from pintune._model.parameters import choose
+from pintune._model.reuse import reusing
 from pintune._protect.training import TrainingConfig
 from pintune._runtimes.names import NAMED, runtime_named
 from pintune._store.history import own_ledger
@@ -147,7 +150,7 @@ def fix(
     start = time.perf_counter()
     flags = {"end": end, "freeze_date": freeze_date, "widen": widen, "query_only": query_only}
     own: dict[str, Any] = {"tolerance": tolerance, "lossy_images": bool(lossy_images), **flags}
-    with excused(distributed), calling(device, options, **own) as call:
+    with excused(distributed), calling(device, options, **own) as call, ExitStack() as stack:
         name, home, target = named(model), history_at(history), Path(named(out, "out"))
         data = {"learn": learn, "keep": keep, "holdout": holdout}
         sources = {role: call.sources(given, role) for role, given in data.items()}
@@ -194,6 +197,9 @@ def fix(
                 opened, plan, asked=lora, rank=lora_rank, grows=bool(new_label)
             )
             _require_served(opened)
+            module, room = opened.task.module, Budget(shared.memory).cache
+            tuned = choose(module, shared.params, opened.task.usual_parameters).values()
+            stack.enter_context(reusing(module, tuned, room))
             given = read_data(opened, sources, texts(new_label))
             if given.new_labels and opened.lora:
                 raise ValueError(f"a new adapter can't hold the new label {given.new_labels[0]!r}")

@@ -17,6 +17,7 @@ from pintune._formats.table import Names, Table, preferring
 from pintune._huggingface.checkpoint import Checkpoint
 from pintune._huggingface.tokenizers import token_limit
 from pintune._language import settings, tokenization
+from pintune._language.encoder import decoder_parameters
 from pintune._language.seq2seq import Seq2Seq, never_said, why_unsayable
 from pintune._tasks.base import Role, Score, located
 from pintune._tasks.generation.base import Completion, Generator
@@ -85,6 +86,8 @@ class Seq2SeqTask(Generator):
                 Prediction(Completion(text, whole, tokens=tuple(tokens)), text, None, whole)
             )
         return found
+
+    usual_parameters = staticmethod(decoder_parameters)
 
     def is_right(self, answer: Answer, said: Prediction) -> bool:
         return said.whole and _plain(said.text) == _plain(str(answer))

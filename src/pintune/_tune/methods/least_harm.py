@@ -62,7 +62,9 @@ def require_within_reach(problem: Problem, fixes: Tensor) -> None:
     bound, needed, odds = problem.bound, logit(confidence), problem.bound.evaluators.odds
     # An answer that some pin has with that confidence is within reach of any other.
     sure = bound.subsets((odds > needed).nonzero()[:, 0])
-    shown = {str(y) for pins in sure for y in pins.y.unique(dim=0).tolist()}
+    shown = {
+        str(y) for pins in sure for y in pins.y.unique(dim=0 if pins.y.ndim > 1 else None).tolist()
+    }
     answers = [str(y) for pins in bound.subsets(fixes) for y in pins.y.tolist()]
     doubtful = {y: pin for y, pin in zip(answers, fixes.tolist(), strict=True) if y not in shown}
     pins = torch.tensor(sorted(doubtful.values())[:MOST_CLIMBED], dtype=torch.long)

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import pintune as pt
-from pintune._model import evaluator, prefix
+from pintune._model import caching, prefix
 from tests.zoo import padded
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
@@ -43,6 +43,6 @@ def test_one_token_runs_unless_a_tuned_layer_mixes_tokens(name, attention, monke
     pt.tune(model, learn, keep, params=params)
     assert attention or widths.count(1) > 6
 
-    monkeypatch.setattr(evaluator, "find_token_prefix", lambda *_: None)
+    monkeypatch.setattr(caching, "find_module_prefix", lambda *_: None)
     pt.tune(twin, learn, keep, params=params)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-4, rtol=0)
