@@ -4,6 +4,7 @@ Where they mix no tokens, the outputs at the others stay as they were last seen.
 deciding anything, so this serves to choose steps. It never says whether a pin holds.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,6 +35,8 @@ class FewTokens(Evaluator):
             return evaluator
         if evaluator.lengths.double().mean() < 1.5 * TOKENS or not cache.fits(everyone):
             return evaluator
+        if math.prod(evaluator.traits.shape[1:]) > cache.store.shape[-1]:
+            return evaluator  # To keep its outputs would take more memory than the cache does.
         few = cls(evaluator)
         few.refresh(rows)
         gap = few.run(rows) - evaluator.run(rows)
