@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import arguments
+from common import arguments, timed
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"<!-- run: (.+?) -->\n.*?<!-- end -->", re.S)
@@ -49,8 +49,9 @@ def main():
     for page in sorted((ROOT / "docs").glob("*.md")):
         for command in BLOCK.findall(page.read_text("utf-8")):
             if not args.only or any(re.search(word, command) for word in args.only):
-                print(command, flush=True)
-                block = f"<!-- run: {command} -->\n\n{printed(command, args.data)}\n\n<!-- end -->"
+                figures, seconds = timed(printed, command, args.data)
+                print(f"{seconds / 60:5.1f} min  {command}", flush=True)
+                block = f"<!-- run: {command} -->\n\n{figures}\n\n<!-- end -->"
                 text = page.read_text("utf-8")
                 old = next(found[0] for found in BLOCK.finditer(text) if found[1] == command)
                 page.write_text(text.replace(old, block), "utf-8")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -58,12 +58,14 @@ class _Decoder(ModulePrefix):
 
 def decoder_cache(evaluator: Evaluator, tokens: Tensor, room: int) -> PrefixCache | None:
     """``tokens`` has the number that the decoder gets for each row."""
-    model, noise = evaluator.call.model, evaluator.traits.noise
+    model, noise = cast(Any, evaluator.call.model), evaluator.traits.noise
     if any(parameter.requires_grad for parameter in model.get_encoder().parameters()):
         return None
     rows, seen = tokens.argmax()[None], list[Any]()
     run = partial(evaluator.uncached, rows)
     with model.get_encoder().register_forward_hook(lambda _, args, output: seen.append(output)):
+        run()
+    with replaced({model.get_encoder(): lambda **_: seen[0]}):
         found = find_module_prefix(model.get_decoder(), run, None, noise)
     if found is None or found.example.shape[1] != tokens.max():
         return None

@@ -40,7 +40,7 @@ def solve_and_confirm(
         Allowance(working, pins + first_twin.get(own, 0), own.leeway) for own in bound.served
     ]
     served: dict[Runtime, Tensor] = {}
-    retreats = 0
+    retreats, suspects = 0, ~working.goals.kept[pins]
     for number in range(ROUNDS):
         checked = point, working.slack.clone()
         try:
@@ -69,8 +69,10 @@ def solve_and_confirm(
             write(parameters, rounding(point))
         objectives, seen = [LeastChange(objectives[-1].metric)], working.slack[pins]
         moved = not all(map(torch.equal, parameters, point))
-        real = _native_slack(working, bound, pins, least, confirm, moved)
+        early = suspects & (number < ROUNDS // 2 and not served)  # Another round can follow.
+        real = _native_slack(working, bound, pins, least, confirm, moved, early)
         if (short := real <= least / 4).any():
+            suspects |= short
             working.goals.raise_by(pins[short], (seen - real)[short].nan_to_num(posinf=0))
             working.admit(pins[short], len(pins))
             if number < ROUNDS - 1 and not served:
@@ -105,16 +107,30 @@ def _too_coarse(runtime: Runtime, pins: Tensor) -> Stuck:
 
 
 def _native_slack(
-    working: WorkingSet, bound: BoundPins, pins: Tensor, least: Tensor, confirm: bool, moved: bool
+    working: WorkingSet,
+    bound: BoundPins,
+    pins: Tensor,
+    least: Tensor,
+    confirm: bool,
+    moved: bool,
+    suspects: Tensor,
 ) -> Tensor:
-    """The lesser of each pin's slack in a batch and alone. Storing may have ``moved`` them."""
+    """The lesser of each pin's slack in a batch and alone. Storing may have ``moved`` them.
+
+    A runtime that is unlike the solver's view may take several rounds. It runs the ``suspects``
+    first, and the others only once those hold.
+    """
     seen, model = working.slack[pins], bound.evaluators.runner.call.model
     noise = bound.noise(bound.native)
     differs = moved or is_half(model) or bool((noise if confirm else noise.isinf()).any())
     bound.progress.stage("verifying", len(pins))
     slack = seen.clone()
     if swept := differs or (bound.evaluators.cached and confirm):
-        slack = bound.slack(pins, bound.native)
+        first = suspects & noise[pins].isinf()
+        slack[first] = bound.slack(pins[first], bound.native)
+        if (slack <= least / 4)[first].any():
+            return slack
+        slack[~first] = bound.slack(pins[~first], bound.native)
     elif any(evaluator.traits.trim for evaluator in bound.evaluators.each):
         ran_padded = torch.isin(pins, working.pins)
         slack[ran_padded] = bound.slack(pins[ran_padded])

@@ -129,12 +129,14 @@ class WorkingSet:
     def search(self) -> bool:
         """Run the other pins until some fall short, and admit those. False if none does."""
         others = self.wanted[~self._inside[self.wanted]]
-        others = others[(self.slack[others] / self.goals.usual[others]).argsort()]
-        start = self._steps = 0
+        room, total, self._steps = (self.slack / self.goals.usual)[others], len(others), 0
         for share in TIERS:
-            end = min(len(others), max(SMALLEST_TIER, math.ceil(len(others) * share)))
-            tier, start = others[start:end].sort().values, end
-            self.bound.progress.stage("looking for broken pins", len(others), end - len(tier))
+            done = total - len(others)
+            count = min(total, max(SMALLEST_TIER, math.ceil(total * share))) - done
+            rest = torch.ones_like(others, dtype=torch.bool)
+            rest[room.topk(count, largest=False, sorted=False).indices] = False
+            tier, others, room = others[~rest], others[rest], room[rest]
+            self.bound.progress.stage("looking for broken pins", total, done)
             self.slack[tier] = self.bound.slack(tier)
             if len(short := tier[self.short(tier)]):
                 if self._modest_aim is None and (~self.goals.banded[short]).sum() > DENSE:
