@@ -1,15 +1,12 @@
-"""The commands on large files: a table at two sizes, long logs, and 20,000 pinned images."""
+"""The commands on large files: a table at two sizes, and long logs."""
 
 import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
-import transformers
 from common import Table, arguments, command
-from PIL import Image
 
-ROWS, IMAGES, FIXES = (20_000, 200_000), 20_000, 10
+ROWS, FIXES = (20_000, 200_000), 10
 LOGS = (10_000, 1_000_000, 10_000_000)
 
 
@@ -49,37 +46,17 @@ def logs(data, folder):
         yield count, "rows of a log", ("fix", folder / "fit", *files, "--out", folder / f"{count}")
 
 
-def images(data, folder):
-    """A small untrained ViT: the memory in question is that of the pixels, at 224 × 224.
-
-    The pins are digits, and the fixes are digits in inverted colours.
-    """
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
-    config = transformers.ViTConfig(patch_size=32, num_hidden_layers=2, **sizes)
-    transformers.ViTForImageClassification(config).save_pretrained(folder / "vit")
-    transformers.ViTImageProcessorPil().save_pretrained(folder / "vit")
-    for i, digit in enumerate(np.load(data / "images" / "mnist.npz")["x_train"][: IMAGES + FIXES]):
-        own = folder / ("kept" if i < IMAGES else f"fixes/LABEL_{i % 2}")
-        own.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(digit.reshape(28, 28) ^ (0 if i < IMAGES else 255)).save(own / f"{i}.png")
-    files = "--learn", folder / "fixes", "--keep", folder / "kept"
-    yield IMAGES, "images", ("fix", folder / "vit", *files, "--out", folder / "fixed")
-
-
 def main():
     parser = arguments(__doc__, seeds=0)
-    parser.add_argument("--only", choices=("tables", "logs", "images"))
-    parser.add_argument("--untimed", action="store_true", help="on a machine that is busy")
+    parser.add_argument("--only", choices=("tables", "logs"))
     args = parser.parse_args()
-    table = Table("input", "command", "peak memory", *["time"] * (not args.untimed))
-    for cases in (tables, logs, images):
+    table = Table("input", "command", "peak memory", "time")
+    for cases in (tables, logs):
         if args.only in (None, cases.__name__):
             with tempfile.TemporaryDirectory() as folder:
                 for count, unit, words in cases(args.data, Path(folder)):
                     _, seconds, peak = command(*words)
-                    time = [] if args.untimed else [f"{seconds:.0f} s"]
-                    table.row(f"{count:,} {unit}", words[0], f"{peak:.1f} GB", *time)
+                    table.row(f"{count:,} {unit}", words[0], f"{peak:.1f} GB", f"{seconds:.0f} s")
 
 
 if __name__ == "__main__":

@@ -143,37 +143,13 @@ def draw(runs, dial, path):
     figure.savefig(path, dpi=110)
 
 
-def ten_rounds(reviews, folder, each=10, kept=200):
-    pool, held = reviews.halves(0)
-    pins = pool[reviews.before[pool]][:kept]
-    source, right = texts.SST2, reviews.before
-    extra = ["--keep", reviews.file(folder / "keep.csv", pins), "--confidence", 0.9]
-    table = Table("round", "pins", "broken", "negative flips since the start", "held-out accuracy")
-    table.row(0, kept, 0, 0, f"{right[held].float().mean():.1%}")
-    for number in range(1, 11):
-        fixes = pool[~right[pool]][:each]
-        learn, out = reviews.file(folder / "learn.csv", fixes), folder / f"round-{number}"
-        answer, _, _ = command("fix", source, "--learn", learn, *extra, "--out", out)
-        source, extra, pins = out, [], torch.cat([pins, fixes])
-        tuned, tokenizer = texts.load(out)
-        right = fixing.right(texts.Tail.of_tuned(tuned, reviews.model), reviews.h, reviews.y)
-        counts = (int(bad.sum()) for bad in (~right[pins], (reviews.before & ~right)[held]))
-        table.row(number, answer["pins"], *counts, f"{right[held].float().mean():.1%}")
-    broken = texts.wrong_alone(tuned, tokenizer, reviews.pick(pins), reviews.y[pins])
-    print(f"\nbroken after the last round, one text at a time: {broken}")
-
-
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("--rounds", action="store_true", help="ten rounds of ten fixes instead")
     parser.add_argument("--plot", type=Path, help="where to draw the dial beside the peer")
     args = parser.parse_args()
     reviews = Reviews(args.data)
     with tempfile.TemporaryDirectory() as folder:
-        if args.rounds:
-            ten_rounds(reviews, Path(folder))
-        else:
-            one_round(reviews, args.seeds, Path(folder), args.plot)
+        one_round(reviews, args.seeds, Path(folder), args.plot)
 
 
 if __name__ == "__main__":

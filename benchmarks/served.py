@@ -6,16 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import photos
 import texts
 import torch
 from common import Table, arguments, command
-from PIL import Image
-from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 import pintune as pt
 
-VIT, FILE = "google/vit-base-patch16-224", Path("onnx", "model_quantized.onnx")
+FILE = Path("onnx", "model_quantized.onnx")
 CONFIDENCE = 0.9
 
 
@@ -24,11 +21,10 @@ class Reviews:
 
     model, column, fixes, pins, rounds = texts.SST2, "text", 32, 1000, 3
 
-    def __init__(self, data, folder):
+    def __init__(self, data):
         self.inputs, labels = texts.read(data / "sentiment" / "customer_reviews.csv")
         self.y, self.tokenizer = torch.tensor([*map(int, labels)]), texts.load()[1]
         self.pool, self.held = torch.randperm(len(self.y)).tensor_split(2)
-        self.mistakes = self.pool
 
     def load(self, name):
         return texts.load(name)[0]
@@ -38,39 +34,6 @@ class Reviews:
 
     def logits(self, model, rows):
         return texts.sweep(model, self.encoded(rows))
-
-
-class Photos:
-    """Corrupted photographs are fixed, and clean ones pinned. Others of both are held out."""
-
-    model, column, fixes, pins, rounds = VIT, "image", 20, 200, 1
-
-    def __init__(self, data, folder):
-        paths, labels = zip(*photos.listed(data), strict=True)
-        spoilt, generator = (
-            [folder / f"{path.stem}.png" for path in paths],
-            np.random.default_rng(0),
-        )
-        for path, target in zip(paths, spoilt, strict=True):
-            photos.corrupted(Image.open(path), generator, blur=3, noise=40).save(target)
-        self.inputs, self.y = [*paths, *spoilt], torch.tensor(labels * 2)
-        self.pool, rest = torch.randperm(len(paths)).tensor_split([240])
-        self.mistakes, self.held = (
-            self.pool[:100] + len(paths),
-            torch.cat([rest, rest + len(paths)]),
-        )
-        self.processor = AutoImageProcessor.from_pretrained(VIT)
-
-    def load(self, name):
-        return AutoModelForImageClassification.from_pretrained(name).eval()
-
-    def encoded(self, rows):
-        images = [Image.open(self.inputs[i]).convert("RGB") for i in rows]
-        return self.processor(images, return_tensors="pt")
-
-    @torch.no_grad()
-    def logits(self, model, rows):
-        return torch.cat([model(**self.encoded(part)).logits for part in rows.split(4)])
 
 
 def in_int8(task, path, rows):
@@ -89,13 +52,11 @@ def quantised(task, model, path, right):
 
 
 def main():
-    parser = arguments(__doc__, seeds=0)
-    parser.add_argument("--images", action="store_true", help="ViT, and not DistilBERT")
-    args = parser.parse_args()
+    args = arguments(__doc__, seeds=0).parse_args()
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        compare((Photos if args.images else Reviews)(args.data, folder), folder)
+        compare(Reviews(args.data), folder)
 
 
 def compare(task, folder):
@@ -112,8 +73,7 @@ def compare(task, folder):
     logits = task.logits(old, task.pool)
     pins = task.pool[right(logits, task.pool)][: task.pins]
     surest = int(task.pool[logits.log_softmax(1).gather(1, task.y[task.pool, None]).argmax()])
-    logits = logits if task.mistakes is task.pool else task.logits(old, task.mistakes)
-    mistakes = task.mistakes[~right(logits, task.mistakes)].split(task.fixes)[: task.rounds]
+    mistakes = task.pool[~right(logits, task.pool)].split(task.fixes)[: task.rounds]
     was = right(task.logits(old, held), held)
     was_int8 = right(in_int8(task, quantised(task, old, folder / "old.onnx", surest), held), held)
     alone = int((was & ~was_int8).sum()), int((was_int8 & ~was).sum())

@@ -50,13 +50,6 @@ def sweep(model, batch):
     return logits
 
 
-def wrong_alone(model, tokenizer, texts, labels):
-    """How many texts get another label when each is run by itself, as a server runs them."""
-    with torch.no_grad():
-        answers = [model(**tokenizer(text, return_tensors="pt")).logits.argmax() for text in texts]
-    return int((torch.stack(answers) != labels).sum())
-
-
 def first_tokens(model, tokenizer, texts, module):
     """What ``module`` puts out at the first token of each text."""
     batch = tokenizer(texts, padding=True, return_tensors="pt")
