@@ -4,7 +4,7 @@ import copy
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 from itertools import product
 from statistics import mean
 
@@ -13,6 +13,7 @@ from common import Table, timed
 from torch.nn.functional import cross_entropy
 
 import pintune as pt
+from pintune._model.kernels import quick_products
 
 CONFIDENCE = 0.9
 WEIGHTS = (0.1, 0.3, 1.0)
@@ -45,6 +46,18 @@ def right(model, x, y):
     return logits(model, x).argmax(1) == y
 
 
+def with_our_kernels(peer):
+    """So that no ratio rests on which library multiplies the matrices."""
+
+    @wraps(peer)
+    def run(model, *args, **settings):
+        with quick_products(model):
+            return peer(model, *args, **settings)
+
+    return run
+
+
+@with_our_kernels
 def distilled_replay(model, scene, rate, weight, varied=False, log=None, reviewed=None):
     """Replay until clean, plus ``weight`` times the mean squared change of the pins' logits.
 

@@ -12,13 +12,16 @@ import texts
 import torch
 from common import peak
 
+from pintune._model.kernels import quick_products
+
 
 def main():
     learn, keep, out = map(Path, sys.argv[1:4])
     (new, new_y), (old, old_y) = texts.read(learn), texts.read(keep)
     model, tokenizer = texts.load()
-    h, y = texts.Tail.inputs(model, tokenizer, new + old), torch.tensor([*map(int, new_y + old_y)])
-    tail, count = texts.Tail(model), len(new)
+    with quick_products(model):
+        h = texts.Tail.inputs(model, tokenizer, new + old)
+    y, tail, count = torch.tensor([*map(int, new_y + old_y)]), texts.Tail(model), len(new)
     scene = fixing.Scene(tail, (h[:count], y[:count]), (h[count:], y[count:]), ())
     torch.manual_seed(0)
     fixing.distilled_replay(tail, scene, *map(float, sys.argv[4:]))

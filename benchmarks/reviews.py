@@ -33,6 +33,7 @@ def reworded(text):
     return lead + text, bare + tail, " ".join(words), bare + " ! !"
 
 
+@fixing.with_our_kernels
 def by_replay(model, scene, **settings):
     x, y = (torch.cat(pair) for pair in zip(scene.fixes, scene.pins, strict=True))
     fixes, pins = torch.arange(len(y)).split([FIXES, PINS])

@@ -1,4 +1,4 @@
-"""Distilled replay for any task, with pintune's default parameters and its cached prefix.
+"""Distilled replay for any task, with pintune's default parameters, cached prefix and kernels.
 
 Adam runs on the task's own loss for the fixes and some pins, plus a weight times the mean squared
 change of those pins' outputs. Broken pins join the fixes, until a sweep finds none.
@@ -13,6 +13,7 @@ import pintune as pt
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.evaluator import Runner
+from pintune._model.kernels import quick_products
 from pintune._model.parameters import choose
 from pintune._model.state import borrowed, read, write
 from pintune._pins.bound import BoundPins
@@ -32,7 +33,7 @@ def distilled_replay(task, fixes, pins, scratch, began):
     model, processor = task.load(task.model)
     sets = [task.pin_set(model, processor, rows) for rows in (fixes, pins)]
     tuned = [*choose(model, None, default_method(model, sets).parameters).values()]
-    with borrowed(model, tuned):
+    with borrowed(model, tuned), quick_products(model):
         bound = BoundPins(Runner(Caller(model), Budget()), dict(enumerate(sets)), Progress(False))
         bound.evaluators.add_caches()
         bound.evaluators.hasten()
@@ -44,7 +45,7 @@ def distilled_replay(task, fixes, pins, scratch, began):
         torch.manual_seed(0)
         write(tuned, start)
         began = time.time()
-        with borrowed(model, tuned):
+        with borrowed(model, tuned), quick_products(model):
             steps = _train(
                 task, bound, teacher, len(fixes), torch.optim.Adam(tuned, rate, fused=True)
             )

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from pintune._inputs.arrays import MASK
 from pintune._model.cache import PrefixCache
+from pintune._model.kernels import own_products
 from pintune._model.parameters import SMALL_MODEL, feed_forward, size
 from pintune._model.prefix import Prefix, replaced, watched
 from pintune._model.reuse import reuse_of
@@ -120,7 +121,8 @@ def _reusing(model: Any) -> Callable[..., Any]:
         outputs = []
         for own in _given(args, named).split(1):
             if (output := reuse.output(own)) is None:
-                reuse.keep(own, output := forward(input_features=own)[0])
+                with own_products():
+                    reuse.keep(own, output := forward(input_features=own)[0])
             outputs.append(output)
         return BaseModelOutput(last_hidden_state=cast(Any, torch.cat(outputs)))
 

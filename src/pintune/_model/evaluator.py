@@ -17,6 +17,7 @@ from pintune._model.budget import Budget
 from pintune._model.cache import AnyPrefix, PrefixCache
 from pintune._model.caching import cache_for, prefixes_of
 from pintune._model.calling import Caller
+from pintune._model.kernels import has_quick_products
 from pintune._model.parameters import repeated_blocks
 from pintune._model.probe import Traits, probe, taped_bytes
 from pintune._model.readout import PLAIN, Readout
@@ -260,6 +261,11 @@ class Evaluators:
         self.runner, self.each = runner, evaluators
         self.numbering = Numbering([len(evaluator.inputs) for evaluator in evaluators])
         self.cached = False  # Whether some outputs may not be from the whole model.
+
+    @property
+    def exact(self) -> bool:
+        """Whether the solver's view is the whole model's, by the kernels that serve it."""
+        return not (self.cached or has_quick_products(self.runner.call.model))
 
     @property
     def lengths(self) -> Tensor:

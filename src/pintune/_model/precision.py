@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pintune._model.kernels import quick_products
 from pintune._model.state import finish
 from pintune._model.widened import Widened
 
@@ -31,6 +32,13 @@ def rounding_noise(dtype: torch.dtype) -> float:
 
 def is_half(model: nn.Module) -> bool:
     return any(parameter.dtype in HALVES for parameter in model.parameters())
+
+
+@contextmanager
+def solvers_view(model: nn.Module) -> Iterator[None]:
+    """In float32 at least, and by the quickest kernels. No verdict is given in this block."""
+    with widened(model), quick_products(model):
+        yield
 
 
 @contextmanager

@@ -59,10 +59,10 @@ def _product(x: Any, weight: Tensor) -> Tensor:
     """``x @ weight``, with the weight cut along the axis that keeps each piece in one block."""
     most = CPU_PIECE if weight.is_cpu else DEVICE_PIECE
     if weight.numel() <= most:
-        return x @ weight.float()
+        return x.mm(weight.float())
     if weight.stride(0) < weight.stride(1):
         pieces = weight.split(max(1, most // len(weight)), 1)
-        return torch.cat([x @ piece.float() for piece in pieces], 1)
+        return torch.cat([x.mm(piece.float()) for piece in pieces], 1)
     rows, total = max(1, most // weight.shape[1]), x.new_zeros(len(x), weight.shape[1])
     for part, piece in zip(x.split(rows, 1), weight.split(rows), strict=True):
         total.addmm_(part, piece.float())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from pintune._model.precision import Storage, is_half, widened
+from pintune._model.precision import Storage, is_half, solvers_view
 from pintune._model.state import read, write
 from pintune._pins.bound import BoundPins
 from pintune._pins.verdict import alone, spot_checked, verdict
@@ -30,7 +30,7 @@ def solve_and_confirm(
     """Solve, check for real, and solve again with more slack for pins that fell short.
 
     The solver's view differs from a runtime's by rounding to half precision, by a cached prefix,
-    and by the batches that pins run in. Without ``confirm``, the caller sweeps without the cache.
+    by its kernels, and by the batches that pins run in. Without ``confirm``, the caller sweeps.
     """
     working, parameters, first_twin = solver.working, solver.parameters, solver.bound.first_twin
     bound = solver.bound.original or solver.bound
@@ -44,7 +44,7 @@ def solve_and_confirm(
     for number in range(ROUNDS):
         checked = point, working.slack.clone()
         try:
-            with widened(model):
+            with solvers_view(model):
                 write(parameters, point)
                 try:
                     for objective in objectives:
@@ -125,7 +125,7 @@ def _native_slack(
     differs = moved or is_half(model) or bool((noise if confirm else noise.isinf()).any())
     bound.progress.stage("verifying", len(pins))
     slack = seen.clone()
-    if swept := differs or (bound.evaluators.cached and confirm):
+    if swept := differs or (confirm and not bound.evaluators.exact):
         first = suspects & noise[pins].isinf()
         slack[first] = bound.slack(pins[first], bound.native)
         if (slack <= least / 4)[first].any():

@@ -12,6 +12,7 @@ from pintune._model import parameters
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.evaluator import Runner
+from pintune._model.kernels import quick_products
 from pintune._model.reuse import end_reuse
 from pintune._model.snapshot import Snapshot
 from pintune._model.state import borrowed, finish, tuning_only
@@ -127,7 +128,7 @@ class Problem:
         bound.require_sound(pins, slack)
         fixing = bool((slack[~kept] <= 0).any())
         doubtful = kept & (slack <= noise) if fixing else torch.ones_like(kept)
-        inexact = pins[doubtful & ((noise > 0) | (fixing and bound.evaluators.cached))]
+        inexact = pins[doubtful & ((noise > 0) | (fixing and not bound.evaluators.exact))]
         bound.progress.stage("checking the pins", len(inexact))
         slack[inexact] = bound.slack(inexact, bound.native)
         slack[doubtful] = alone(bound, pins[doubtful], bound.native, slack[doubtful])
@@ -211,8 +212,10 @@ class Problem:
     def _unseen_slack(self) -> Tensor:
         unseen = self.unseen
         unseen.progress.stage("scoring the held-out set", len(unseen))
-        quick = self.bound.evaluators.cached and not unseen.noise(unseen.native).any()
-        return unseen.slack(torch.arange(len(unseen)), None if quick else unseen.native)
+        if not self.bound.evaluators.cached or unseen.noise(unseen.native).any():
+            return unseen.slack(torch.arange(len(unseen)), unseen.native)
+        with quick_products(self.model):
+            return unseen.slack(torch.arange(len(unseen)))
 
     def solved(self, message: str | None = None) -> Result:
         """Call only when every wanted pin has been checked on the model as it is."""

@@ -1,5 +1,6 @@
 """Solve a problem by Gauss-Newton steps, from the first look at the pins to commit or rollback."""
 
+from contextlib import nullcontext
 from dataclasses import astuple, replace
 from functools import partial
 from typing import Any
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from pintune._jacobian.linearise import Lineariser
 from pintune._jacobian.metric import Metric
 from pintune._jacobian.tape import Tape
-from pintune._model.precision import is_half, widened
+from pintune._model.kernels import quick_products
+from pintune._model.precision import is_half, solvers_view
 from pintune._model.reuse import reusing
 from pintune._model.state import borrowed, read, write
 from pintune._pins.base import Pins
@@ -81,7 +83,7 @@ def _tune(problem: Problem, processes: Processes, method: Method, confirm: bool)
     """Returns the slack that the pins end with."""
     bound, unseen = problem.bound, problem.unseen
     reference, half = method.ordinary(problem), is_half(problem.model)
-    with widened(problem.model):
+    with solvers_view(problem.model):
         bound.evaluators.add_caches()
         if not half:
             unseen.evaluators.add_caches()
@@ -124,14 +126,16 @@ def _first_slack(problem: Problem, half: bool) -> Tensor:
     pins, slack = torch.arange(len(bound)), torch.full((len(bound),), torch.nan).double()
     bound.progress.stage("reading the fixes", learned)
     fixes = bound.slack(pins[:learned], runtime)
-    if (fixes <= 0).any():  # With nothing to fix, this look is also the last, and must be real.
+    # With nothing to fix, this look is also the last, and must be real.
+    if fixing := bool((fixes <= 0).any()):
         bound.evaluators.hasten()
         if not problem.options.distributed:
             slack = recall(problem.model, bound, problem.keep)
     slack[:learned] = fixes
     unknown = pins[slack.isnan()]
     bound.progress.stage("reading the pins", len(unknown))
-    slack[unknown] = bound.slack(unknown, runtime)
+    with quick_products(problem.model) if fixing and not half else nullcontext():
+        slack[unknown] = bound.slack(unknown, runtime)
     return slack
 
 
@@ -160,11 +164,11 @@ def _attempt(
     bound, now = problem.bound, slack
     if method.distillation:
         rounding = problem.options.storage(parameters := method.stepped(problem))
-        with widened(problem.model):
+        with solvers_view(problem.model):
             method.distillation.teach(bound.evaluators.runner, parameters, bound.progress)
             point = read(parameters)
         write(parameters, rounding(point))
-        with widened(problem.model):
+        with solvers_view(problem.model):
             now = bound.slack(torch.arange(len(bound)))
     working = _working_set(problem, now, method.headroom)
     always = method.shrink or method.distillation or bound.served
@@ -173,7 +177,7 @@ def _attempt(
     ordinary, rescues = reference.read(), 0 if method.fallback else RESCUES  # That will have them.
     with method.begun(problem, slack[problem.wanted] > 0, ordinary) as rest:
         if rest is not method:
-            with widened(problem.model):
+            with solvers_view(problem.model):
                 working.restart()
         stepped = [*problem.tuned.values()] if rest is method else rest.stepped(problem)
         with problem.tuning_only(stepped):
@@ -196,7 +200,7 @@ def _steps(
     )
     seen, unseen = bind_variations(method.variations, bound, problem.fixes(holds))
     attempt = Attempt(problem, working, parameters, holds, ordinary, seen.evaluators.each)
-    with widened(problem.model):
+    with solvers_view(problem.model):
         tape, metric = Tape.of(parameters, close=bool(working.goals.banded.any())), Metric()
         if method.metric == "whitened":
             metric = problem.budget.fitting(partial(method.whitened, attempt))
@@ -221,7 +225,7 @@ def _steps(
 def _working_set(problem: Problem, slack: Tensor, headroom: float | None) -> WorkingSet:
     bound, wanted = problem.bound, problem.wanted
     if not problem.options.distributed:
-        with widened(problem.model):
+        with solvers_view(problem.model):
             bound, wanted, slack = with_twins(bound, wanted, slack)
     goals = Goals.of(bound, slack, headroom)
     working = WorkingSet(bound, wanted, slack, goals, problem.budget.most_rows)

@@ -16,7 +16,7 @@ from pintune._language.editors.split import Effort, SplitEdit, effort_for
 from pintune._language.editors.subject_neurons import SubjectNeurons
 from pintune._language.editors.wordings import Edit, Wordings
 from pintune._model.parameters import repeated_blocks
-from pintune._model.precision import widened
+from pintune._model.precision import solvers_view
 from pintune._model.state import read, write
 from pintune._solver.objective import Objective
 from pintune._tune.holdout import VariationScore
@@ -71,7 +71,7 @@ class NeuronEdit(SplitEdit):
     def objectives(self, attempt: Attempt, metric: Metric) -> Iterator[list[Objective]]:
         problem, tuned = attempt.problem, list(attempt.problem.tuned.values())
         rounding = problem.options.storage(tuned)
-        with widened(problem.model):
+        with solvers_view(problem.model):
             neurons, carried = self._carry(attempt, metric)
             point = read(tuned)
         if carried:
@@ -80,12 +80,12 @@ class NeuronEdit(SplitEdit):
                 f"{len(carried):,} of the edits are tied to their subjects, which may change the "
                 "answers to other questions about those"
             )
-            with widened(problem.model):
+            with solvers_view(problem.model):
                 attempt.working.restart()
         with super().objectives(attempt, metric) as objectives:
             yield objectives
         if neurons and carried:
-            with widened(problem.model):
+            with solvers_view(problem.model):
                 tried, right = neurons.score(carried)
             problem.variations = VariationScore(tried, right) if tried else None
 

@@ -11,7 +11,7 @@ import torch
 from pintune._language import corpus, decoding
 from pintune._language.corpus import MEASURED_TOKENS, Corpus, first
 from pintune._language.editors.pinned import Pinned, edits_in, pinned_texts
-from pintune._model.precision import widened
+from pintune._model.precision import solvers_view
 from pintune._pins.bound import blaming
 from pintune._solver.outcome import Reason, Stuck
 from pintune._tune.holdout import Perplexity
@@ -37,7 +37,7 @@ class TextReference(Reference):
 
     def read(self) -> Corpus:
         if self._given is None:
-            with widened(self._problem.model):
+            with solvers_view(self._problem.model):
                 self._given = self._sampled(
                     0 if self._problem.options.repairing else MEASURED_TOKENS
                 )
@@ -60,7 +60,7 @@ class TextReference(Reference):
 
     def _perplexity(self) -> float:
         runner = self._problem.bound.evaluators.runner
-        with widened(self._problem.model):  # Many CPUs are far slower in half precision.
+        with solvers_view(self._problem.model):  # Many CPUs are far slower in half precision.
             return runner.budget.fitting(partial(corpus.perplexity, runner, self._given.measured))
 
     def _sampled(self, apart: int) -> Corpus:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pintune._jacobian.metric import Metric
-from pintune._model.precision import widened
+from pintune._model.precision import solvers_view
 from pintune._pins.bound import BoundPins, named
 from pintune._pins.confidence import logit
 from pintune._solver.ceiling import ceiling
@@ -37,7 +37,7 @@ class LeastHarmMethod(Method):
     def objectives(self, attempt: Attempt, metric: Metric) -> Iterator[list[Objective]]:
         problem = attempt.problem
         sets, odds = self.guidance or ([], torch.empty(0).double())
-        with widened(problem.model):
+        with solvers_view(problem.model):
             require_within_reach(problem, problem.fixes(attempt.holds))
             bound = problem.bound
             guides = BoundPins(bound.evaluators.runner, named("traffic", [*sets]), bound.progress)

@@ -19,7 +19,7 @@ from pintune._inputs.inputs import Inputs
 from pintune._model.budget import Budget
 from pintune._model.calling import Caller
 from pintune._model.evaluator import Evaluator, Runner
-from pintune._model.precision import widened
+from pintune._model.precision import solvers_view
 from pintune._model.rows import class_logits
 from pintune._model.state import borrowed
 from pintune._pins.base import PinSet
@@ -73,7 +73,7 @@ class Guides:
         sets = [own for part in parts for own in part]
         inputs, y = [own._inputs for own in (*sets, *rows)], [own.y.flatten() for own in sets]
         runner, tuned = Runner(Caller(model, options.forward), Budget(options.memory)), [*tuned]
-        with borrowed(model, tuned), widened(model), Progress(options.progress) as bar:
+        with borrowed(model, tuned), solvers_view(model), Progress(options.progress) as bar:
             bar.stage("reading the traffic", sum(map(len, inputs)))
             evaluators = [*map(runner.evaluator, inputs)]
             read = [runner.budget.fitting(partial(_read, own, bar)) for own in evaluators]

@@ -16,7 +16,7 @@ from pintune._language.leads import padded
 from pintune._language.metric import batches
 from pintune._language.questions import Exchange, Frame
 from pintune._model.evaluator import Runner
-from pintune._model.precision import widened
+from pintune._model.precision import solvers_view
 from pintune._model.state import device_of
 from pintune._tune.problem import Problem
 
@@ -60,7 +60,7 @@ class AskedReference(TextReference):
         if isinstance(self._given, Asked):
             return self._given
         given, problem, text = self._given is not None, self._problem, super().read()
-        with widened(problem.model):
+        with solvers_view(problem.model):
             plain = text.spared + (self._sampled(0).spared if given else [])
             problem.bound.progress.stage("asking ordinary questions", 1)
             asked = problem.budget.fitting(self._chats if self._frame.chat else self._begun)

@@ -27,7 +27,7 @@ from pintune._language.prompts import turn_frame
 from pintune._language.questions import Exchange, Frame, words_of
 from pintune._model.evaluator import Evaluators
 from pintune._model.parameters import feed_forward, repeated_blocks
-from pintune._model.precision import widened
+from pintune._model.precision import solvers_view
 from pintune._model.state import read, write
 from pintune._tune.methods.base import Method, Reference
 from pintune._tune.methods.choice import USUAL_REACH
@@ -83,7 +83,7 @@ class TriggerEdit(Method):
         fixes = {fix: probes[fix.frame.chat] for fix in waiting if fix and fix.frame.chat in probes}
         weights = [weight for layer in layers for weight in layer.weights]
         rounding = problem.options.storage(weights)
-        with problem.tuning_only(weights), widened(model):
+        with problem.tuning_only(weights), solvers_view(model):
             wired = {*self._wired(problem, reader, reference, fixes)}
             self._align(problem, reader, reference)
             point = read(weights)
@@ -97,7 +97,7 @@ class TriggerEdit(Method):
         yield self._confined(self.least if left else self._light, problem, weights)
         if fixes:
             reader.forget()
-            with widened(model):
+            with solvers_view(model):
                 found = judged(reader, [*fixes.items()], reference.unseen)
             problem.variations, problem.side_effects = found
 
