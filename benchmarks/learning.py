@@ -24,10 +24,6 @@ WEIGHTS = (0.5, 1.5, 5)
 OPTIMIZERS = {
     "SGD": (lambda p, rate: torch.optim.SGD(p, rate, fused=True), (0.05, 0.15)),
     "Adam": (lambda p, rate: torch.optim.Adam(p, rate, fused=True), (1e-3, 4e-3)),
-    "AdamW": (
-        lambda p, rate: torch.optim.AdamW(p, rate, weight_decay=0.1, fused=True),
-        (1e-3, 4e-3),
-    ),
 }
 LESSONS = {  # Source, network, whether the classes are new, and the number of pins.
     "MNIST, CNN: classes": (lessons.mnist, lessons.cnn, True, 200),
