@@ -8,6 +8,7 @@ import pintune as pt
 from pintune._model import kernels
 from pintune._model.precision import solvers_view
 from pintune._model.state import borrowed
+from tests.runtimes.test_twins import deep_model
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 LAYOUTS = {
@@ -69,6 +70,17 @@ def test_a_frozen_half_precision_weight_uses_them(products):
         found = model(x)
     assert products == [(512, 512)]
     torch.testing.assert_close(found, model.float()(x))
+
+
+def test_a_runtime_that_exports_the_model_works_beside_them(products):
+    """Frozen layers this costly are exported during the solve, to give each pin its twin."""
+    model, x = deep_model(), torch.randn(20, 192)
+    y = model(x).argmax(1)
+    y[0] = (y[0] + 1) % 3
+    pins = pt.Labels(x[:1], y[:1]), pt.Labels(x[1:], y[1:])
+    result = pt.tune(model, *pins, params="4.*", serve="onnx-int8")
+    assert products
+    assert torch.equal(result.served["onnx-int8"](x).argmax(1), y)
 
 
 def test_shapes_that_do_not_fit_get_pytorchs_error():

@@ -306,7 +306,8 @@ def test_every_task_counts_what_predict_shows_and_takes_its_review(make, any_per
     assert (result.traffic.rows, result.traffic.changed) == (len(log), count)
     rows = sheet("a.pintune/review.csv")
     empty = [*rows[0]][-4]
-    rows[0][empty] = " is" if make is _prompts else rows[0]["before"]
+    answered = next(row for row in rows if row["before"])  # A tiny generator may say nothing.
+    answered[empty] = " is" if make is _prompts else answered["before"]
     again = pt.fix("a", reviewed=fill(rows, "a.pintune/review.csv"), out="b")
     assert (again.reviewed.rows, again.reviewed.broken) == (1, make is not _prompts)
     assert again.pins > result.pins

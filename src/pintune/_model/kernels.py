@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from pintune._model.widened import Widened
+
 aten = torch.ops.aten
 # Every operation then passes through Python, which costs a smaller model all that it would gain.
 SMALLEST_MODEL = 2**20
@@ -55,9 +57,9 @@ class _OneDnn(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PRODUCTS:
-            if types:
-                return NotImplemented  # A kind of tensor goes first, and its products come back.
-            if not kwargs and all(map(_is_plain, args)) and _is_large(*args[-2:]):
+            if Widened in types:
+                return NotImplemented  # It goes first, and the products of its pieces come back.
+            if not types and not kwargs and all(map(_is_plain, args)) and _is_large(*args[-2:]):
                 return _PRODUCTS[func](*args)
         return func(*args, **(kwargs or {}))
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from pintune._files import FilePath
 from pintune._model.calling import Caller
 from pintune._model.evaluator import Evaluator
+from pintune._model.kernels import own_products
 from pintune._model.precision import widened
 from pintune._model.prefix import outputs_of
 from pintune._runtimes.names import NAMED
@@ -127,7 +128,7 @@ class Onnx(Served):
         if self._graph is None:
             self._taps = evaluator.taps
         path, module = Path(home.name, "model.onnx"), _Positional(evaluator, self._taps)
-        with _quietly(), widened(module, whole=True), evaluator.call.fresh.kept():
+        with _quietly(), own_products(), widened(module, whole=True), evaluator.call.fresh.kept():
             with self.explaining("can't export the model"):
                 self._graph = self._graph or _exported(module, evaluator)
                 outputs = len(module.names) + tapped * len(self._taps)
