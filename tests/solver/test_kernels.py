@@ -5,9 +5,11 @@ import torch
 from torch import nn
 
 import pintune as pt
+from pintune._language import corpus
 from pintune._model import kernels
 from pintune._model.precision import solvers_view
 from pintune._model.state import borrowed
+from tests.language import tiny as language
 from tests.runtimes.test_twins import deep_model
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -81,6 +83,14 @@ def test_a_runtime_that_exports_the_model_works_beside_them(products):
     result = pt.tune(model, *pins, params="4.*", serve="onnx-int8")
     assert products
     assert torch.equal(result.served["onnx-int8"](x).argmax(1), y)
+
+
+def test_the_text_that_a_model_writes_does_not_come_from_them(products):
+    model, starts = language.model("gpt2"), torch.arange(3, 7)[:, None]
+    with kernels.quick_products(model):
+        found = corpus.continued(model, starts, 5, 4)
+    assert not products
+    assert found == corpus.continued(model, starts, 5, 4)
 
 
 def test_shapes_that_do_not_fit_get_pytorchs_error():

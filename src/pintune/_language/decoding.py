@@ -15,6 +15,7 @@ from pintune._language.settings import decodes_plainly, end_tokens, room
 from pintune._model.calling import Caller
 from pintune._model.evaluator import Evaluator
 from pintune._model.fresh import Freshness
+from pintune._model.kernels import own_products
 from pintune._model.state import device_of
 from pintune._runtimes.base import Runtime
 from pintune._runtimes.eager import Eager
@@ -80,7 +81,8 @@ def decodes(call: Caller) -> bool:
 def generate(model: Any, prompts: Tensor, count: int, **options: Any) -> Tensor:
     """Up to ``count`` new tokens for prompts of one length: greedy, with the model's settings."""
     prompts = prompts.to(device_of(model))
-    with Freshness(model).kept():
+    # Other rounding would turn a token here and there, and all that is built on the text with it.
+    with Freshness(model).kept(), own_products():
         tokens = model.generate(
             input_ids=prompts,
             max_new_tokens=count,

@@ -44,7 +44,7 @@ def quick_products(model: nn.Module) -> AbstractContextManager[Any]:
 
 
 def own_products() -> AbstractContextManager[Any]:
-    """PyTorch's own again, for a result that a verdict will use."""
+    """PyTorch's own again, for a result that must not depend on the solver's kernels."""
     return _disable_current_modes()
 
 
