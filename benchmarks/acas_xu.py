@@ -101,7 +101,9 @@ def share(value):
 def main():
     parser = arguments(__doc__, seeds=0)
     parser.add_argument("--work", type=Path, help="a folder that keeps what is done, to go on from")
-    parser.add_argument("--marabou", type=int, default=600, help="its seconds for each; 0 skips it")
+    parser.add_argument(
+        "--marabou", type=int, default=0, help="ask it too, for so many seconds each"
+    )
     args = parser.parse_args()
     folder, found = args.data / "regions" / "acasxu", []
     columns = "time", "boxes", "others kept", "changed outside", "changed inside", "scores inside"

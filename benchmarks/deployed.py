@@ -13,7 +13,7 @@ from gguf_of import ask, convert, serving
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-PINS, KINDS = 50, ("Q8_0", "Q4_K_M")
+PINS, KINDS = 50, ("Q4_K_M",)
 ORDERS, COLUMNS = 3, ("fixes lost", "pins lost", "rewordings", "unrelated answers changed")
 STEPS = ("plain", "lora", *KINDS)
 

@@ -22,17 +22,12 @@ from pintune._language.editors import split
 MODEL, PINS = "openai-community/gpt2", 100
 SCORED = 200  # Other prompts are scored for at most this many edits.
 BORROWED = range(1, 50, 5)  # A subject is asked the questions of the cases this far on.
-FACTS = ("counterfact", "zsre", "knowedit")
-ZSRE = {"prompt": "src", "target_new": "alt", "paraphrase_prompt": "rephrase", "subject": "subject"}
+FACTS = ("counterfact", "knowedit")
 
 
 def cases_of(data, name):
     lines = (data / "text" / f"{name}.jsonl").read_text("utf-8").splitlines()
-    cases = [json.loads(line) for line in lines]
-    if name != "zsre":
-        return [case for case in cases if case["subject"] in case["prompt"]]
-    usable = (c for c in cases if c["alt"] and c["subject"] in c["src"] and c["alt"] != c["pred"])
-    return [{key: case[own] for key, own in ZSRE.items()} for case in usable]
+    return [case for case in map(json.loads, lines) if case["subject"] in case["prompt"]]
 
 
 def other_questions(cases):
