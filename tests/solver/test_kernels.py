@@ -28,6 +28,7 @@ def products(monkeypatch):
     monkeypatch.setattr(kernels, "mkl_is_slow", lambda: True)
     monkeypatch.setattr(kernels, "SMALLEST_MODEL", 0)
     monkeypatch.setattr(kernels, "SMALLEST_PRODUCT", 1)
+    monkeypatch.setattr(kernels, "ONE_OFF", 1)
     monkeypatch.setattr(kernels, "_is_large", lambda a, b: large(a, b) and not seen.append(b.shape))
     return seen
 
@@ -91,6 +92,25 @@ def test_the_text_that_a_model_writes_does_not_come_from_them(products):
         found = corpus.continued(model, starts, 5, 4)
     assert not products
     assert found == corpus.continued(model, starts, 5, 4)
+
+
+def test_few_shapes_reach_onednn_which_keeps_memory_for_each(monkeypatch):
+    shapes, real = set(), torch.ops.mkldnn._linear_pointwise
+
+    def watched(left, weight, *rest):
+        shapes.add((*left.shape, len(weight)))
+        return real(left, weight, *rest)
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", watched)
+    monkeypatch.setattr(kernels, "ONE_OFF", 2**40)
+    layer = nn.Sequential(nn.Linear(16, 24), nn.ReLU(inplace=True))
+    for rows in range(1, 513):
+        x = torch.randn(rows, 16)
+        expected = torch.autograd.grad(layer(x).sum(), layer[0].weight), x @ x.T
+        with kernels.quick_products(layer):
+            found = torch.autograd.grad(layer(x).sum(), layer[0].weight), x @ x.T
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert 0 < len(shapes) <= 3 * 32
 
 
 def test_shapes_that_do_not_fit_get_pytorchs_error():

@@ -20,6 +20,7 @@ aten = torch.ops.aten
 SMALLEST_MODEL = 2**20
 # In multiplications. A smaller one won't repay the kernel that oneDNN compiles for each new shape.
 SMALLEST_PRODUCT = 2**21
+ONE_OFF = 256  # Times that, for sizes that aren't round as a weight's are, and so seldom recur.
 
 
 @cache
@@ -71,13 +72,22 @@ def _is_plain(tensor: Tensor) -> bool:
 def _is_large(left: Tensor, right: Tensor) -> bool:
     """Shapes that don't fit are left to PyTorch, whose error names them."""
     fit = left.ndim == right.ndim == 2 and left.shape[1] == len(right)
-    return fit and len(left) * right.numel() >= SMALLEST_PRODUCT
+    recurs = all(size == _rounded_up(size) for size in right.shape)
+    return fit and len(left) * right.numel() >= SMALLEST_PRODUCT * (1 if recurs else ONE_OFF)
 
 
 def _mm(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """oneDNN is quick on a matrix without gaps, by rows or by columns, and very slow on others."""
     weight = right.T if right.T.is_contiguous() else right.contiguous().T
-    return torch.ops.mkldnn._linear_pointwise(left, weight, bias, "none", [], "")
+    if missing := _rounded_up(rows := len(left)) - rows:
+        left = torch.cat([left, left.new_zeros(missing, left.shape[1])])
+    return torch.ops.mkldnn._linear_pointwise(left, weight, bias, "none", [], "")[:rows]
+
+
+def _rounded_up(rows: int) -> int:
+    """oneDNN keeps a megabyte or so for each shape, and batches of text have any number of rows."""
+    unit = max(8, 1 << max(0, rows.bit_length() - 4))
+    return -(-rows // unit) * unit
 
 
 def _addmm(added: Tensor, left: Tensor, right: Tensor) -> Tensor:
