@@ -130,10 +130,12 @@ def draw(runs, dial, path):
     figure = Figure((6.4, 4), layout="constrained")
     axes = figure.subplots()
     axes.plot(*points(dial, REACHES), "o-", label="pintune, by reach")
-    spots = list(zip(*points(dial, REACHES), strict=True))
-    for point in set(spots):
-        reaches = ", ".join(str(r) for r, own in zip(REACHES, spots, strict=True) if own == point)
-        axes.annotate(reaches, point, xytext=(4, -12), textcoords="offset points")
+    spots = {}  # Points that nearly coincide share a label.
+    for reach, point in zip(REACHES, zip(*points(dial, REACHES), strict=True), strict=True):
+        near = next((own for own in spots if math.dist(own, point) < 3), point)
+        spots.setdefault(near, []).append(str(reach))
+    for point, reaches in spots.items():
+        axes.annotate(", ".join(reaches), point, xytext=(4, -12), textcoords="offset points")
     for rate, marker in zip(RATES, "s^v", strict=True):
         names = [name for name in runs.peers() if f"rate {rate:g}," in name]
         label = f"distilled replay at rate {rate:g}, by weight"
