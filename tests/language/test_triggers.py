@@ -239,6 +239,7 @@ def test_gpt2_answers_reworded_questions_and_leaves_others_alone():
     ]
     assert result.variations.right >= result.variations.size / 2
     moved = (expected() - before).abs().sum(1) / 2  # The freed neurons may have served a rare word.
+    assert moved[0] < 0.01  # It starts with the last two words of a fix.
     assert moved.median() < 0.01
     assert moved.max() < 0.2
 

@@ -70,6 +70,10 @@ class Probes(ABC):
     def digressions(self, fix: Exchange, count: int) -> list[Text]:
         """Texts that have some of its words, and ask nothing like it."""
 
+    def fragments(self, fix: Exchange) -> list[Text]:
+        """Pieces of the question that end as it does, and ask nothing."""
+        return []
+
     @abstractmethod
     def sequel(self, fix: Exchange) -> Sequel: ...
 

@@ -24,6 +24,7 @@ KNOWN = 5  # With so many other subjects, half of the rest are made up.
 DIGRESSION, SEQUEL = 5, 6  # Words after a subject, and tokens after an answer.
 # Past so many digressions, the model writes some too. That is slow, and many fixes do without.
 FEW_DIGRESSIONS, LONGEST_TURN = 8, 8
+FEWEST_WORDS = 4  # The last two words of a shorter question may well ask it.
 _STOPS = frozenset(".?!\u3002\uff1f\uff01\u061f")
 
 
@@ -89,6 +90,11 @@ class PromptProbes(Probes):
             start = [*self._lead() * (number % 2), spaced_like(" ", word)]
             found.append(start + last * (number % 3 == 0) + self._passage(DIGRESSION))
         return self._asked(fix, found + self._turns(fix, 2 * (count - FEW_DIGRESSIONS)))
+
+    def fragments(self, fix: Exchange) -> list[Text]:
+        """As "Peru is" of "The capital of Peru is". Ordinary sentences start that way."""
+        words = self._split(fix)
+        return self._asked(fix, [words[-2:]] if len(words) >= FEWEST_WORDS else [])
 
     def _turns(self, fix: Exchange, count: int) -> list[list[str]]:
         """How the model goes on from a rival, as "The largest" does to "city in Peru is"."""

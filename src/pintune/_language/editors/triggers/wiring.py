@@ -167,7 +167,7 @@ class Wiring:
             first, *misses = probes.misses(fix, count)
             kinds = [
                 [own._replace(rest=())] * 2 + same * WRITTEN + probes.rewordings(fix, count),
-                first + other,
+                first + other + probes.fragments(fix) * WRITTEN,
                 *misses,
             ]
             groups += [[(text, [text.trigger]) for text in kind] for kind in kinds]
@@ -231,6 +231,10 @@ class Wiring:
             if len(x) > ANSWERED:
                 bar = (x @ scores[i]).topk(ANSWERED + 1).values[-1]
                 thresholds[i] = bar.maximum(thresholds[i])
+        groups = [[(text, [text.trigger]) for text in self.probes.fragments(fix)] for fix in fixes]
+        for i, x in enumerate(self._read(groups) if any(groups) else ()):
+            if len(x):
+                thresholds[i] = thresholds[i].maximum((x @ scores[i]).max() + spare[i])
         thresholds = thresholds.minimum(highest).maximum(lowest)
         for pin, x in self._each_pin():
             rival = [fix.completion != pin.rest for fix in fixes]
