@@ -13,9 +13,9 @@ from gguf_of import ask, convert, serving
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-PINS, KINDS = 50, ("Q4_K_M",)
+PINS, KIND = 50, "Q4_K_M"
 ORDERS, COLUMNS = 3, ("fixes lost", "pins lost", "rewordings", "unrelated answers changed")
-STEPS = ("plain", "lora", *KINDS)
+STEPS = ("plain", "lora", KIND)
 
 
 def chat(*said):
@@ -135,15 +135,12 @@ def in_pytorch(runs, steps):
 
 def in_llama_cpp(runs):
     table = Table("type", "command", "time ratio", "file", *COLUMNS[:2], COLUMNS[-1])
-    for kind in KINDS:
-        size = megabytes([runs.gguf(runs.base, kind)])
-        lost = runs.judged_in(
-            f"plain-{kind}", lambda k=kind: runs.gguf(runs.home / "plain", k), kind, 1
-        )
-        table.row(kind, "`fix`, and then quantised", "1.00", size, *lost)
-        ratio, path = runs.seconds(kind) / runs.seconds("plain"), runs.home / kind / "model.gguf"
-        lost = runs.judged_in(kind, lambda own=path: own, kind, ORDERS)
-        table.row(kind, "`fix --serve`", f"{ratio:.2f}", megabytes([path]), *lost)
+    size = megabytes([runs.gguf(runs.base, KIND)])
+    lost = runs.judged_in(f"plain-{KIND}", lambda: runs.gguf(runs.home / "plain", KIND), KIND, 1)
+    table.row(KIND, "`fix`, and then quantised", "1.00", size, *lost)
+    ratio, path = runs.seconds(KIND) / runs.seconds("plain"), runs.home / KIND / "model.gguf"
+    lost = runs.judged_in(KIND, lambda: path, KIND, ORDERS)
+    table.row(KIND, "`fix --serve`", f"{ratio:.2f}", megabytes([path]), *lost)
 
 
 def main():

@@ -21,6 +21,7 @@ from pintune._language.questions import Exchange
 # Rewordings for a fix, and as many misses: so many tokens in all, but within these numbers.
 PROBE_TOKENS, FEWEST_PROBES, MOST_PROBES = 8000, 14, 96
 WRITTEN = 3  # A rewording in the model's own words counts as so many.
+FRAGMENT = 3  # And a piece of the question, as so many misses.
 PINNED_TOKENS = 3072  # Of the pins that are most like the fixes, which the detectors learn to pass.
 # The fewest unseen near misses of a fix, and how many it may answer before it backs off.
 HELD_OUT, ANSWERED = 8, 2
@@ -61,7 +62,7 @@ class Wiring:
 
     def _triggers(self) -> Tensor:
         """The layer's inputs where a neuron for each pin would fire."""
-        return next(self._read([[(pin, [pin.trigger]) for pin in self.pins]]))
+        return next(self._read([_at_triggers(self.pins)]))
 
     def make_way(self, fixes: Sequence[Exchange], *, covered: bool) -> None:
         """Keep earlier fixes' neurons from firing on these, as far as their own pins allow.
@@ -167,10 +168,10 @@ class Wiring:
             first, *misses = probes.misses(fix, count)
             kinds = [
                 [own._replace(rest=())] * 2 + same * WRITTEN + probes.rewordings(fix, count),
-                first + other + probes.fragments(fix) * WRITTEN,
+                first + other + probes.fragments(fix) * FRAGMENT,
                 *misses,
             ]
-            groups += [[(text, [text.trigger]) for text in kind] for kind in kinds]
+            groups += map(_at_triggers, kinds)
             lead, spared = probes.sequel(fix)
             whole = own._replace(rest=[*own.rest, *lead, *spared]).within(probes.longest)
             passed: list[Located] = [
@@ -226,20 +227,22 @@ class Wiring:
             self._at_least(SPARE, scores),
         )
         thresholds = lowest + own * self.probes.wary * max(0, 1 - (len(fixes) - 1) / FEW)
-        groups = [[(text, [text.trigger]) for text in texts] for texts in unseen]
-        for i, x in enumerate(self._read(groups) if any(groups) else ()):
-            if len(x) > ANSWERED:
-                bar = (x @ scores[i]).topk(ANSWERED + 1).values[-1]
-                thresholds[i] = bar.maximum(thresholds[i])
-        groups = [[(text, [text.trigger]) for text in self.probes.fragments(fix)] for fix in fixes]
-        for i, x in enumerate(self._read(groups) if any(groups) else ()):
-            if len(x):
-                thresholds[i] = thresholds[i].maximum((x @ scores[i]).max() + spare[i])
+        thresholds = thresholds.maximum(self._bars(unseen, scores, ANSWERED))
+        fragments = [self.probes.fragments(fix) for fix in fixes]
+        thresholds = thresholds.maximum(self._bars(fragments, scores, 0) + spare)
         thresholds = thresholds.minimum(highest).maximum(lowest)
         for pin, x in self._each_pin():
             rival = [fix.completion != pin.rest for fix in fixes]
             thresholds[rival] = thresholds.maximum((x @ scores.T).amax(0) + spare)[rival]
         return thresholds
+
+    def _bars(self, texts: Sequence[Sequence[Text]], scores: Tensor, passing: int) -> Tensor:
+        """For each detector, the lowest threshold that at most so many of its texts pass."""
+        bars = scores.new_full([len(scores)], -torch.inf)
+        for i, x in enumerate(self._read([*map(_at_triggers, texts)]) if any(texts) else ()):
+            if len(x) > passing:
+                bars[i] = (x @ scores[i]).topk(passing + 1).values[-1]
+        return bars
 
     def _steered(
         self, fixes: list[Exchange], neurons: Tensor, gate: int, level: float, size: float
@@ -281,6 +284,10 @@ class Wiring:
 def usual_whitening(reader: Reader, layer: Layer, ordinary: Sequence[Text]) -> Factor:
     (inputs,) = reader.inputs(layer.readers[:1], ordinary, [text.places for text in ordinary])
     return detectors.whitening(inputs, FREEING_RIDGE, reader.runner.budget.jacobian)
+
+
+def _at_triggers(texts: Sequence[Text]) -> list[Located]:
+    return [(text, [text.trigger]) for text in texts]
 
 
 def _probe_count(fixes: Sequence[Exchange]) -> int:
