@@ -95,9 +95,9 @@ class Runs:
 
         return self.remembered(f"{name}-served", asked)
 
-    def judged_in(self, name, path, kind, orders):
+    def judged_in(self, name, path, orders):
         """Unrelated answers are compared with those of the original GGUF file."""
-        (old,) = self.served(f"base-{kind}", lambda: self.gguf(self.base, kind), [self.unrelated])
+        (old,) = self.served(f"base-{KIND}", lambda: self.gguf(self.base, KIND), [self.unrelated])
         said = self.served(name, path, [*self.groups[:2], self.unrelated], orders)
         wanted = *self.wanted()[:2], [own[0] for own in old]
         return [count(differs, *pair) for pair in zip(said, wanted, strict=True)]
@@ -136,10 +136,10 @@ def in_pytorch(runs, steps):
 def in_llama_cpp(runs):
     table = Table("type", "command", "time ratio", "file", *COLUMNS[:2], COLUMNS[-1])
     size = megabytes([runs.gguf(runs.base, KIND)])
-    lost = runs.judged_in(f"plain-{KIND}", lambda: runs.gguf(runs.home / "plain", KIND), KIND, 1)
+    lost = runs.judged_in(f"plain-{KIND}", lambda: runs.gguf(runs.home / "plain", KIND), 1)
     table.row(KIND, "`fix`, and then quantised", "1.00", size, *lost)
     ratio, path = runs.seconds(KIND) / runs.seconds("plain"), runs.home / KIND / "model.gguf"
-    lost = runs.judged_in(KIND, lambda: path, KIND, ORDERS)
+    lost = runs.judged_in(KIND, lambda: path, ORDERS)
     table.row(KIND, "`fix --serve`", f"{ratio:.2f}", megabytes([path]), *lost)
 
 
