@@ -30,7 +30,7 @@ class Entities(Task):
                 rows.append({"tokens": words, "tags": tags})
         rows = [*{row["tokens"]: row for row in rows}.values()]
         draw.shuffle(rows)
-        return *self.sorted_out(rows[400:], 30, 500), rows[:400]
+        return *self.sorted_out(rows[400:], 30, 1000), rows[:400]
 
     def serve(self, name, rows):
         tag = transformers.pipeline("token-classification", name, ignore_labels=[], device="cpu")
