@@ -94,7 +94,7 @@ class Logged:
             lines += [f"{own.words(place)}.", *(() if place else self.direction)]
         if first := traffic.since_first:
             lines.append(
-                f"Since the first model, {first.changed:,} have changed: at most "
+                f"Since the first model, {counted(first.changed, 'answer')} changed: at most "
                 f"{percent(first.bound)} of such inputs."
             )
         if traffic.reach is not None and self.budget:
