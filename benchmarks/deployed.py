@@ -46,14 +46,14 @@ class Runs:
             path.write_text(json.dumps(work()))
         return json.loads(path.read_text())
 
-    def gguf(self, folder, kind):
-        path = self.home / f"{folder.name}-{kind}.gguf"
-        return path if path.exists() else convert(folder, path, kind, "smollm")
+    def gguf(self, folder):
+        path = self.home / f"{folder.name}-{KIND}.gguf"
+        return path if path.exists() else convert(folder, path, KIND, "smollm")
 
     def seconds(self, step):
         def fix():
             more = {"plain": [], "lora": ["--lora"]}.get(step)
-            more = ["--serve", self.gguf(self.base, step)] if more is None else more
+            more = ["--serve", self.gguf(self.base)] if more is None else more
             files = ["--learn", self.home / "learn.jsonl", "--keep", self.home / "keep.jsonl"]
             out = ["--out", self.home / step, "--tokens", TOKENS]
             return command("fix", self.base, *files, *out, *more)[1]
@@ -97,7 +97,7 @@ class Runs:
 
     def judged_in(self, name, path, orders):
         """Unrelated answers are compared with those of the original GGUF file."""
-        (old,) = self.served(f"base-{KIND}", lambda: self.gguf(self.base, KIND), [self.unrelated])
+        (old,) = self.served(f"base-{KIND}", lambda: self.gguf(self.base), [self.unrelated])
         said = self.served(name, path, [*self.groups[:2], self.unrelated], orders)
         wanted = *self.wanted()[:2], [own[0] for own in old]
         return [count(differs, *pair) for pair in zip(said, wanted, strict=True)]
@@ -135,8 +135,8 @@ def in_pytorch(runs, steps):
 
 def in_llama_cpp(runs):
     table = Table("type", "command", "time ratio", "file", *COLUMNS[:2], COLUMNS[-1])
-    size = megabytes([runs.gguf(runs.base, KIND)])
-    lost = runs.judged_in(f"plain-{KIND}", lambda: runs.gguf(runs.home / "plain", KIND), 1)
+    size = megabytes([runs.gguf(runs.base)])
+    lost = runs.judged_in(f"plain-{KIND}", lambda: runs.gguf(runs.home / "plain"), 1)
     table.row(KIND, "`fix`, and then quantised", "1.00", size, *lost)
     ratio, path = runs.seconds(KIND) / runs.seconds("plain"), runs.home / KIND / "model.gguf"
     lost = runs.judged_in(KIND, lambda: path, ORDERS)
